@@ -1,0 +1,47 @@
+"""How models commonly take their mode and hand out features."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from jaxtrain.core.model import Features
+from jaxtrain.core.trees import PyTree
+
+_TRUE_IN_TRAINING = ("train", "training", "is_training")
+_TRUE_IN_EVALUATION = ("deterministic", "use_running_average", "inference")
+
+
+def parameters(fn: Callable[..., Any]) -> list[str]:
+    """The names of the arguments of ``fn``, less those that ``functools.partial`` has fixed."""
+    return [name for name in inspect.signature(fn).parameters if name not in _fixed(fn)]
+
+
+def _fixed(fn: Callable[..., Any]) -> Collection[str]:
+    return getattr(fn, "keywords", ())
+
+
+def mode_flags(names: Collection[str], train: bool) -> dict[str, Any]:
+    """Values for whichever of ``names`` switch between training and evaluation."""
+    flags = dict.fromkeys(_TRUE_IN_TRAINING, train) | dict.fromkeys(_TRUE_IN_EVALUATION, not train)
+    return {name: value for name, value in flags.items() if name in names}
+
+
+def split_features(result: PyTree, has_features: bool) -> tuple[PyTree, Features]:
+    if not has_features:
+        return result, {}
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        raise TypeError("With features=True the model must return (output, {name: array}).")
+    return result
+
+
+def sown_features(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, PyTree]:
+    """Name Flax's sown values ``layer/name``, and a layer's own output just ``layer``."""
+    features: dict[str, PyTree] = {}
+    for name, value in tree.items():
+        path = f"{prefix}{name}"
+        if isinstance(value, Mapping):
+            features |= sown_features(value, f"{path}/")
+        else:
+            only = isinstance(value, tuple) and len(value) == 1
+            features[path.removesuffix("/__call__")] = value[0] if only else value
+    return features

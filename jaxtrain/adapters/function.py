@@ -1,0 +1,33 @@
+"""A model from a plain function."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jaxtrain.adapters.conventions import mode_flags, parameters, split_features
+from jaxtrain.core.model import Features, Model
+from jaxtrain.core.trees import PyTree
+
+
+def from_function(apply: Callable[..., PyTree], params: PyTree, *, features: bool = False) -> Model:
+    """Wrap ``apply(params, x)``, where ``x`` is a batch. For state, use ``jt.Model``.
+
+    If ``apply`` has arguments named ``key`` or ``train``, it gets a key and the mode. With
+    ``features=True`` it returns ``(output, {name: array})``.
+
+    >>> jt.from_function(lambda w, x: x @ w, jnp.ones((2, 3)))([[1.0, 2.0]]).shape
+    (1, 3)
+    """
+    if not callable(apply):
+        raise TypeError(f"Pass the function first: from_function(apply, params). Got {apply!r}.")
+    names = parameters(apply)[2:]
+
+    def run(
+        params: PyTree, state: None, x: PyTree, key: jax.Array, train: bool
+    ) -> tuple[PyTree, None, Features]:
+        options = mode_flags(names, train) | ({"key": key} if "key" in names else {})
+        output, named = split_features(apply(params, x, **options), features)
+        return output, state, named
+
+    return Model(run, jax.tree.map(jnp.array, params))

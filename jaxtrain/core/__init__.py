@@ -1,0 +1,1 @@
+"""Pure JAX, no I/O: everything that happens within a step."""

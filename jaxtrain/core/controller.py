@@ -1,0 +1,75 @@
+"""The protocol by which a term's weight, mu, is set."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+import jax
+
+from jaxtrain.core.arguments import check_number
+from jaxtrain.core.trees import PyTree, Scalar
+
+Schedule: TypeAlias = Callable[[jax.Array], Scalar]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Signals:
+    """What a controller sees. ``init`` gets values measured on a sample of the data.
+
+    Attributes:
+        name: The term whose mu is being set.
+        step: The step that will use the new mu.
+        terms: Every unweighted term, ``task`` among them, as means over the step just taken.
+        grad_norm: ``grad_norm(name)`` is the norm of that unweighted term's gradient. Each call
+            costs a backward pass; put it under ``jax.lax.cond`` to pay only now and then.
+
+    >>> def share(signals):
+    ...     return signals.grad_norm(signals.name) / signals.grad_norm("task")
+    """
+
+    name: str
+    step: jax.Array
+    terms: Mapping[str, jax.Array]
+    grad_norm: Callable[[str], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Controller:
+    """A rule for mu, as a pure pair.
+
+    Attributes:
+        init: ``init(signals) -> (mu, memory)``.
+        update: ``update(mu, memory, signals) -> (mu, memory)``, after each step. The result is
+            dropped if it is not finite or the step was not applied.
+        settings: The numbers that configure the rule. A continued state keeps its mu only while
+            they are unchanged, and a run directory refuses a change to them.
+        feedback: False for a pure function of the step, which follows skipped steps too.
+
+    >>> decay = jt.Controller(
+    ...     init=lambda signals: (1.0, None), update=lambda mu, memory, signals: (0.99 * mu, None)
+    ... )
+    """
+
+    init: Callable[[Signals], tuple[Scalar, PyTree]]
+    update: Callable[[jax.Array, PyTree, Signals], tuple[Scalar, PyTree]]
+    _: dataclasses.KW_ONLY
+    settings: Mapping[str, Scalar] = dataclasses.field(default_factory=dict)
+    feedback: bool = True
+
+
+def hold(mu: jax.Array, memory: PyTree, signals: Signals) -> tuple[Scalar, PyTree]:
+    """The update that leaves mu as it is, so that a value put into the state stays."""
+    return mu, memory
+
+
+def as_controller(name: str, mu: Scalar | Schedule | Controller) -> Controller:
+    if isinstance(mu, Controller):
+        return mu
+    if callable(mu):
+        return Controller(
+            init=lambda signals: (mu(signals.step), None),
+            update=lambda _mu, _memory, signals: (mu(signals.step), None),
+            feedback=False,
+        )
+    check_number(f"mu of {name!r}", mu)
+    return Controller(lambda signals: (mu, None), hold, settings={"constant": mu})

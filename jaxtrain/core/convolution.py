@@ -1,0 +1,21 @@
+"""Recognise the work that must stay out of compiled loops.
+
+XLA's CPU back end runs a convolution's kernel gradient about 20 times slower inside ``scan``,
+``fori_loop`` or ``cond`` than outside. The choice rests on the program, never on a timing, so
+that runs repeat exactly.
+"""
+
+import jax
+from jax.extend import core
+
+
+def slow_in_loops(jaxpr: core.Jaxpr) -> bool:
+    return jax.default_backend() == "cpu" and _has_convolution(jaxpr)
+
+
+def _has_convolution(jaxpr: core.Jaxpr) -> bool:
+    return any(
+        equation.primitive is jax.lax.conv_general_dilated_p
+        or any(map(_has_convolution, core.jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )

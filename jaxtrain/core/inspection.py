@@ -1,0 +1,108 @@
+"""Check a data set against a trainer, on the host, before any of it is used."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+
+from jaxtrain.core.batch import KNOWN_KEYS, Batch, row_count, take
+from jaxtrain.core.checks import DataError, check_values
+from jaxtrain.core.model import Model
+from jaxtrain.core.trees import PyTree, Scalar
+
+if TYPE_CHECKING:
+    from jaxtrain.core.trainer import Trainer
+
+_CHUNK_NUMBERS = 2**20  # bounds the temporaries of a pass over data of any size
+
+
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def numbers_per_row(batch: PyTree) -> int:
+    return max(1, sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(batch)))
+
+
+def chunks(batch: Batch) -> Iterator[tuple[int, Batch]]:
+    """Consecutive slices as NumPy arrays, each with the number of its first row."""
+    batch = jax.tree.map(np.asarray, batch)
+    size = max(1, _CHUNK_NUMBERS // numbers_per_row(batch))
+    for start in range(0, row_count(batch), size):
+        yield start, take(batch, slice(start, start + size))
+
+
+def check_data(batch: Batch, place: str) -> None:
+    """The checks of a whole data set that need no model."""
+    if row_count(batch) == 0:
+        raise ValueError(f"In {place}, 'x' has no rows. Pass at least one; is a filter too strict?")
+    if is_traced(batch):
+        return
+    for start, chunk in chunks(batch):
+        try:
+            check_values(chunk, finite=KNOWN_KEYS)
+        except DataError as error:
+            raise error.moved(start + error.row, place) from None
+
+
+def check_some_weight(total: float, place: str) -> None:
+    if not total > np.finfo(jax.dtypes.canonicalize_dtype(float)).tiny:
+        raise ValueError(
+            f"In {place}, 'weight' is zero in all rows, so no row would count. Give some rows a "
+            f"positive weight, or leave the key out."
+        )
+
+
+def mean_weight(batch: Batch, place: str) -> Scalar:
+    if "weight" not in batch:
+        return 1.0
+    if is_traced(batch["weight"]):
+        return (batch["weight"] * 1.0).mean()
+    mean = float(np.asarray(batch["weight"]).mean(dtype=np.float64))
+    check_some_weight(mean, place)
+    return mean
+
+
+def check_for_terms(
+    trainer: Trainer, model: Model, batch: Batch, place: str, train: bool, source: str | None = None
+) -> None:
+    """Run the ``check`` of each term and metric that will see these rows."""
+    objective = trainer.objective
+    checks = {n: t.check for n, t in objective.terms.items() if objective.on.get(n) == source}
+    if source is None:
+        checks |= {name: metric.check for name, metric in trainer.metrics.items()}
+    if is_traced(batch) or not any(checks.values()):
+        return
+    # Two rows, so that a model which squeezes its output keeps its row axis.
+    output = trainer.compiled(_predict).eval_shape(model, _shapes(batch["x"], 2))
+    if any(leaf.shape[:1] != (2,) for leaf in jax.tree.leaves(output)):
+        shapes = jax.tree.map(lambda leaf: leaf.shape, output)
+        raise ValueError(
+            f"For 2 rows of 'x' the model returned shape {shapes}. It must take a batch and "
+            f"return [rows, ...]; wrap a function of one example in jax.vmap."
+        )
+    for start, chunk in chunks(batch):
+        shapes = _shapes(output, row_count(chunk))
+        for name, check in checks.items():
+            try:
+                if check:
+                    check(chunk, shapes, train)
+            except DataError as error:
+                raise error.moved(start + error.row, place) from None
+            except KeyError as error:
+                raise ValueError(
+                    f"{name!r} needs the key {error}, but {place} has only {sorted(batch)}. Add it."
+                ) from None
+
+
+def _shapes(tree: PyTree, rows: int) -> PyTree:
+    narrow = jax.dtypes.canonicalize_dtype
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct((rows, *a.shape[1:]), narrow(a.dtype)), tree)
+
+
+def _predict(trainer: Trainer, model: Model, x: PyTree) -> PyTree:
+    return model(x)

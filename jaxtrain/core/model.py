@@ -1,0 +1,126 @@
+"""A model: parameters, state and a pure function, as one immutable pytree."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxtrain.core.batch import Batch, as_array_tree
+from jaxtrain.core.checks import check_values
+from jaxtrain.core.trees import PyTree, cast_floats, conform, is_float
+
+Features: TypeAlias = Mapping[str, PyTree]
+Statistics: TypeAlias = dict[str, Any]
+ApplyFn: TypeAlias = Callable[
+    [PyTree, PyTree, PyTree, jax.Array, bool], tuple[PyTree, PyTree, Features]
+]
+PreprocessFn: TypeAlias = Callable[[Statistics, Batch], Batch]
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocess:
+    """A change to every batch, fitted once on the training rows and kept with the model.
+
+    Attributes:
+        init: ``init(data) -> statistics``, a flat dict of arrays.
+        apply: ``apply(statistics, batch) -> batch``. At prediction the batch holds only ``x``.
+
+    >>> scale = jt.Preprocess(
+    ...     init=lambda data: {"peak": abs(data["x"]).max()},
+    ...     apply=lambda statistics, batch: {**batch, "x": batch["x"] / statistics["peak"]},
+    ... )
+    """
+
+    init: Callable[[Batch], Statistics]
+    apply: PreprocessFn
+
+
+STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    """The general form of a model. ``jt.from_nnx`` and its siblings build one for you.
+
+    Attributes:
+        apply: ``apply(params, state, x, key, train) -> (output, state, features)``, pure, on a
+            batch ``x``. ``features`` is a dict of named arrays for terms to read.
+        params: What the optimizer trains.
+        state: What the forward pass changes, such as batch statistics.
+        unwrap_fn: ``(params, state) -> object`` for ``unwrap``.
+        preprocess_fn, statistics: The fitted ``Trainer(preprocess=)``, which ``fit`` fills in.
+
+    >>> def apply(params, state, x, key, train):
+    ...     hidden = jnp.tanh(x @ params["w"])
+    ...     return hidden.sum(-1), state, {"hidden": hidden}
+    >>> jt.Model(apply, {"w": jnp.ones((2, 3))})(jnp.zeros((5, 2))).shape
+    (5,)
+    """
+
+    apply: ApplyFn = dataclasses.field(metadata=STATIC)
+    params: PyTree
+    state: PyTree = None
+    _: dataclasses.KW_ONLY
+    unwrap_fn: Callable[[PyTree, PyTree], Any] | None = dataclasses.field(
+        default=None, metadata=STATIC
+    )
+    preprocess_fn: PreprocessFn | None = dataclasses.field(default=None, metadata=STATIC)
+    statistics: Statistics = dataclasses.field(default_factory=dict)
+
+    def __call__(self, x: Any) -> PyTree:
+        """Predict on a batch of rows, in evaluation mode."""
+        x = as_array_tree(x, "x")
+        check_values({"x": x}, finite=())
+        return self.forward(x, jax.random.key(0), train=False)[0]
+
+    def unwrap(self) -> Any:
+        """Your own kind of object, with this model's values and without its preprocessing."""
+        return self.unwrap_fn(self.params, self.state) if self.unwrap_fn else self.params
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def forward(
+        self, x: PyTree, key: jax.Array, *, train: bool, dtype: jax.typing.DTypeLike | None = None
+    ) -> tuple[PyTree, PyTree, Features]:
+        """Preprocess ``x`` and apply, computing in ``dtype`` if given."""
+        params, x = self.params, self.inputs(x)
+        if self.preprocess_fn:
+            x = self.preprocess({"x": x})["x"]
+        if dtype is not None:
+            params, x = cast_floats((params, x), dtype)
+        result = self.apply(params, self.state, x, key, train)
+        if not (isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], Mapping)):
+            raise TypeError(
+                "A Model's apply(params, state, x, key, train) must return (output, state, "
+                "features), with a dict of features. For apply(params, x), use jt.from_function."
+            )
+        output, state, features = result
+        return output, conform(state, self.state, "The model's state"), dict(features)
+
+    def inputs(self, x: PyTree) -> PyTree:
+        """``x`` on the device, with uint8 images as floats: ``x - 128`` would wrap around."""
+        floats = [a.dtype for a in jax.tree.leaves(self.params) if _is_float_array(a)]
+        dtype = jnp.result_type(jnp.float32, *floats)
+        return jax.tree.map(lambda a: jnp.asarray(a, dtype if a.dtype == "uint8" else None), x)
+
+    def preprocess(self, batch: Batch) -> Batch:
+        if self.preprocess_fn is None:
+            return batch
+        try:
+            changed = self.preprocess_fn(self.statistics, dict(batch))
+        except KeyError as error:
+            raise ValueError(
+                f"preprocess read the key {error}, but it also runs at prediction, where a batch "
+                f"holds only 'x'. Return {{**batch, 'x': ...}}, and test for other keys with `in`."
+            ) from error
+        if not isinstance(changed, Mapping) or "x" not in changed:
+            raise TypeError("preprocess must return a batch, such as {**batch, 'x': new_x}.")
+        return dict(changed)
+
+
+def _is_float_array(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and is_float(leaf)

@@ -1,0 +1,86 @@
+"""The declaration of a loss: a task and named, weighted terms."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Literal, Self
+
+import jax
+
+from jaxtrain.core.arguments import check_choice, check_name, check_number
+from jaxtrain.core.batch import KNOWN_KEYS
+from jaxtrain.core.controller import Controller, Schedule, as_controller
+from jaxtrain.core.term import Term, TermFn, as_term
+from jaxtrain.core.trees import Scalar
+
+
+@dataclasses.dataclass(frozen=True, eq=False, init=False)
+class Objective:
+    """``task_weight * task + sum(mu * term)``, built by adding terms one at a time.
+
+    Args:
+        task: The task loss, a term like any other.
+        task_weight: A number or a schedule ``step -> number``.
+        reduction: How a step reduces per-row terms, ``"mean"`` or ``"sum"``. Reports are means.
+
+    >>> objective = jt.Objective(jt.losses.cross_entropy()).add("l2", jt.penalties.l2(), mu=1e-4)
+    >>> list(objective.terms)
+    ['task', 'l2']
+    """
+
+    terms: Mapping[str, Term]
+    controllers: Mapping[str, Controller]
+    on: Mapping[str, str]
+    task_weight: Scalar | Schedule
+    reduction: str
+
+    def __init__(
+        self,
+        task: Term | TermFn,
+        task_weight: Scalar | Schedule = 1.0,
+        reduction: Literal["mean", "sum"] = "mean",
+    ) -> None:
+        check_choice("reduction", reduction, ("mean", "sum"))
+        if not callable(task_weight):
+            check_number("task_weight", task_weight)
+        vars(self).update(task_weight=task_weight, reduction=reduction)
+        self._fill({"task": as_term("task", task)}, {}, {})
+
+    def add(
+        self,
+        name: str,
+        term: Term | TermFn,
+        mu: Scalar | Schedule | Controller = 1.0,
+        on: str | None = None,
+    ) -> Self:
+        """A new objective with one more term, evaluated on the source ``on`` if given."""
+        check_name("term", name, ["loss", *self.terms])
+        if on is not None:
+            check_name("source", on, KNOWN_KEYS)
+        objective = copy.copy(self)
+        objective._fill(
+            {**self.terms, name: as_term(name, term)},
+            {**self.controllers, name: as_controller(name, mu)},
+            dict(self.on) if on is None else {**self.on, name: on},
+        )
+        return objective
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The names of the sources that terms are evaluated on."""
+        return tuple(dict.fromkeys(self.on.values()))
+
+    def weights(self, step: jax.Array, mu: Mapping[str, jax.Array]) -> dict[str, Scalar]:
+        """The weight of every term at ``step``, the task's among them."""
+        weight = self.task_weight
+        return {"task": weight(step) if callable(weight) else weight, **mu}
+
+    def _fill(
+        self, terms: dict[str, Term], controllers: dict[str, Controller], on: dict[str, str]
+    ) -> None:
+        vars(self).update(
+            terms=MappingProxyType(terms),
+            controllers=MappingProxyType(controllers),
+            on=MappingProxyType(on),
+        )

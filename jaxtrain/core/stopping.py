@@ -1,0 +1,135 @@
+"""Early stopping as a pure pair, so that it also runs under ``jit`` and ``vmap``."""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtrain.core.arguments import check_choice, check_count, check_number
+from jaxtrain.core.trees import Scalar, select
+
+
+class StoppingState(NamedTuple):
+    """Where early stopping stands. Once ``stopped``, it no longer changes.
+
+    Attributes:
+        stopped: Whether training should end.
+        best, best_epoch: The best (smoothed) value and its epoch, from 1; 0 for none.
+        improved: Whether the latest value became the best.
+        epoch: The latest epoch seen.
+        wait: Values seen since patience was last reset.
+        smoothed: The latest smoothed value; NaN before the first.
+        trigger_epoch: The epoch in which the rule fired and extra epochs began; 0 for none.
+
+    >>> int(jt.EarlyStopping().init().best_epoch)
+    0
+    """
+
+    stopped: jax.Array
+    best: jax.Array
+    best_epoch: jax.Array
+    improved: jax.Array
+    epoch: jax.Array
+    wait: jax.Array
+    smoothed: jax.Array
+    trigger_epoch: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class EarlyStopping:
+    """Stop when a value no longer improves. The rule is Keras's, except that NaN is never best.
+
+    Attributes:
+        monitor: A history column. By default ``valid/task``, or ``train/task`` without
+            validation data; never the total loss, which moves with mu.
+        mode: ``"min"`` or ``"max"``; required with ``monitor``.
+        patience: Stop at this many values in a row without improvement. None only keeps the best.
+        min_delta: An improvement must exceed this.
+        baseline: An improvement resets patience only if it also beats this by ``min_delta``.
+        start_from_epoch: Ignore this many first epochs.
+        smoothing: Judge a moving average with weight 2 / (smoothing + 1) on the newest value.
+        threshold: Also stop once the value is at least this good.
+        extra_epochs: When the rule fires, train this many more epochs, without augmentation.
+
+    >>> stop = jt.EarlyStopping(patience=2)
+    >>> s = stop.init()
+    >>> for value in [0.9, 0.5, 0.6, 0.7]:
+    ...     s = stop.update(s, value)
+    >>> bool(s.stopped), int(s.best_epoch)
+    (True, 2)
+    """
+
+    monitor: str | None = None
+    mode: Literal["min", "max"] | None = None
+    patience: int | None = 10
+    min_delta: Scalar = 0.0
+    baseline: Scalar | None = None
+    start_from_epoch: int = 0
+    _: dataclasses.KW_ONLY
+    smoothing: Scalar = 1
+    threshold: Scalar | None = None
+    extra_epochs: int = 0
+
+    def __post_init__(self) -> None:
+        if self.monitor is not None and self.mode is None:
+            raise ValueError(
+                f"monitor={self.monitor!r} needs a mode: pass mode='min' if lower is better, or "
+                f"mode='max' if higher is."
+            )
+        if self.mode is not None:
+            check_choice("mode", self.mode, ("min", "max"))
+        check_number("min_delta", self.min_delta, least=0)
+        check_number("smoothing", self.smoothing, least=1)
+        for name in ("baseline", "threshold"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name))
+        for name, value in vars(self).items():  # hashable, so that the driver compiles it once
+            if isinstance(value, jax.Array | np.ndarray) and not isinstance(value, jax.core.Tracer):
+                vars(self)[name] = value.item()
+        for name in ("patience", "start_from_epoch", "extra_epochs"):
+            if not isinstance(getattr(self, name), jax.Array | None):
+                check_count(name, getattr(self, name), least=0)
+
+    def init(self) -> StoppingState:
+        no, zero, real = jnp.array(False), jnp.int32(0), jnp.result_type(float)
+        worst = jnp.asarray(self._sign * jnp.inf, real)
+        return StoppingState(no, worst, zero, no, zero, zero, jnp.asarray(jnp.nan, real), zero)
+
+    def update(
+        self, state: StoppingState, value: Scalar, epoch: int | None = None
+    ) -> StoppingState:
+        """Take one value: of the next epoch, or of ``epoch`` when values come at another pace."""
+        now = jnp.asarray(state.epoch + 1 if epoch is None else epoch, jnp.int32)
+        value = jnp.asarray(value, state.best.dtype)
+        share = 2 / (self.smoothing + 1)
+        blend = share * value + (1 - share) * state.smoothed
+        value = jnp.where(jnp.isnan(state.smoothed), value, blend)
+
+        def beats(other: Scalar) -> jax.Array:
+            return self._sign * value + self.min_delta < self._sign * other
+
+        watching = now > self.start_from_epoch
+        improved = watching & jnp.where(state.best_epoch == 0, ~jnp.isnan(value), beats(state.best))
+        resets = improved if self.baseline is None else improved & beats(self.baseline)
+        wait = jnp.where(resets, 0, state.wait + watching)
+        fires = jnp.array(False) if self.patience is None else ~improved & (wait >= self.patience)
+        if self.threshold is not None:
+            fires |= self._sign * value <= self._sign * self.threshold
+        trigger = jnp.where(watching & fires & (state.trigger_epoch == 0), now, state.trigger_epoch)
+        new = StoppingState(
+            stopped=(trigger > 0) & (now >= trigger + self.extra_epochs),
+            best=jnp.where(improved, value, state.best),
+            best_epoch=jnp.where(improved, now, state.best_epoch),
+            improved=improved,
+            epoch=now,
+            wait=wait,
+            smoothed=jnp.where(jnp.isfinite(value), value, state.smoothed),
+            trigger_epoch=trigger,
+        )
+        return select(state.stopped, state, new)
+
+    @property
+    def _sign(self) -> int:
+        return -1 if self.mode == "max" else 1

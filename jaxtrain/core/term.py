@@ -1,0 +1,111 @@
+"""Terms and metrics that need more than a plain function ``ctx -> array``."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import optax
+
+from jaxtrain.core.batch import Batch
+from jaxtrain.core.context import Context
+from jaxtrain.core.trees import PyTree
+
+TermFn: TypeAlias = Callable[[Context], jax.Array]
+CheckFn: TypeAlias = Callable[[Batch, PyTree, bool], None]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Term:
+    """A term with memory, parameters, a data check or a veto. All its arrays live in the state.
+
+    Attributes:
+        value: ``ctx -> [rows]`` or ``[]``.
+        init: ``ctx -> memory``, on a sample of the data.
+        update: ``ctx -> memory``. It runs just before ``value``, which finds the result in
+            ``ctx.memory`` and is differentiated through it. Only a training step keeps it.
+        init_params: ``ctx -> params``, read as ``ctx.term_params``.
+        optimizer: Trains those parameters to lower the unweighted term, whatever mu is.
+        frozen: Fixed arrays, such as a teacher, read as ``ctx.frozen``. An array that ``value``
+            merely captured would be compiled into the step as a constant.
+        check: ``check(batch, output, train)`` refuses bad data on the host. ``batch`` holds NumPy
+            arrays (some of the rows at a time), ``output`` the model's output shapes, and
+            ``train`` says whether these are training rows. See ``jt.require_rows``.
+        veto: ``ctx -> bool[]``. When true, the step updates nothing.
+        couples_rows: Whether the value needs the whole batch, so that ``accumulate`` refuses it.
+
+    >>> drift = jt.Term(
+    ...     lambda ctx: ((ctx.params["w"] - ctx.memory) ** 2).sum(),
+    ...     init=lambda ctx: ctx.params["w"],
+    ... )
+    """
+
+    value: TermFn
+    _: dataclasses.KW_ONLY
+    init: Callable[[Context], PyTree] | None = None
+    update: Callable[[Context], PyTree] | None = None
+    init_params: Callable[[Context], PyTree] | None = None
+    optimizer: optax.GradientTransformation | None = None
+    frozen: PyTree = None
+    check: CheckFn | None = None
+    veto: TermFn | None = None
+    couples_rows: bool = False
+
+    def __post_init__(self) -> None:
+        if self.update and not self.init:
+            raise ValueError("A Term with update= needs init= to make its first memory.")
+        if (self.init_params is None) != (self.optimizer is None):
+            raise ValueError("A Term's own parameters need both init_params= and optimizer=.")
+
+    def __call__(self, ctx: Context) -> jax.Array:
+        return self.value(ctx)
+
+
+@dataclasses.dataclass(frozen=True)
+class Metric:
+    """A metric that is not a plain weighted mean of rows, or that checks the data.
+
+    Attributes:
+        value: ``ctx -> [rows]`` or ``[]``; with ``finish``, any pytree of ``[rows, ...]``.
+        finish: Turns the weighted means of ``value`` over a whole pass into one number.
+        check: As for ``jt.Term``.
+
+    >>> bias_ratio = jt.Metric(
+    ...     lambda ctx: (ctx.output[:, 0], ctx.batch["y"]), finish=lambda mean: mean[0] / mean[1]
+    ... )
+    """
+
+    value: Callable[[Context], PyTree]
+    _: dataclasses.KW_ONLY
+    finish: Callable[[PyTree], Any] | None = None
+    check: CheckFn | None = None
+
+    def __call__(self, ctx: Context) -> PyTree:
+        return self.value(ctx)
+
+
+def as_term(name: str, term: Term | TermFn) -> Term:
+    return term if isinstance(term, Term) else Term(_function_of_context(name, term))
+
+
+def as_metric(name: str, metric: Metric | Term | TermFn) -> Metric:
+    if isinstance(metric, Metric):
+        return metric
+    if not isinstance(metric, Term):
+        return Metric(_function_of_context(name, metric))
+    if metric.init or metric.init_params or metric.frozen is not None:
+        raise ValueError(f"The metric {name!r} has state. Add it to the objective with mu=0.")
+    return Metric(metric.value, check=metric.check)
+
+
+def _function_of_context(name: str, fn: Any) -> TermFn:
+    try:
+        inspect.signature(fn).bind("ctx")
+    except TypeError as error:
+        raise TypeError(
+            f"{name!r} must be a function of one argument, ctx, but got {fn!r}. Call a built-in "
+            f"factory, as in jt.losses.cross_entropy(); wrap a loss(output, y) as "
+            f"lambda ctx: loss(ctx.output, ctx.batch['y'])."
+        ) from error
+    return fn
