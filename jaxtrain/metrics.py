@@ -1,0 +1,96 @@
+"""Metrics. Each is weighted over a whole pass, and adds the batch's ``offset`` to the output."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxtrain import losses, targets
+from jaxtrain.core.arguments import check_count
+from jaxtrain.core.batch import Batch
+from jaxtrain.core.context import Context
+from jaxtrain.core.term import Metric
+from jaxtrain.core.trees import PyTree
+
+__all__ = ["accuracy", "binary_accuracy", "mae", "rmse", "top_k_accuracy"]
+
+
+def accuracy() -> Metric:
+    """The share of rows whose largest logit is the label's; ties go to the lower class.
+
+    Takes what ``cross_entropy`` takes, or a single logit, ``[rows]`` or ``[rows, 1]``.
+
+    >>> metrics = {"accuracy": jt.metrics.accuracy()}
+    """
+    binary = binary_accuracy()
+
+    def value(ctx: Context) -> jax.Array:
+        logits = targets.prediction(ctx)
+        if _is_single_logit(logits):
+            return binary(ctx)
+        return targets.row_mean(logits.argmax(-1) == _labels(ctx, logits))
+
+    def check(batch: Batch, output: PyTree, train: bool) -> None:
+        check_fn = targets.check_binary if _is_single_logit(output) else targets.check_classes
+        check_fn(batch, output, train)
+
+    return Metric(value, check=check)
+
+
+def binary_accuracy() -> Metric:
+    """The share of a row's logits that are positive just where ``y`` exceeds 0.5.
+
+    >>> metrics = {"accuracy": jt.metrics.binary_accuracy()}
+    """
+
+    def value(ctx: Context) -> jax.Array:
+        logits, y = targets.paired(ctx)
+        return targets.row_mean((logits > 0) == (y > 0.5))
+
+    return Metric(value, check=targets.check_binary)
+
+
+def top_k_accuracy(k: int = 5) -> Metric:
+    """The share of rows whose label is among the ``k`` largest of ``[rows, classes]`` logits.
+
+    >>> metrics = {"top5": jt.metrics.top_k_accuracy(5)}
+    """
+    check_count("k", k)
+
+    def value(ctx: Context) -> jax.Array:
+        logits = targets.prediction(ctx)
+        labels = _labels(ctx, logits)
+        top = jax.lax.top_k(logits, min(k, logits.shape[-1]))[1]
+        return targets.row_mean((top == labels[..., None]).any(-1))
+
+    return Metric(value, check=targets.check_classes)
+
+
+def mae() -> Metric:
+    """The mean absolute error of an output against a ``y`` of the same shape.
+
+    >>> metrics = {"mae": jt.metrics.mae()}
+    """
+
+    def value(ctx: Context) -> jax.Array:
+        output, y = targets.paired(ctx)
+        return targets.row_mean(jnp.abs(output - y))
+
+    return Metric(value, check=targets.check_paired)
+
+
+def rmse() -> Metric:
+    """The root of the whole pass's mean squared error; not a mean of each batch's root.
+
+    >>> metrics = {"rmse": jt.metrics.rmse()}
+    """
+    return Metric(losses.squared_error(), finish=lambda mean: mean**0.5, check=targets.check_paired)
+
+
+def _is_single_logit(output: PyTree) -> bool:
+    return hasattr(output, "shape") and (output.ndim == 1 or output.shape[-1] == 1)
+
+
+def _labels(ctx: Context, logits: jax.Array) -> jax.Array:
+    y = ctx.batch["y"]
+    if targets.holds_labels(y.shape, logits.shape):
+        return y.reshape(logits.shape[:-1])
+    return y.argmax(-1)

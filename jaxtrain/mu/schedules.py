@@ -1,0 +1,41 @@
+"""Weights that depend on the step alone. They are schedules, so they suit ``task_weight`` too."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxtrain.core.arguments import check_choice, check_number
+from jaxtrain.core.controller import Schedule
+from jaxtrain.core.trees import Scalar
+
+
+def warmup(
+    mu: Scalar, steps: Scalar, shape: Literal["linear", "exponential"] = "linear"
+) -> Schedule:
+    """With u = (step + 1) / steps: mu * min(1, u), or mu * (2 / (1 + exp(-10 u)) - 1).
+
+    >>> float(jt.mu.warmup(8.0, steps=4)(0))
+    2.0
+    """
+    check_number("mu", mu)
+    check_number("steps", steps, least=1)
+    check_choice("shape", shape, ("linear", "exponential"))
+
+    def schedule(step: jax.Array) -> jax.Array:
+        progress = (jnp.asarray(step, jnp.result_type(float)) + 1) / steps
+        return mu * (jnp.minimum(1, progress) if shape == "linear" else jnp.tanh(5 * progress))
+
+    return schedule
+
+
+def anneal(mu: Scalar, at_step: Scalar, before: Scalar = 1.0) -> Schedule:
+    """``before`` until step ``at_step`` (counted from 0), and ``mu`` from that step on.
+
+    >>> [float(jt.mu.anneal(100.0, at_step=2)(step)) for step in range(3)]
+    [1.0, 1.0, 100.0]
+    """
+    check_number("mu", mu)
+    check_number("at_step", at_step, least=0)
+    check_number("before", before)
+    return lambda step: jnp.where(step < at_step, before, mu)

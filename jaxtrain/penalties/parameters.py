@@ -1,0 +1,55 @@
+"""Penalties on the model's parameters."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxtrain.core.context import Context
+from jaxtrain.core.term import Term
+from jaxtrain.core.trees import named_leaves, widen
+
+Selector: TypeAlias = Callable[[str, jax.Array], bool]
+
+
+def l2(select: Selector | None = None) -> Term:
+    """The sum of the squares of all parameters, biases too, or of those selected.
+
+    ``select(path, array)`` gets paths such as ``"layers/0/kernel"``.
+
+    >>> kernels_only = jt.penalties.l2(lambda path, array: array.ndim >= 2)
+    """
+    _check_selector(select)
+    return Term(lambda ctx: optax.tree.norm(_selected(ctx, select), squared=True))
+
+
+def l1(select: Selector | None = None) -> Term:
+    """The sum of absolute values, with a gradient of 0 at 0. ``select`` is as for ``l2``.
+
+    >>> first_layer = jt.penalties.l1(lambda path, array: path.startswith("layers/0/"))
+    """
+    _check_selector(select)
+
+    def value(ctx: Context) -> jax.Array:
+        sizes = [jnp.where(a == 0, 0, jnp.abs(a)) for a in _selected(ctx, select)]
+        return optax.tree.sum(sizes)
+
+    return Term(value)
+
+
+def _check_selector(select: Selector | None) -> None:
+    if select is not None and not callable(select):
+        raise TypeError(
+            f"select must be a function (path, array) -> bool, got {select!r}. The penalty's "
+            f"strength goes in objective.add(name, term, mu=...)."
+        )
+
+
+def _selected(ctx: Context, select: Selector | None) -> list[jax.Array]:
+    leaves = named_leaves(ctx.params)
+    chosen = [array for path, array in leaves.items() if select is None or select(path, array)]
+    if not chosen:
+        raise ValueError(f"The selector chose no parameter. Their paths are {list(leaves)}.")
+    return widen(chosen)

@@ -1,0 +1,98 @@
+"""Fitted preprocessing, for ``Trainer(preprocess=)``."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtrain.core.batch import Batch
+from jaxtrain.core.inspection import chunks, is_traced
+from jaxtrain.core.model import Preprocess, Statistics
+from jaxtrain.core.trees import PyTree, widen
+
+__all__ = ["normalize"]
+
+
+def normalize(
+    axis: int = -1,
+    *,
+    mean: jax.typing.ArrayLike | None = None,
+    std: jax.typing.ArrayLike | None = None,
+    input_name: str | None = None,
+) -> Preprocess:
+    """Scale each column or channel of ``x`` to mean 0 and deviation 1 over the training rows.
+
+    Args:
+        axis: Where the columns or channels are: -1 for ``[rows, columns]`` and
+            ``[rows, height, width, channels]``, 1 for ``[rows, channels, height, width]``, and
+            0 for one mean and deviation over everything.
+        mean, std: Known values, one for each column, to use instead of fitting.
+        input_name: Which entry to scale, when ``x`` is a dict.
+
+    A constant column is only centred. Rows count equally, whatever their weight.
+
+    >>> trainer = trainer.replace(preprocess=jt.preprocess.normalize())
+    """
+    if (mean is None) != (std is None):
+        raise ValueError("normalize needs both mean= and std=, or neither.")
+    if std is not None and not is_traced(std) and not (np.asarray(std) > 0).all():
+        raise ValueError(f"std must be positive, got {std}. Use 1 for a constant column.")
+
+    def init(data: Batch) -> Statistics:
+        x = _input(data, input_name)
+        if not -x.ndim <= axis < x.ndim:
+            raise ValueError(f"normalize has axis={axis}, but 'x' has only {x.ndim} axes.")
+        kept = axis % x.ndim or None
+        shape = [size if i == kept else 1 for i, size in enumerate(x.shape)]
+        if mean is None:
+            centre, spread = _moments(x, tuple(i for i in range(x.ndim) if i != kept))
+        else:
+            centre, spread = (
+                jnp.broadcast_to(jnp.ravel(jnp.array(v)), max(shape)) for v in (mean, std)
+            )
+        return {"mean": 1.0 * centre.reshape(shape), "std": 1.0 * spread.reshape(shape)}
+
+    return Preprocess(init, _Normalize(input_name))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Normalize:
+    """A class, so that a trained model's normaliser equals that of a trainer built anew."""
+
+    input_name: str | None
+
+    def __call__(self, statistics: Statistics, batch: Batch) -> Batch:
+        x, mean = _input(batch, self.input_name), statistics["mean"]
+        if x.ndim != mean.ndim or any(
+            m not in (1, n) for m, n in zip(mean.shape, x.shape, strict=True)
+        ):
+            raise ValueError(
+                f"'x' has shape {x.shape}, but normalize was fitted for {mean.shape}. Pass a batch "
+                f"with the columns or channels of the training rows."
+            )
+        dtype = widen(x * 1.0).dtype
+        x = ((x - mean) / statistics["std"]).astype(dtype)
+        return batch | {"x": x if self.input_name is None else {**batch["x"], self.input_name: x}}
+
+
+def _input(batch: Batch, name: str | None) -> PyTree:
+    x = batch["x"] if name is None else batch["x"][name]
+    if not hasattr(x, "shape"):
+        raise TypeError("normalize scales one array. Make 'x' a dict and pass input_name=.")
+    return x
+
+
+def _moments(x: PyTree, axes: tuple[int, ...]) -> tuple[PyTree, PyTree]:
+    if is_traced(x):
+        centre, spread = x.mean(axes), x.std(axes)
+        return centre, jnp.where(x.max(axes) > x.min(axes), spread, 1)
+    # Sums about the first value, in float64: exact for a constant column, and one pass.
+    origin = np.asarray(x[tuple(slice(1) if i in axes else slice(None) for i in range(x.ndim))])
+    total = squares = np.zeros(())
+    for _, chunk in chunks({"x": x}):
+        shifted = chunk["x"].astype(np.float64) - origin
+        total, squares = total + shifted.sum(axes), squares + (shifted**2).sum(axes)
+    count = x.size // origin.size
+    spread = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
+    return origin.reshape(np.shape(total)) + total / count, np.where(spread > 0, spread, 1)

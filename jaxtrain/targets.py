@@ -1,0 +1,118 @@
+"""Match targets to a model's output, for the built-in losses and metrics.
+
+Nothing here broadcasts: shapes may differ only by trailing axes of length one.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtrain.core.batch import Batch
+from jaxtrain.core.checks import require_rows
+from jaxtrain.core.context import Context
+from jaxtrain.core.trees import PyTree
+
+Shape = tuple[int, ...]
+
+
+def prediction(ctx: Context) -> jax.Array:
+    """The model's output plus the batch's ``offset``, if it has one."""
+    shape = _shape(ctx.output)
+    if "offset" not in ctx.batch:
+        return ctx.output
+    offset = ctx.batch["offset"]
+    if _trimmed(offset.shape) == shape[:1]:
+        return ctx.output + offset.reshape(-1, *[1] * (len(shape) - 1))
+    _require_same("offset", offset.shape, shape)
+    return ctx.output + offset.reshape(shape)
+
+
+def paired(ctx: Context) -> tuple[jax.Array, jax.Array]:
+    """The prediction, and ``y`` in the same shape as floats."""
+    output, y = prediction(ctx), ctx.batch["y"]
+    _require_same("y", y.shape, output.shape)
+    return output, y.reshape(output.shape).astype(jnp.result_type(output, y, jnp.float32))
+
+
+def row_mean(values: jax.Array) -> jax.Array:
+    return values.mean(tuple(range(1, values.ndim)))
+
+
+def holds_labels(y: Shape, logits: Shape) -> bool:
+    """Whether ``y`` holds class numbers, as opposed to one-hot or soft rows."""
+    if len(logits) < 2 or logits[-1] < 2:
+        raise ValueError(
+            f"Classes need an output of shape [rows, classes] with two or more classes, but the "
+            f"model's is {_rows(logits)}. For a single logit use jt.losses.binary_cross_entropy()."
+        )
+    if y == logits:
+        return False
+    if _trimmed(y) != _trimmed(logits[:-1]):
+        raise ValueError(
+            f"'y' has shape {_rows(y)} and the model's output {_rows(logits)}. Give class numbers "
+            f"of shape {_rows(logits[:-1])}, or one-hot rows of the output's shape."
+        )
+    return True
+
+
+def label_mask(y: jax.Array, logits: jax.Array) -> jax.Array:
+    """Class numbers as a boolean one-hot array. A label out of range matches no class."""
+    labels = y.reshape(*logits.shape[:-1], 1).astype(jnp.promote_types(y.dtype, jnp.int32))
+    return labels == jax.lax.broadcasted_iota(labels.dtype, logits.shape, logits.ndim - 1)
+
+
+def check_paired(batch: Batch, output: PyTree, train: bool) -> None:
+    _require_same("y", batch["y"].shape, _shape(output))
+
+
+def check_binary(batch: Batch, output: PyTree, train: bool) -> None:
+    check_paired(batch, output, train)
+    y = batch["y"]
+    problem = "is outside 0 to 1. Code the two classes as 0 and 1, for example with y > 0."
+    require_rows((y >= 0) & (y <= 1), "y", y, problem)
+
+
+def check_classes(batch: Batch, output: PyTree, train: bool) -> None:
+    y, classes = batch["y"], _shape(output)[-1]
+    if holds_labels(y.shape, output.shape):
+        if y.dtype.kind not in "biu":
+            problem = "is a fractional label. Use whole class numbers, or [rows, classes] shares."
+            require_rows(y == np.round(y), "y", y, problem)
+        problem = (
+            f"is out of range for the model's {classes} classes. Number them from 0 to "
+            f"{classes - 1}, or widen the model's output."
+        )
+        require_rows((y >= 0) & (y < classes), "y", y, problem)
+    else:
+        require_rows(y >= 0, "y", y, "is a negative class probability. Use shares from 0 to 1.")
+        totals = y.sum(-1, dtype=np.float64)
+        problem = (
+            "is the sum of its class probabilities and should be 1. Divide by it; for several "
+            "labels a row, use binary_cross_entropy() and binary_accuracy()."
+        )
+        require_rows(np.abs(totals - 1) <= 0.02, "y", totals, problem)
+
+
+def _shape(output: PyTree) -> Shape:
+    if not hasattr(output, "shape"):
+        raise TypeError(
+            f"The model returned a {type(output).__name__}, but built-in terms need one array. "
+            f"Return the rest as features, or write lambda ctx: term(ctx.replace(output=...))."
+        )
+    return output.shape
+
+
+def _trimmed(shape: Shape) -> Shape:
+    return _trimmed(shape[:-1]) if len(shape) > 1 and shape[-1] == 1 else shape
+
+
+def _rows(shape: Shape) -> str:
+    return f"[{', '.join(['rows', *map(str, shape[1:])])}]"
+
+
+def _require_same(key: str, shape: Shape, output: Shape) -> None:
+    if _trimmed(shape) != _trimmed(output):
+        raise ValueError(
+            f"{key!r} has shape {_rows(shape)} and the model's output {_rows(output)}. Give one "
+            f"value for each output; for class numbers, use jt.losses.cross_entropy()."
+        )
