@@ -1,0 +1,74 @@
+"""Train JAX models on a task loss plus mu-weighted regularizers."""
+
+from jaxtrain import augment, averages, losses, metrics, mu, optimizers, penalties, preprocess
+from jaxtrain.adapters.equinox import from_equinox
+from jaxtrain.adapters.function import from_function
+from jaxtrain.adapters.linen import from_linen
+from jaxtrain.adapters.nnx import from_nnx
+from jaxtrain.core.checks import DataError, require_rows
+from jaxtrain.core.context import Context
+from jaxtrain.core.controller import Controller, Signals
+from jaxtrain.core.model import Model, Preprocess
+from jaxtrain.core.objective import Objective
+from jaxtrain.core.state import StepInfo, TrainState
+from jaxtrain.core.stopping import EarlyStopping, StoppingState
+from jaxtrain.core.term import Metric, Term
+from jaxtrain.core.trainer import Trainer
+from jaxtrain.data.order import batches
+from jaxtrain.data.sources import Source
+from jaxtrain.driver import callbacks
+from jaxtrain.driver.evaluate import evaluate, predict
+from jaxtrain.driver.events import Callback, Event, Stop
+from jaxtrain.driver.fit import fit
+from jaxtrain.driver.load import SavedRun, load
+from jaxtrain.driver.nonfinite import NonFiniteError
+from jaxtrain.driver.result import Result, StopReason
+from jaxtrain.driver.validation import Validation
+from jaxtrain.store.errors import RunDirectoryError, SaveError
+
+__all__ = [
+    "Callback",
+    "Context",
+    "Controller",
+    "DataError",
+    "EarlyStopping",
+    "Event",
+    "Metric",
+    "Model",
+    "NonFiniteError",
+    "Objective",
+    "Preprocess",
+    "Result",
+    "RunDirectoryError",
+    "SaveError",
+    "SavedRun",
+    "Signals",
+    "Source",
+    "StepInfo",
+    "Stop",
+    "StopReason",
+    "StoppingState",
+    "Term",
+    "TrainState",
+    "Trainer",
+    "Validation",
+    "augment",
+    "averages",
+    "batches",
+    "callbacks",
+    "evaluate",
+    "fit",
+    "from_equinox",
+    "from_function",
+    "from_linen",
+    "from_nnx",
+    "load",
+    "losses",
+    "metrics",
+    "mu",
+    "optimizers",
+    "penalties",
+    "predict",
+    "preprocess",
+    "require_rows",
+]

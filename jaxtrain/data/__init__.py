@@ -1,0 +1,1 @@
+"""Order rows, cut them into batches, and bring them to the device."""

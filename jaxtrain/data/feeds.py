@@ -1,0 +1,36 @@
+"""Choose the feed that suits a data set."""
+
+from typing import Any, TypeAlias
+
+import jax
+
+from jaxtrain.core.batch import as_batch, scattered
+from jaxtrain.core.checks import DataError
+from jaxtrain.data.arrays import ArrayFeed
+from jaxtrain.data.stream import StreamFeed, is_stream
+
+Feed: TypeAlias = ArrayFeed | StreamFeed
+
+
+def open_feed(
+    data: Any,
+    place: str,
+    batch_size: int | None,
+    *,
+    key: jax.Array | None = None,
+    max_rows: int | None = None,
+    on_device: bool | None = None,
+) -> Feed:
+    """``place`` names the data in messages. Arrays are shuffled by ``key``, if there is one."""
+    if is_stream(data):
+        return StreamFeed(data, place)
+    try:
+        rows = as_batch(data)
+    except DataError as error:
+        raise error.moved(error.row, place) from None
+    except (TypeError, ValueError) as error:
+        error.add_note(f"This is in {place}.")
+        raise
+    return ArrayFeed(
+        rows if max_rows is None else scattered(rows, max_rows), batch_size, key, on_device
+    )

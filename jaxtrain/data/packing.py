@@ -1,0 +1,105 @@
+"""Pack batches from the host into blocks, so that they too run many steps to a dispatch."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxtrain.core.batch import Batch, take
+from jaxtrain.core.start import SAMPLE_ROWS
+from jaxtrain.data.block import Block, Bookmark
+
+# A block's capacity follows from the batch's shape alone, so a batch meets the same compiled
+# program wherever the blocks happen to be cut.
+_BLOCK_BYTES = 2**23
+_BLOCK_BATCHES = 256
+_BLOCK_SECONDS = 0.25  # a slow loader's blocks leave part full
+
+
+class Numbered(NamedTuple):
+    number: int
+    batch: Batch
+    loader_state: Any = None  # from before this batch was read
+
+
+@dataclasses.dataclass
+class Pack:
+    """Copies of consecutive batches of one shape. Copies, because loaders reuse their buffers."""
+
+    first: Numbered
+    layout: tuple[Any, ...]
+    batch_size: int
+    buffers: list[np.ndarray]
+    count: int = 0
+    last: bool = False
+
+    @classmethod
+    def open(cls, first: Numbered, layout: tuple[Any, ...], leaves: list[Any]) -> "Pack":
+        fits = _BLOCK_BYTES // max(1, sum(leaf.nbytes for leaf in leaves))
+        rows = len(leaves[0]) * max(1, min(_BLOCK_BATCHES, fits))
+        return cls(first, layout, len(leaves[0]), [_aligned(rows, leaf) for leaf in leaves])
+
+    @property
+    def rows(self) -> Batch:
+        filled = slice(self.count * self.batch_size)
+        return take(jax.tree.unflatten(self.layout[0], self.buffers), filled)
+
+    @property
+    def is_full(self) -> bool:
+        return self.count * self.batch_size == len(self.buffers[0])
+
+    def add(self, leaves: list[Any]) -> None:
+        start = self.count * self.batch_size
+        for buffer, leaf in zip(self.buffers, leaves, strict=True):
+            buffer[start : start + self.batch_size] = leaf
+        self.count += 1
+
+    def to_device(self, bookmark: Bookmark | None = None) -> Block:
+        for buffer in self.buffers:
+            buffer[self.count * self.batch_size :] = 0
+        rows = jax.tree.unflatten(self.layout[0], self.buffers)
+        index = np.arange(len(self.buffers[0]), dtype=np.int32).reshape(-1, self.batch_size)
+        rows, numbers = jax.device_put((rows, index if len(index) > 1 else None))
+        return Block(rows, numbers, 0, self.count, self.last, bookmark)
+
+
+def pack(batches: Iterator[Numbered], closed: threading.Event) -> Iterator[Pack]:
+    """Group batches. The first pack is what ``init`` sees, so no clock decides its size."""
+    current, is_first, opened = None, True, 0.0
+    while not closed.is_set():
+        try:
+            item = next(batches, None)
+        except Exception:
+            if current:  # the batches before a failure still count
+                yield current
+            raise
+        if item is None:
+            if current:
+                current.last = True
+                yield current
+            return
+        leaves, structure = jax.tree.flatten(item.batch)
+        layout = (structure, *[(leaf.shape, leaf.dtype) for leaf in leaves])
+        if current:
+            if is_first:
+                enough = current.count * current.batch_size >= SAMPLE_ROWS
+            else:
+                enough = time.perf_counter() - opened > _BLOCK_SECONDS
+            if enough or current.is_full or layout != current.layout:
+                yield current
+                current, is_first = None, False
+        if current is None:
+            current, opened = Pack.open(item, layout, leaves), time.perf_counter()
+        current.add(leaves)
+
+
+def _aligned(rows: int, like: Any) -> np.ndarray:
+    """An empty array on a 64-byte boundary, which a CPU device takes over without copying."""
+    size = rows * like.nbytes // len(like)
+    memory = np.empty(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(like.dtype).reshape(rows, *like.shape[1:])

@@ -1,0 +1,84 @@
+"""Rows of their own for the terms that were added with ``on=``."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxtrain.core.arguments import check_count
+from jaxtrain.core.batch import Batch, as_batch, row_count, take
+from jaxtrain.core.keys import derive, host_generator
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Source:
+    """Arrays for ``fit(sources=)`` with a batch size of their own.
+
+    Steps cycle through the rows, which are shuffled once and entered at a new place in each
+    cycle. Plain arrays, without this wrapper, are used whole in every step.
+
+    >>> sources = {"boundary": jt.Source({"x": np.zeros((1000, 2))}, batch_size=100)}
+    """
+
+    data: Any
+    batch_size: int
+
+    def __post_init__(self) -> None:
+        check_count("batch_size", self.batch_size)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Supply:
+    """A source in the form that a compiled step draws from."""
+
+    rows: Batch | None
+    batch_size: int | None = dataclasses.field(default=None, metadata={"static": True})
+    draw_fn: Callable[..., Any] | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def whole(self) -> Batch:
+        """For checks and evaluation: all of the rows, or one fixed draw."""
+        return as_batch(self.draw_fn(jax.random.key(0)) if self.draw_fn else self.rows)
+
+    def draw(self, key: jax.Array, step: jax.Array) -> Batch:
+        if self.draw_fn:
+            return as_batch(self.draw_fn(jax.random.fold_in(key, step)))
+        assert self.rows is not None
+        rows, size = row_count(self.rows), self.batch_size
+        if size is None:
+            return self.rows
+        cycle, number = jnp.divmod(step, -(-rows // size))
+        entry = jax.random.randint(jax.random.fold_in(key, cycle), (), -rows, 0)
+        return take(self.rows, (entry + number * size + jnp.arange(size)) % rows)
+
+    def ready(self, key: jax.Array, name: str) -> "Supply":
+        """On the device, and shuffled if steps take it in parts. Call it after the checks."""
+        rows = self.rows
+        if rows is not None and self.batch_size is not None:
+            rows = take(rows, host_generator(key, f"source/{name}", 0).permutation(row_count(rows)))
+        return dataclasses.replace(self, rows=jax.device_put(rows))
+
+
+def as_supplies(sources: Mapping[str, Any] | None, needed: Collection[str]) -> dict[str, Supply]:
+    sources = sources or {}
+    if set(sources) != set(needed):
+        raise ValueError(
+            f"sources= names {sorted(sources)}, but the objective's terms are on={sorted(needed)}. "
+            f"Give exactly those, each as arrays or a function key -> batch."
+        )
+    return {name: _as_supply(source) for name, source in sources.items()}
+
+
+def draw_all(supplies: dict[str, Supply], key: jax.Array, step: jax.Array) -> dict[str, Batch]:
+    return {name: s.draw(derive(key, f"source/{name}"), step) for name, s in supplies.items()}
+
+
+def _as_supply(source: Any) -> Supply:
+    if callable(source):
+        return Supply(None, draw_fn=source)
+    if not isinstance(source, Source):
+        return Supply(as_batch(source))
+    rows = as_batch(source.data)
+    return Supply(rows, source.batch_size if source.batch_size < row_count(rows) else None)

@@ -1,0 +1,188 @@
+"""Feed rows from any iterable of batches."""
+
+import base64
+import contextlib
+import threading
+import warnings
+import zlib
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtrain.core.batch import Batch, as_batch, row_count
+from jaxtrain.core.checks import DataError
+from jaxtrain.core.inspection import check_data
+from jaxtrain.data.block import Block, Bookmark
+from jaxtrain.data.packing import Numbered, Pack, pack
+from jaxtrain.data.prefetch import prefetch
+
+_Item = tuple[Pack, Block]
+
+
+def is_stream(data: Any) -> bool:
+    """Anything iterable that is not itself a batch, an array or a table."""
+    is_rows = isinstance(data, Mapping | tuple | str) or hasattr(data, "shape")
+    return isinstance(data, Iterable) and not is_rows
+
+
+class StreamFeed:
+    """Reads, checks and packs batches in the background, once for each pass."""
+
+    rows = batch_size = None
+
+    def __init__(self, stream: Iterable[Any], place: str) -> None:
+        self.stream, self.place = stream, place
+        self.steps: int | None = None  # known after a pass
+        self.check: Callable[[Batch], None] = lambda rows: None
+        self._structure: Any = None
+        self._peeked: tuple[_Item, Generator[_Item, None, None]] | None = None
+
+    def peek(self, epoch: int = 1, done: int = 0, bookmark: Bookmark | None = None) -> Pack:
+        """Open a pass and show its first batches. The next call of ``blocks`` continues it."""
+        if self._peeked is None:
+            items = prefetch(lambda closed: self._produce(epoch, done, bookmark, closed))
+            self._peeked = next(items), items
+        return self._peeked[0][0]
+
+    def blocks(
+        self, epoch: int = 1, step: int = 0, done: int = 0, bookmark: Bookmark | None = None
+    ) -> Generator[Block, None, None]:
+        """Pass number ``epoch``, less its first ``done`` batches."""
+        self.peek(epoch, done, bookmark)
+        assert self._peeked is not None
+        item: _Item | None
+        (item, items), self._peeked = self._peeked, None
+        with contextlib.closing(items):
+            while item:
+                packed, block = item
+                with self.locating(packed):
+                    self.check(packed.rows)
+                if packed.last:
+                    self.steps = packed.first.number + packed.count
+                yield block
+                item = next(items, None)
+
+    def close(self) -> None:
+        if self._peeked is not None:
+            self._peeked[1].close()
+            self._peeked = None
+
+    @contextlib.contextmanager
+    def locating(self, packed: Pack) -> Iterator[None]:
+        """Restate a bad row of a pack as a row of the batch that it came in."""
+        try:
+            yield
+        except DataError as error:
+            number, row = divmod(error.row, packed.batch_size)
+            if error.place != self.place:
+                raise
+            raise error.moved(row, self._batch_place(packed.first.number + number)) from None
+
+    def _produce(
+        self, epoch: int, done: int, bookmark: Bookmark | None, closed: threading.Event
+    ) -> Iterator[_Item]:
+        for packed in pack(self._read(epoch, done, bookmark, closed), closed):
+            with self.locating(packed):
+                check_data(packed.rows, self.place)
+            mark = {
+                "batch": packed.first.number,
+                "checksum": _checksum(packed.rows),
+                "loader": _to_json(packed.first.loader_state),
+            }
+            yield packed, packed.to_device(mark)
+
+    def _read(
+        self, epoch: int, done: int, bookmark: Bookmark | None, closed: threading.Event
+    ) -> Iterator[Numbered]:
+        """Number the non-empty batches of a pass, and yield those from ``done`` on."""
+        if hasattr(self.stream, "set_epoch"):
+            self.stream.set_epoch(epoch - 1)
+        iterator: Any = iter(self.stream)
+        saves_state = hasattr(iterator, "get_state") and hasattr(iterator, "set_state")
+        number = 0
+        if bookmark and bookmark["loader"] is not None and saves_state:
+            iterator.set_state(_from_json(bookmark["loader"]))
+            number = bookmark["batch"]
+        while not closed.is_set():
+            loader_state = iterator.get_state() if saves_state else None
+            try:
+                item = next(iterator)
+            except StopIteration:
+                break
+            batch = self._accept(item, number)
+            if row_count(batch) == 0:
+                continue
+            if bookmark and number == bookmark["batch"]:
+                self._compare(batch, bookmark)
+            if number >= done:
+                yield Numbered(number, batch, loader_state)
+            number += 1
+        if number <= done and not closed.is_set():
+            raise ValueError(self._ran_dry(epoch, number, done))
+
+    def _accept(self, item: Any, number: int) -> Batch:
+        try:
+            # PyTorch's loaders give [x, y].
+            batch = as_batch(tuple(item) if _is_pair_of_arrays(item) else item)
+        except DataError as error:
+            raise error.moved(error.row, self._batch_place(number)) from None
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(
+                f"In {self._batch_place(number)}: {error} (A list or other iterable is read as a "
+                f"stream of batches; arrays go in a tuple or a dict.)"
+            ) from None
+        self._structure = self._structure or sorted(batch)
+        if sorted(batch) != self._structure:
+            raise ValueError(
+                f"In {self._batch_place(number)}, the keys are {sorted(batch)}, but earlier "
+                f"batches had {self._structure}. Give every batch the same keys."
+            )
+        return batch
+
+    def _compare(self, batch: Batch, bookmark: Bookmark) -> None:
+        if _checksum(batch) != bookmark["checksum"]:
+            warnings.warn(
+                f"Resuming, but {self._batch_place(bookmark['batch'])} is not what it was, so this "
+                f"run will differ from an unbroken one. Seed the loader's order by the epoch.",
+                stacklevel=1,
+            )
+
+    def _ran_dry(self, epoch: int, number: int, done: int) -> str:
+        if done:
+            return (
+                f"The run stopped after {done} batches of epoch {epoch}, but {self.place} now has "
+                f"only {number}. Resume with the same stream."
+            )
+        when = f"epoch {epoch}" if epoch > 1 else "this pass"
+        return (
+            f"In {when}, {self.place} is empty: it has no rows. A generator is exhausted after "
+            f"one pass; use a list, a loader, or an object whose __iter__ starts afresh."
+        )
+
+    def _batch_place(self, number: int) -> str:
+        return f"batch {number} of {self.place}"
+
+
+def _is_pair_of_arrays(item: Any) -> bool:
+    return isinstance(item, list) and len(item) == 2 and not np.isscalar(item[1])
+
+
+def _checksum(batch: Batch) -> int:
+    """Of the first row only: enough to notice another order, at no cost."""
+    return zlib.crc32(b"".join(np.asarray(a[:1]).tobytes() for a in jax.tree.leaves(batch)))
+
+
+def _to_json(state: Any) -> Any:
+    """Grain's datasets describe their position with a dict, and its loaders with bytes."""
+    if state is None:
+        return None
+    return (
+        {"bytes": base64.b64encode(state).decode()} if isinstance(state, bytes) else {"json": state}
+    )
+
+
+def _from_json(state: Any) -> Any:
+    return base64.b64decode(state["bytes"]) if "bytes" in state else state["json"]

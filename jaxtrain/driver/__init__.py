@@ -1,0 +1,1 @@
+"""The host side: everything that happens between steps."""

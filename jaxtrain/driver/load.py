@@ -1,0 +1,105 @@
+"""Open a run directory without training."""
+
+import dataclasses
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtrain.core.model import Model
+from jaxtrain.core.trainer import Trainer
+from jaxtrain.driver.result import StopReason, Table, as_table
+from jaxtrain.store.checkpoint import Checkpoint
+from jaxtrain.store.directory import RunDirectory
+from jaxtrain.store.errors import RunDirectoryError
+
+# Where the parameters and the model's state are in a checkpoint, by which model is meant.
+_PLACES = {
+    "best": ("best/params", "best/state"),
+    "average": ("state/average/params", "state/average/model_state"),
+    "live": ("state/params", "state/model_state"),
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SavedRun:
+    """What ``jt.load`` found, for a finished, a killed or a running run.
+
+    Attributes:
+        history, validations, best_epoch, stop_message: As in ``jt.Result``.
+        stop_reason: None unless the last checkpoint ended a call of ``fit``.
+        step: The step of the last checkpoint. The history may reach further.
+        params: The result's parameters as NumPy arrays by path, which needs no model code.
+        model: The result's model, if ``load`` was given a trainer or a model.
+
+    >>> _ = jt.fit(trainer, data, key=key, epochs=2, run_dir="runs/saved", progress=False)
+    >>> sorted(jt.load("runs/saved").params)
+    ['b', 'w']
+    """
+
+    history: Table = dataclasses.field(repr=False)
+    validations: Table = dataclasses.field(repr=False)
+    best_epoch: int
+    stop_reason: StopReason | None
+    stop_message: str
+    step: int
+    params: dict[str, np.ndarray] = dataclasses.field(repr=False)
+    _model: Model | None = dataclasses.field(repr=False)
+
+    @property
+    def model(self) -> Model:
+        if self._model is None:
+            raise ValueError("A run directory holds no code. Call jt.load(run_dir, trainer).model.")
+        return self._model
+
+
+def load(run_dir: str | os.PathLike[str], like: Trainer | Model | None = None) -> SavedRun:
+    """Read a run's history and, given a trainer or model ``like`` the run's own, its model.
+
+    >>> result = jt.fit(trainer, data, key=key, epochs=2, run_dir="runs/load", progress=False)
+    >>> saved = jt.load("runs/load", trainer)
+    >>> saved.history["epoch"], saved.model(data["x"]).shape
+    ([1, 2], (64, 3))
+    """
+    directory = RunDirectory(run_dir)
+    setup = directory.setup()
+    if setup is None:
+        raise RunDirectoryError(f"{directory.path} holds no run. Pass the run_dir given to fit.")
+    saved = directory.latest()
+    outcome: dict[str, Any] = saved.record["outcome"]
+    tables = {}
+    for name, journal in directory.journals.items():
+        rows = journal.read(saved.record["journals"][name], beyond=True)
+        tables[name] = as_table(outcome["columns"][name], rows)
+    params, state = _PLACES[outcome["model"]]
+    places = (params, state, "state/statistics")
+    return SavedRun(
+        **tables,
+        best_epoch=outcome["best_epoch"],
+        stop_reason=outcome["stop_reason"] and StopReason(outcome["stop_reason"]),
+        stop_message=saved.record["position"]["stop_message"] or "",
+        step=int(saved.arrays["state/step"]),
+        params=saved.under(params),
+        _model=None if like is None else restore_model(saved, places, like, setup["preprocess"]),
+    )
+
+
+def restore_model(
+    saved: Checkpoint, places: tuple[str, str, str], like: Trainer | Model, preprocessed: bool
+) -> Model:
+    """``places`` locates the parameters, the model's state and the fitted statistics."""
+    if not isinstance(like, Trainer | Model):
+        raise TypeError(f"Pass a jt.Trainer or a jt.Model to load into, not {type(like).__name__}.")
+    model = like if isinstance(like, Model) else like.model
+    if preprocessed != (like.preprocess_fn is not None):
+        raise RunDirectoryError(
+            f"The saved model was trained {'with' if preprocessed else 'without'} preprocess=. "
+            f"Load it with a trainer that is the same in this."
+        )
+    return model.replace(
+        params=saved.restore(places[0], model.params),
+        state=saved.restore(places[1], model.state),
+        statistics=jax.device_put(saved.under(places[2])),
+        preprocess_fn=like.preprocess_fn,
+    )

@@ -1,0 +1,73 @@
+"""Say which term made a step non-finite."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxtrain.core import step
+from jaxtrain.core.batch import Batch
+from jaxtrain.core.state import TrainState
+from jaxtrain.core.trainer import Trainer
+from jaxtrain.core.trees import all_finite
+
+
+class NonFiniteError(ValueError, FloatingPointError):
+    """A step's loss or gradient was NaN or infinite. The step was not applied.
+
+    Attributes:
+        step: The step, counted from 0.
+        term: The first term whose value or gradient was at fault, or None if none was alone.
+        state: The last good state, from just before that step.
+        result: The run up to there, with its history and its best model.
+
+    >>> broken = jt.Objective(lambda ctx: jnp.log(0 * ctx.output[:, 0]))
+    >>> try:
+    ...     jt.fit(trainer.replace(objective=broken), data, key=key, epochs=1, progress=False)
+    ... except jt.NonFiniteError as error:
+    ...     print(error.step, error.term)
+    0 task
+    """
+
+    step: int
+    term: str | None
+    state: TrainState
+    result: Any = None
+
+
+def explain(trainer: Trainer, state: TrainState, batch: Batch, in_a_row: int) -> NonFiniteError:
+    """Take the failed step apart. ``in_a_row`` is 0 if only its update was non-finite."""
+    term, cause = None, "the optimizer made the parameters non-finite from a finite gradient"
+    if in_a_row:
+        found = jax.device_get(trainer.compiled(_find_faults)(state, batch))
+        faults = [
+            (name, part) for part in found for name in trainer.objective.terms if found[part][name]
+        ]
+        faults.sort(key=lambda fault: fault[1] != "value")
+        cause = "the total loss, its gradient or the model's state was not finite"
+        if faults:
+            term, part = faults[0]
+            cause = f"the {part} of the term {term!r} was not finite"
+    repair = "Lower the learning rate, or guard the term's logs, roots and divisions"
+    if in_a_row and trainer.on_nonfinite == "raise":
+        repair += "; Trainer(on_nonfinite='skip') skips such steps"
+    elif in_a_row:
+        cause += f", which makes {in_a_row} non-finite steps in a row"
+    error = NonFiniteError(
+        f"At step {int(state.step)}, {cause}. {repair}. This error's .state is the last good state."
+    )
+    error.step, error.term, error.state = int(state.step), term, state
+    return error
+
+
+def _find_faults(trainer: Trainer, state: TrainState, data: Batch) -> dict[str, Any]:
+    batch, key = step.training_batch(trainer, state, data)
+    values = step.totals_at(trainer, state, batch, key, state.params).values
+    mus = trainer.objective.weights(state.step, state.mu)
+    return {
+        "value": {name: (mu != 0) & ~jnp.isfinite(mu * values[name]) for name, mu in mus.items()},
+        "gradient": {
+            name: (mu != 0) & ~all_finite(step.term_gradient(trainer, state, batch, key, name))
+            for name, mu in mus.items()
+        },
+    }

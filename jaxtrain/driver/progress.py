@@ -1,0 +1,47 @@
+"""Show a run's progress on standard error: a bar for a person, a line an epoch for a log."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+
+class Progress:
+    def __init__(self, enabled: bool, epochs: int, max_steps: int | None) -> None:
+        self._enabled, self._epochs, self._max_steps = enabled, epochs, max_steps
+        self._interactive = enabled and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+        self._bar: Any = None
+
+    def steps(self, done: int, epoch: int, batch: int, per_epoch: int | None) -> None:
+        """``done`` steps are over, ``batch`` of them in this ``epoch``."""
+        if not self._interactive:
+            return
+        if self._bar is None:  # only now, so that compilation does not distort the time left
+            from tqdm import tqdm
+
+            self._bar = tqdm(initial=done, unit="step", dynamic_ncols=True, miniters=0)
+        ends = [
+            self._max_steps,
+            per_epoch and done - batch + (self._epochs - epoch + 1) * per_epoch,
+        ]
+        self._bar.total = min((end for end in ends if end), default=None)
+        self._bar.set_description_str(f"epoch {epoch}/{self._epochs}", refresh=False)
+        self._bar.update(done - self._bar.n)
+
+    def epoch(self, row: Mapping[str, float]) -> None:
+        if self._bar is not None:
+            # A bar has little room: validation first, and no weights.
+            names = sorted((n for n in row if "/" in n), key=lambda n: n.startswith("train/"))
+            shown = {name: row[name] for name in names if not name.startswith("mu/")}
+            self._bar.set_postfix_str(format_values(shown, digits=3), refresh=False)
+        elif self._enabled:
+            values = format_values({name: value for name, value in row.items() if "/" in name})
+            line = f"epoch {row['epoch']}/{self._epochs}  {row['seconds']:.2f}s  {values}"
+            print(line, file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def format_values(values: Mapping[str, float], digits: int = 4) -> str:
+    return "  ".join(f"{name}={value:.{digits}g}" for name, value in values.items())

@@ -1,0 +1,66 @@
+"""What a run gives back."""
+
+import dataclasses
+import enum
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from jaxtrain.core.model import Model
+from jaxtrain.core.state import TrainState
+from jaxtrain.core.trees import PyTree
+
+Table: TypeAlias = dict[str, list[float]]
+
+
+class StopReason(enum.StrEnum):
+    """Why a run ended. Each equals its name in lower case.
+
+    >>> jt.StopReason.EARLY_STOPPING == "early_stopping"
+    True
+    """
+
+    EPOCHS = enum.auto()
+    EARLY_STOPPING = enum.auto()
+    MAX_STEPS = enum.auto()
+    MAX_SECONDS = enum.auto()
+    CALLBACK = enum.auto()
+    INTERRUPTED = enum.auto()
+    ERROR = enum.auto()  # only in the result that an exception carries
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """The outcome of ``fit``.
+
+    Attributes:
+        model: The best that ``stop`` found, however the run ended; else the last.
+        state: The last state.
+        history: Equal-length columns with one row an epoch, as ``pandas.DataFrame`` takes.
+        validations: Likewise, with one row a validation.
+        best_epoch: The epoch of ``model``, from 1; 0 if it is simply the last.
+        stop_reason: Why the run ended.
+        stop_message: What a callback's ``jt.Stop`` said.
+        predictions: ``model``'s outputs on each validation set, if asked to keep them.
+
+    >>> jt.fit(trainer, data, key=key, epochs=2, progress=False)
+    Result(stop_reason='epochs', epochs=2, steps=2, best_epoch=0)
+    """
+
+    model: Model
+    state: TrainState
+    history: Table
+    validations: Table
+    best_epoch: int
+    stop_reason: StopReason
+    stop_message: str
+    predictions: dict[str, PyTree]
+
+    def __repr__(self) -> str:
+        return (
+            f"Result(stop_reason='{self.stop_reason}', epochs={len(self.history['epoch'])}, "
+            f"steps={int(self.state.step)}, best_epoch={self.best_epoch})"
+        )
+
+
+def as_table(columns: Iterable[str], rows: list[dict[str, float]]) -> Table:
+    return {name: [row.get(name, float("nan")) for row in rows] for name in columns}

@@ -1,0 +1,111 @@
+"""One checkpoint: named arrays and a JSON record, written atomically. All Orbax calls are here."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtrain.core.trees import PyTree, named_leaves
+from jaxtrain.store.errors import RunDirectoryError
+
+FORMAT = 1
+
+
+class Checkpoint(NamedTuple):
+    arrays: dict[str, np.ndarray]
+    record: dict[str, Any]
+
+    def under(self, prefix: str) -> dict[str, np.ndarray]:
+        """The arrays of one subtree, by their paths within it."""
+        return {
+            name[len(prefix) + 1 :]: array
+            for name, array in self.arrays.items()
+            if f"{name}/".startswith(f"{prefix}/")
+        }
+
+    def restore(self, prefix: str, template: PyTree) -> PyTree:
+        """``template`` with the saved values. Other names, shapes or types are refused."""
+        saved, leaves = self.under(prefix), named_leaves(template)
+        wanted = {name: jax.eval_shape(_plain, leaf) for name, leaf in leaves.items()}
+        for name in {**saved, **wanted}:
+            then, now = _describe(saved.get(name)), _describe(wanted.get(name))
+            if then != now:
+                raise RunDirectoryError(
+                    f"The set-up has changed: the array '{prefix}/{name}' is {then} in the saved "
+                    f"run and {now} now. Use the same model, optimizer and options as then, or "
+                    f"another run_dir."
+                )
+        values = [
+            jax.random.wrap_key_data(jnp.asarray(saved[name]), impl=jax.random.key_impl(leaf))
+            if _is_key(leaf)
+            else jax.device_put(saved[name])
+            for name, leaf in leaves.items()
+        ]
+        return jax.tree.unflatten(jax.tree.structure(template), values)
+
+
+def write(path: Path, tree: PyTree, record: Mapping[str, Any]) -> None:
+    from orbax.checkpoint import v1 as ocp
+
+    arrays = {name: np.asarray(_plain(leaf)) for name, leaf in named_leaves(tree).items()}
+    listing = [[name, a.dtype.name, a.shape, _checksum(a)] for name, a in arrays.items()]
+    text = json.dumps({"format": FORMAT, "arrays": listing, "record": record}).encode()
+    # Orbax sees numbers, since users' names are no safe paths, and it refuses empty arrays.
+    stored = {str(number): a for number, a in enumerate(arrays.values()) if a.size}
+    stored["index"] = np.frombuffer(zlib.crc32(text).to_bytes(4, "little") + text, np.uint8)
+    ocp.save(path.absolute(), stored)
+
+
+def read(path: Path, repair: str) -> Checkpoint:
+    """Read and verify a checkpoint. ``repair`` ends the message if it is damaged."""
+    from orbax.checkpoint import v1 as ocp
+
+    try:
+        shapes = ocp.metadata(path.absolute()).metadata
+        template = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes)
+        stored = ocp.load(path.absolute(), template)
+        raw = stored["index"].tobytes()
+        if zlib.crc32(raw[4:]).to_bytes(4, "little") != raw[:4]:
+            raise ValueError("its index fails its checksum")
+        index = json.loads(raw[4:])
+        check_format(index["format"], path)
+        arrays = {}
+        for number, (name, dtype, shape, checksum) in enumerate(index["arrays"]):
+            arrays[name] = np.empty(shape, jnp.dtype(dtype)) if 0 in shape else stored[str(number)]
+            if _checksum(arrays[name]) != checksum:
+                raise ValueError(f"the array {name!r} fails its checksum")
+    except (RunDirectoryError, MemoryError):
+        raise
+    except Exception as error:  # Orbax and TensorStore report damage in many ways
+        cause = str(error).partition("\n")[0][:200]
+        raise RunDirectoryError(f"The checkpoint {path} is damaged ({cause}). {repair}") from error
+    return Checkpoint(arrays, index["record"])
+
+
+def check_format(version: int, path: Path) -> None:
+    if version > FORMAT:
+        raise RunDirectoryError(
+            f"{path} has format version {version}, newer than the {FORMAT} that this jaxtrain "
+            f"reads. Upgrade jaxtrain."
+        )
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _plain(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
+def _describe(array: Any) -> str:
+    return "absent" if array is None else f"{array.dtype.name} of shape {tuple(array.shape)}"
