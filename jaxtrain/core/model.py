@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxtrain.core.batch import Batch, as_array_tree
 from jaxtrain.core.checks import check_values
+from jaxtrain.core.columns import Columns, matching_columns
 from jaxtrain.core.trees import PyTree, cast_floats, conform, is_float
 
 Features: TypeAlias = Mapping[str, PyTree]
@@ -52,6 +53,7 @@ class Model:
         state: What the forward pass changes, such as batch statistics.
         unwrap_fn: ``(params, state) -> object`` for ``unwrap``.
         preprocess_fn, statistics: The fitted ``Trainer(preprocess=)``, which ``fit`` fills in.
+        columns: The column names of the frames that ``fit`` trained it on.
 
     >>> def apply(params, state, x, key, train):
     ...     hidden = jnp.tanh(x @ params["w"])
@@ -69,9 +71,11 @@ class Model:
     )
     preprocess_fn: PreprocessFn | None = dataclasses.field(default=None, metadata=STATIC)
     statistics: Statistics = dataclasses.field(default_factory=dict)
+    columns: Columns = dataclasses.field(default=(), metadata=STATIC)
 
     def __call__(self, x: Any) -> PyTree:
         """Predict on a batch of rows, in evaluation mode."""
+        matching_columns({"x": x}, self.columns)
         x = as_array_tree(x, "x")
         check_values({"x": x}, finite=())
         return self.forward(x, jax.random.key(0), train=False)[0]

@@ -101,11 +101,14 @@ def as_metric(name: str, metric: Metric | Term | TermFn) -> Metric:
 
 def _function_of_context(name: str, fn: Any) -> TermFn:
     try:
-        inspect.signature(fn).bind("ctx")
+        signature = inspect.signature(fn)
+        signature.bind("ctx")
     except TypeError as error:
         raise TypeError(
             f"{name!r} must be a function of one argument, ctx, but got {fn!r}. Call a built-in "
             f"factory, as in jt.losses.cross_entropy(); wrap a loss(output, y) as "
             f"lambda ctx: loss(ctx.output, ctx.batch['y'])."
         ) from error
+    if signature.return_annotation in (Term, Metric):
+        raise TypeError(f"{name!r} is a factory. Call it: {getattr(fn, '__name__', 'factory')}().")
     return fn

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxtrain.core.batch import Batch, row_count, take
+from jaxtrain.core.columns import Columns
 from jaxtrain.data.block import Block, Bookmark
 from jaxtrain.data.order import clamp_batch_size, row_order
 from jaxtrain.data.packing import Numbered, pack
@@ -21,9 +22,14 @@ class ArrayFeed:
     """Keeps the arrays on the device if they fit, and otherwise sends a block at a time."""
 
     def __init__(
-        self, data: Batch, batch_size: int | None, key: jax.Array | None, on_device: bool | None
+        self,
+        data: Batch,
+        columns: Columns,
+        batch_size: int | None,
+        key: jax.Array | None,
+        on_device: bool | None,
     ) -> None:
-        self.data, self.key, self.rows = data, key, row_count(data)
+        self.data, self.columns, self.key, self.rows = data, columns, key, row_count(data)
         self.batch_size = clamp_batch_size(batch_size, self.rows)
         self.steps: int | None = -(-self.rows // self.batch_size)
         self._on_device = self.steps == 1 or (_fits(data) if on_device is None else on_device)

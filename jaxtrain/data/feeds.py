@@ -6,6 +6,7 @@ import jax
 
 from jaxtrain.core.batch import as_batch, scattered
 from jaxtrain.core.checks import DataError
+from jaxtrain.core.columns import Columns, matching_columns
 from jaxtrain.data.arrays import ArrayFeed
 from jaxtrain.data.stream import StreamFeed, is_stream
 
@@ -16,6 +17,7 @@ def open_feed(
     data: Any,
     place: str,
     batch_size: int | None,
+    columns: Columns,
     *,
     key: jax.Array | None = None,
     max_rows: int | None = None,
@@ -23,14 +25,14 @@ def open_feed(
 ) -> Feed:
     """``place`` names the data in messages. Arrays are shuffled by ``key``, if there is one."""
     if is_stream(data):
-        return StreamFeed(data, place)
+        return StreamFeed(data, place, columns)
     try:
         rows = as_batch(data)
+        columns = matching_columns(data, columns)
     except DataError as error:
         raise error.moved(error.row, place) from None
     except (TypeError, ValueError) as error:
         error.add_note(f"This is in {place}.")
         raise
-    return ArrayFeed(
-        rows if max_rows is None else scattered(rows, max_rows), batch_size, key, on_device
-    )
+    rows = rows if max_rows is None else scattered(rows, max_rows)
+    return ArrayFeed(rows, columns, batch_size, key, on_device)

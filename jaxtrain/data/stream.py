@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxtrain.core.batch import Batch, as_batch, row_count
 from jaxtrain.core.checks import DataError
+from jaxtrain.core.columns import Columns, matching_columns
 from jaxtrain.core.inspection import check_data
 from jaxtrain.data.block import Block, Bookmark
 from jaxtrain.data.packing import Numbered, Pack, pack
@@ -32,8 +33,8 @@ class StreamFeed:
 
     rows = batch_size = None
 
-    def __init__(self, stream: Iterable[Any], place: str) -> None:
-        self.stream, self.place = stream, place
+    def __init__(self, stream: Iterable[Any], place: str, columns: Columns) -> None:
+        self.stream, self.place, self.columns = stream, place, columns
         self.steps: int | None = None  # known after a pass
         self.check: Callable[[Batch], None] = lambda rows: None
         self._structure: Any = None
@@ -124,8 +125,9 @@ class StreamFeed:
 
     def _accept(self, item: Any, number: int) -> Batch:
         try:
-            # PyTorch's loaders give [x, y].
-            batch = as_batch(tuple(item) if _is_pair_of_arrays(item) else item)
+            item = tuple(item) if _is_pair_of_arrays(item) else item  # PyTorch's loaders give lists
+            batch = as_batch(item)
+            self.columns = matching_columns(item, self.columns)
         except DataError as error:
             raise error.moved(error.row, self._batch_place(number)) from None
         except (TypeError, ValueError) as error:

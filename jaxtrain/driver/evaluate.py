@@ -49,7 +49,7 @@ def evaluate(
     supplies = as_supplies(sources, trainer.objective.sources)
     source_rows = {name: supply.whole() for name, supply in supplies.items()}
     weights = start.check_sources(trainer, model, source_rows, train=False)
-    with contextlib.closing(open_feed(data, "the data", batch_size)) as feed:
+    with contextlib.closing(open_feed(data, "the data", batch_size, model.columns)) as feed:
         evaluator = Evaluator(trainer, model, feed, "the data", source_rows)
         if state is None:
             rows = {name: start.sample(rows) for name, rows in source_rows.items()}
@@ -65,10 +65,10 @@ def predict(model: Model, x: Any, batch_size: int | None = 1024) -> PyTree:
     >>> jt.predict(model, data["x"], batch_size=32).shape
     (64, 3)
     """
-    feed = open_feed({"x": x}, "the input", batch_size)
+    feed = open_feed({"x": x}, "the input", batch_size, _as_model(model).columns)
     assert isinstance(feed, ArrayFeed)
     inspection.check_data(feed.data, "the input")
-    return outputs(_as_model(model), feed)
+    return outputs(model, feed)
 
 
 def outputs(model: Model, feed: Feed) -> PyTree:

@@ -100,14 +100,14 @@ def fit(
 
     with contextlib.ExitStack() as stack:
 
-        def opened(data: Any, place: str, size: int | None, key: jax.Array | None = None) -> Feed:
-            feed = open_feed(
-                data, place, size, key=key, max_rows=max_rows, on_device=keep_on_device
-            )
+        def opened(*arguments: Any, key: jax.Array | None = None) -> Feed:
+            feed = open_feed(*arguments, key=key, max_rows=max_rows, on_device=keep_on_device)
             return stack.enter_context(contextlib.closing(feed))
 
         interrupt = stack.enter_context(interrupts.deferred(run_dir is not None))
-        feed = opened(train, setup.TRAINING, batch_size, key if shuffle else None)
+        feed = opened(
+            train, setup.TRAINING, batch_size, trainer.model.columns, key=key if shuffle else None
+        )
         checkpoints, position = None, Position()
         if run_dir is not None:
             directory = stack.enter_context(RunDirectory(run_dir).locked())
@@ -121,7 +121,10 @@ def fit(
         size = plan.batch_size or (
             len(jax.tree.leaves(example)[0]) if is_stream(train) else batch_size
         )
-        feeds = {name: opened(data, place_of(name), size) for name, data in plan.sets.items()}
+        feeds = {
+            name: opened(data, place_of(name), size, feed.columns)
+            for name, data in plan.sets.items()
+        }
         validator = Validator(plan, feeds, trainer, state, source_rows)
         supplies = {name: supply.ready(key, name) for name, supply in supplies.items()}
         training = Training(trainer, state, supplies, example)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxtrain.core.columns import as_columns
 from jaxtrain.core.model import Model
 from jaxtrain.core.trainer import Trainer
 from jaxtrain.driver.result import StopReason, Table, as_table
@@ -73,7 +74,10 @@ def load(run_dir: str | os.PathLike[str], like: Trainer | Model | None = None) -
         rows = journal.read(saved.record["journals"][name], beyond=True)
         tables[name] = as_table(outcome["columns"][name], rows)
     params, state = _PLACES[outcome["model"]]
-    places = (params, state, "state/statistics")
+    model = None
+    if like is not None:
+        model = restore_model(saved, (params, state, "state/statistics"), like, setup["preprocess"])
+        model = model.replace(columns=as_columns(setup.get("columns", ())))
     return SavedRun(
         **tables,
         best_epoch=outcome["best_epoch"],
@@ -81,7 +85,7 @@ def load(run_dir: str | os.PathLike[str], like: Trainer | Model | None = None) -
         stop_message=saved.record["position"]["stop_message"] or "",
         step=int(saved.arrays["state/step"]),
         params=saved.under(params),
-        _model=None if like is None else restore_model(saved, places, like, setup["preprocess"]),
+        _model=model,
     )
 
 

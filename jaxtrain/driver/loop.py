@@ -90,7 +90,10 @@ class Loop:
         position.memories = {name: position.memories.get(name, fresh[name]) for name in fresh}
         stepping = [name for name, callback in self.callbacks.items() if callback.on_step]
         position.periods = {name: position.periods.get(name) for name in stepping}
-        if self._resumed:
+        if self.checkpoints and self._resumed:
+            self.progress.note(
+                f"Taking up the run in {self.checkpoints.directory.path} at step {self._step}."
+            )
             # The checkpoint already holds what this hook did to the run, the first time.
             kept = self.state, self._step, copy.deepcopy(position.memories), position.stop_message
             self._call("on_train_begin")
@@ -161,7 +164,7 @@ class Loop:
             # The step before an on_step runs alone, so that the event knows the state before it.
             every = self.callbacks[name].every
             most = min(most, max(1, every - self._step % every - 1))
-        return most
+        return int(most)  # a NumPy integer would reach the position, which is JSON
 
     def _on_step(self, previous: TrainState, taken: Taken) -> None:
         position, means = self.position, self.training.means
@@ -306,7 +309,7 @@ class Loop:
 
     def _result(self, reason: StopReason, selection: Selection, predictions: Any) -> Result:
         return Result(
-            model=selection.best or self._model(),
+            model=(selection.best or self._model()).replace(columns=self.feed.columns),
             state=self.state,
             history=as_table(self.columns["history"], self.tables["history"]),
             validations=as_table(self.columns["validations"], self.tables["validations"]),

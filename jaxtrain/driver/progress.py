@@ -33,9 +33,12 @@ class Progress:
             names = sorted((n for n in row if "/" in n), key=lambda n: n.startswith("train/"))
             shown = {name: row[name] for name in names if not name.startswith("mu/")}
             self._bar.set_postfix_str(format_values(shown, digits=3), refresh=False)
-        elif self._enabled:
+        else:
             values = format_values({name: value for name, value in row.items() if "/" in name})
-            line = f"epoch {row['epoch']}/{self._epochs}  {row['seconds']:.2f}s  {values}"
+            self.note(f"epoch {row['epoch']}/{self._epochs}  {row['seconds']:.2f}s  {values}")
+
+    def note(self, line: str) -> None:
+        if self._enabled:
             print(line, file=sys.stderr, flush=True)
 
     def close(self) -> None:

@@ -93,6 +93,7 @@ def facts_of(
 def facts_of_data(feed: Feed, example: Batch) -> dict[str, Any]:
     """A stream's shapes may vary from batch to batch, so only its keys count."""
     leaves = named_leaves(example)
+    facts: dict[str, Any] = {"columns": feed.columns} if feed.columns else {}
     if isinstance(feed, ArrayFeed):
-        return {"data shapes": {name: leaf.shape[1:] for name, leaf in leaves.items()}}
-    return {"data keys": list(leaves)}
+        return facts | {"data shapes": {name: leaf.shape[1:] for name, leaf in leaves.items()}}
+    return facts | {"data keys": list(leaves)}
