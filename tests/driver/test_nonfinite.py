@@ -1,0 +1,52 @@
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxtrain as jt
+from tests import support as s
+
+DATA = s.classes(200)
+
+
+def failing(at, gradient_only=False, **options):
+    def term(ctx):
+        bad = jnp.isin(ctx.step, jnp.array(at))
+        return jnp.sqrt(0 * ctx.output.sum() + jnp.where(bad, 0 if gradient_only else -1, 1))
+
+    trainer = s.classifier(s.noisy(), average=jt.averages.exponential(0.9), **options)
+    return trainer.replace(objective=trainer.objective.add("root", term))
+
+
+@pytest.mark.parametrize("part", ["value", "gradient"])
+def test_the_error_names_the_step_and_the_term_and_keeps_the_last_good_state(part):
+    trainer = failing([57], gradient_only=part == "gradient")
+    with pytest.raises(
+        jt.NonFiniteError, match=f"step 57, the {part} of the term 'root'"
+    ) as caught:
+        s.fit(trainer, DATA, batch_size=5)
+    error = caught.value
+    assert (error.step, error.term, error.result.history["epoch"]) == (57, "root", [1])
+    s.assert_same(error.state, s.fit(trainer, DATA, batch_size=5, max_steps=57).state)
+
+
+def test_a_skipped_step_leaves_parameters_moments_averages_and_statistics_untouched():
+    trainer = failing([12], on_nonfinite="skip")
+    before, after = (s.fit(trainer, DATA, batch_size=5, max_steps=n).state for n in (12, 13))
+    s.assert_same(after, before.replace(step=13))
+    history = s.fit(trainer, DATA, batch_size=5).history
+    assert history["skipped"] == [1, 0]
+    assert np.isfinite(history["train/loss"]).all()
+
+
+def test_repeated_failures_stop_a_skipping_run():
+    trainer = failing([3, 4, 38, 39, 40], on_nonfinite="skip", max_skips=3)
+    with pytest.raises(jt.NonFiniteError, match=r"step 40.*3 non-finite steps in a row"):
+        s.fit(trainer, DATA, batch_size=5)
+
+
+def test_an_optimizer_that_overflows_on_the_last_step_is_caught():
+    trainer = s.classifier(optimizer=optax.sgd(lambda step: jnp.where(step == 3, jnp.inf, 0.1)))
+    with pytest.raises(jt.NonFiniteError, match="step 3, the optimizer") as caught:
+        s.fit(trainer, DATA, batch_size=50, epochs=1)
+    assert np.isfinite(caught.value.state.params["w"]).all()

@@ -1,0 +1,92 @@
+import jax
+import numpy as np
+import pytest
+from scipy import ndimage
+
+import jaxtrain as jt
+from tests import support as s
+
+IMAGE = np.random.default_rng(0).uniform(size=(9, 11, 2)).astype(np.float32)
+# Two channels that hold each pixel's place, so that a warp shows where it sampled.
+PLACES = np.moveaxis(np.indices((21, 21), np.float32) - 10, 0, -1)
+
+
+def copies(augment, image, count=200):
+    return np.asarray(jax.jit(augment)(s.KEY, {"x": np.stack([image] * count)})["x"])
+
+
+def test_flip_mirrors_about_half_of_the_rows():
+    found = copies(jt.augment.flip(), IMAGE)
+    flipped, kept = ((found == image).all((1, 2, 3)) for image in (IMAGE[:, ::-1], IMAGE))
+    assert (flipped ^ kept).all()
+    assert 0.4 < flipped.mean() < 0.6
+
+
+def test_shift_makes_every_move_with_mirrored_edges():
+    padded = np.pad(IMAGE, [(2, 2), (2, 2), (0, 0)], "symmetric")
+    moves = {padded[i : i + 9, j : j + 11].tobytes() for i in range(5) for j in range(5)}
+    assert {image.tobytes() for image in copies(jt.augment.shift(2), IMAGE, 400)} == moves
+
+
+def test_rotate_agrees_with_scipy_and_spans_its_range():
+    image = np.dstack([PLACES, np.random.default_rng(0).uniform(size=(21, 21))])
+    found = copies(jt.augment.rotate(30), image)
+    angles = np.degrees(np.arctan2(found[:, 11, 10, 1], found[:, 11, 10, 0]))
+    assert -30 <= angles.min() < -27 < 27 < angles.max() <= 30
+    expected = ndimage.rotate(image, -angles[0], reshape=False, order=1, mode="grid-constant")
+    s.assert_close(found[0], expected, atol=1e-3)
+
+
+def test_scale_stretches_each_axis_by_its_own_factor():
+    factors = 1 / copies(jt.augment.scale(0.2), PLACES)[:, 11, 11]
+    assert 0.8 <= factors.min() < 0.82 < 1.18 < factors.max() <= 1.2
+    assert abs(np.corrcoef(factors.T)[0, 1]) < 0.2
+
+
+def test_elastic_displacements_have_the_spread_of_blurred_noise():
+    moves = (copies(jt.augment.elastic(0.5, 2.0), PLACES, 1000) - PLACES)[:, 10, 10:12, 0]
+    # Uniform noise has variance 1/3, and a Gaussian blur divides it by 4 pi sigma^2.
+    assert moves.std() == pytest.approx(0.5 * 21 / np.sqrt(3 * 4 * np.pi * 4), rel=0.08)
+    assert np.corrcoef(moves.T)[0, 1] == pytest.approx(np.exp(-1 / 16), abs=0.02)
+
+
+def test_mixup_blends_inputs_and_labels_alike():
+    batch = {"x": np.eye(300, dtype=np.float32), "y": np.arange(300)}
+    mixed = jax.jit(jt.augment.mixup(0.4, classes=300))(s.KEY, batch)
+    s.assert_close(mixed["x"], mixed["y"])
+    draws = np.random.default_rng(0).beta(0.4, 0.4, 100_000)
+    assert np.diag(mixed["x"]).min() >= 0.5
+    assert np.diag(mixed["x"]).mean() == pytest.approx(
+        np.maximum(draws, 1 - draws).mean(), abs=0.03
+    )
+
+
+def test_mixup_blends_weighted_losses_and_keeps_zero_weight_rows_out():
+    weight = s.weights(40) * (np.arange(40) % 4 > 0)
+    batch = {"x": np.eye(40, dtype=np.float32), "y": np.arange(40), "weight": weight}
+    mixed = jax.jit(jt.augment.mixup(1.0, classes=40))(s.KEY, batch)
+    s.assert_close(mixed["weight"][:, None] * mixed["y"], mixed["x"] * weight)
+    assert not mixed["x"][weight > 0][:, weight == 0].any()
+
+
+def test_a_chain_runs_in_training_only_and_before_preprocessing():
+    seen = {"mean": lambda ctx: ctx.output.mean(-1)}
+    model = jt.from_function(lambda p, x: p * 0 + x.reshape(len(x), -1), 0.0)
+    add = lambda key, batch: batch | {"x": batch["x"] + 1}  # noqa: E731
+    trainer = s.classifier(
+        model,
+        metrics=seen,
+        augment=jt.augment.chain(
+            jt.augment.flip(), add, jt.augment.shift(1), jt.augment.mixup(classes=9)
+        ),
+        preprocess=lambda batch: batch | {"x": batch["x"] / 4},
+    )
+    data = np.full((6, 3, 3), 255, np.uint8), np.arange(6)
+    history = s.fit(trainer, data, valid=data).history
+    s.assert_close((history["train/mean"], history["valid/mean"]), ([64, 64], [63.75, 63.75]))
+
+
+@pytest.mark.parametrize("shape", [(5, 784), (5, 3, 32, 32)])
+def test_images_in_another_layout_are_refused(shape):
+    with pytest.raises(ValueError, match="channels last"):
+        jt.augment.flip()(s.KEY, {"x": np.zeros(shape)})

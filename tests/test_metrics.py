@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+from sklearn import metrics as sklearn
+
+import jaxtrain as jt
+from tests import support as s
+
+
+@pytest.mark.parametrize("batch_size", [None, 1, 7])
+def test_class_metrics_match_scikit_learn_at_any_batch_size(batch_size):
+    data = s.classes() | {"weight": s.weights()}
+    metrics = {"accuracy": jt.metrics.accuracy(), "top2": jt.metrics.top_k_accuracy(2)}
+    trainer = s.classifier(metrics=metrics)
+    y, logits = data["y"], s.logits_of(trainer.model.params, data["x"])
+    weighted = {"sample_weight": data["weight"]}
+    expected = {
+        "task": sklearn.log_loss(y, np.exp(s.log_softmax(logits)), **weighted),
+        "l2": sum((a**2).sum() for a in s.plain(trainer.model.params)),
+        "accuracy": sklearn.accuracy_score(y, logits.argmax(1), **weighted),
+        "top2": sklearn.top_k_accuracy_score(y, logits, k=2, **weighted),
+    }
+    assert jt.evaluate(trainer, trainer.model, data, batch_size) == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.parametrize("batch_size", [None, 7])
+def test_errors_and_own_metrics_are_of_the_whole_pass(batch_size):
+    data = s.amounts() | {"weight": s.weights() * (np.arange(50) >= 7)}
+    ratio = jt.Metric(lambda ctx: (ctx.output[:, 0], ctx.batch["y"]), finish=lambda m: m[0] / m[1])
+    metrics = {"mae": jt.metrics.mae(), "rmse": jt.metrics.rmse(), "ratio": ratio}
+    trainer = s.regressor(metrics=metrics)
+    y, w, output = data["y"], data["weight"], s.logits_of(trainer.model.params, data["x"])[:, 0]
+    expected = {
+        "task": sklearn.mean_squared_error(y, output, sample_weight=w),
+        "mae": sklearn.mean_absolute_error(y, output, sample_weight=w),
+        "rmse": sklearn.root_mean_squared_error(y, output, sample_weight=w),
+        "ratio": (w @ output) / (w @ y),
+    }
+    assert jt.evaluate(trainer, trainer.model, data, batch_size) == pytest.approx(expected, 1e-4)
+
+
+def test_accuracy_of_a_single_logit_is_by_its_sign():
+    x, y = s.amounts().values()
+    trainer = s.regressor(metrics={"accuracy": jt.metrics.accuracy()})
+    expected = ((s.logits_of(trainer.model.params, x)[:, 0] > 0) == (y > 0)).mean()
+    assert jt.evaluate(trainer, trainer.model, (x, y > 0))["accuracy"] == pytest.approx(expected)

@@ -1,0 +1,101 @@
+import ast
+import doctest
+import importlib
+import inspect
+import pkgutil
+import re
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxtrain as jt
+from tests import support as s
+
+# Imports point down this list, never up.
+LAYERS = [
+    {"driver"},
+    {"store"},
+    {"data"},
+    {
+        "losses",
+        "metrics",
+        "penalties",
+        "mu",
+        "optimizers",
+        "augment",
+        "averages",
+        "preprocess",
+        "adapters",
+    },
+    {"targets"},
+    {"core"},
+]
+MODULES = [module.name for module in pkgutil.walk_packages(jt.__path__, "jaxtrain.")]
+
+
+def depth(module):
+    (found,) = [number for number, layer in enumerate(LAYERS) if module.split(".")[1] in layer]
+    return found
+
+
+def test_imports_point_down():
+    for name in MODULES:
+        for node in ast.walk(ast.parse(inspect.getsource(importlib.import_module(name)))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxtrain"):
+                assert depth(f"{node.module}.{node.names[0].name}") >= depth(name), name
+
+
+def test_importing_loads_nothing_heavy_and_changes_no_setting():
+    code = """
+import sys, jax, optax
+settings = dict(jax.config.values)
+import jaxtrain
+assert dict(jax.config.values) == settings
+jax.config.update("jax_num_cpu_devices", 2)  # raises once a device has been used
+print(sorted({"flax", "orbax", "equinox", "pandas", "tqdm", "grain"} & set(sys.modules)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_docstring_examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trainer, runner = s.classifier(), doctest.DocTestRunner()
+    names = {"jt": jt, "jax": jax, "jnp": jnp, "np": np, "optax": optax, "key": s.KEY}
+    names |= {
+        "data": s.classes(64),
+        "trainer": trainer,
+        "model": trainer.model,
+        "objective": trainer.objective,
+    }
+    for name in MODULES:
+        for test in doctest.DocTestFinder().find(importlib.import_module(name), globs=names):
+            runner.run(test)
+    assert runner.tries > 50
+    assert runner.failures == 0
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+PAGES = [
+    page for page in [s.ROOT / "README.md", *sorted(s.ROOT.glob("docs/*.md"))] if examples(page)
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_of_a_page_run_and_their_assertions_hold(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(examples(page)), page.name, "exec"), {"__name__": __name__})
+
+
+def test_the_reference_names_everything_public():
+    text = (s.ROOT / "docs" / "reference.md").read_text()
+    names = [name for name in jt.__all__ if not inspect.ismodule(getattr(jt, name))]
+    names += [inner for name in jt.__all__ for inner in getattr(getattr(jt, name), "__all__", [])]
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []
