@@ -1,0 +1,37 @@
+"""The images that the example scripts train on."""
+
+import gzip
+import sys
+from pathlib import Path
+
+import numpy as np
+
+FASHION = Path("/usr/share/datasets/fashion-mnist")  # where Debian's package puts it
+
+Rows = dict[str, np.ndarray]
+
+
+def read_images(folder: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
+    """uint8 images ``[rows, 28, 28]`` and labels, from MNIST-format files: "train" or "t10k"."""
+    files = [folder / f"{split}-{kind}-ubyte.gz" for kind in ("images-idx3", "labels-idx1")]
+    if not all(file.is_file() for file in files):
+        sys.exit(f"{files[0]} is missing. Run: apt-get install dataset-fashion-mnist")
+    images, labels = (np.frombuffer(gzip.decompress(file.read_bytes()), np.uint8) for file in files)
+    return images[16:].reshape(-1, 28, 28), labels[8:].astype(np.int32)
+
+
+def coloured(
+    images: np.ndarray, labels: np.ndarray, flips: list[float], rng: np.random.Generator
+) -> Rows:
+    """The Colored MNIST recipe (Arjovsky et al., 2019), with one group for each of ``flips``.
+
+    The target is whether the label is below 5, wrong in a quarter of the rows. The colour, which
+    is the channel that holds the image, contradicts the target with its group's probability.
+    """
+    rows = np.arange(len(images))
+    group = rows % len(flips)
+    y = (labels < 5) ^ (rng.random(len(rows)) < 0.25)
+    colour = y ^ (rng.random(len(rows)) < np.take(flips, group))
+    x = np.zeros((len(rows), 2, images[0].size), np.float32)
+    x[rows, colour.astype(int)] = images.reshape(len(rows), -1)
+    return {"x": x.reshape(len(rows), -1), "y": y, "group": group}
