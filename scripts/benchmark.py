@@ -6,8 +6,10 @@ PEERS is the folder that holds peers.py and workloads.py. The method is in docs/
 """
 
 import argparse
+import compileall
 import contextlib
 import importlib.metadata
+import importlib.util
 import json
 import os
 import statistics
@@ -133,6 +135,8 @@ def import_time() -> None:
         "import time, jax, optax; began = time.perf_counter(); import jaxtrain; "
         "print(time.perf_counter() - began)"
     )
+    package = importlib.util.find_spec("jaxtrain").submodule_search_locations[0]
+    compileall.compile_dir(package, quiet=1)  # as installing does
     times = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)]
     verdict("seconds beyond jax and optax", statistics.median(times), 0.1)
 

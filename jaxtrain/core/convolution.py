@@ -5,8 +5,14 @@ XLA's CPU back end runs a convolution's kernel gradient about 20 times slower in
 that runs repeat exactly.
 """
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import jax
-from jax.extend import core
+
+if TYPE_CHECKING:
+    from jax.extend import core
 
 
 def slow_in_loops(jaxpr: core.Jaxpr) -> bool:
@@ -14,6 +20,8 @@ def slow_in_loops(jaxpr: core.Jaxpr) -> bool:
 
 
 def _has_convolution(jaxpr: core.Jaxpr) -> bool:
+    from jax.extend import core  # slow to import
+
     return any(
         equation.primitive is jax.lax.conv_general_dilated_p
         or any(map(_has_convolution, core.jaxprs_in_params(equation.params)))

@@ -28,12 +28,14 @@ def train_step(
 ) -> tuple[TrainState, StepInfo]:
     """One update. Without ``guard`` it is made even if ``info.applied`` is false.
 
-    The driver drops the guard when a bad step would end the run anyway, and replays instead.
+    The driver drops the guard when a bad step would end the run anyway, and replays instead. A
+    non-finite gradient then shows as a NaN parameter, not in ``info``: that costs no pass over
+    the gradient, and the driver looks at the parameters once for a whole run of steps.
     """
     batch, key = training_batch(trainer, state, data)
     grads, (totals, model_state, memories) = differentiate(trainer, state, batch, key)
-    finite = all_finite((totals.loss, grads)) & stayed_finite(model_state, state.model_state)
-    info = report(trainer, state, totals, finite)
+    finite = jnp.isfinite(totals.loss) & stayed_finite(model_state, state.model_state)
+    info = report(trainer, state, totals, finite & all_finite(grads) if guard else finite)
 
     def value_fn(params: PyTree) -> jax.Array:
         return totals_at(trainer, state, batch, key, params).loss
@@ -42,9 +44,12 @@ def train_step(
         grads, state.opt_state, state.params, value=totals.loss, grad=grads, value_fn=value_fn
     )
     updates = jax.tree.map(lambda u: state.rate_scale.astype(u.dtype) * u, updates)
+    params = optax.apply_updates(state.params, updates)
+    if not guard:
+        params = jax.tree.map(lambda p, g: jnp.where(jnp.isfinite(g), p, jnp.nan), params, grads)
     new = dataclasses.replace(
         state,
-        params=optax.apply_updates(state.params, updates),
+        params=params,
         model_state=model_state,
         opt_state=conform(opt_state, state.opt_state, "The optimizer's state"),
         terms=_update_terms(trainer, state, memories, totals.term_grads),

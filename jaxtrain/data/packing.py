@@ -1,6 +1,7 @@
 """Pack batches from the host into blocks, so that they too run many steps to a dispatch."""
 
 import dataclasses
+import mmap
 import threading
 import time
 from collections.abc import Iterator
@@ -41,7 +42,7 @@ class Pack:
     def open(cls, first: Numbered, layout: tuple[Any, ...], leaves: list[Any]) -> "Pack":
         fits = _BLOCK_BYTES // max(1, sum(leaf.nbytes for leaf in leaves))
         rows = len(leaves[0]) * max(1, min(_BLOCK_BATCHES, fits))
-        return cls(first, layout, len(leaves[0]), [_aligned(rows, leaf) for leaf in leaves])
+        return cls(first, layout, len(leaves[0]), [_pages(rows, leaf) for leaf in leaves])
 
     @property
     def rows(self) -> Batch:
@@ -59,8 +60,6 @@ class Pack:
         self.count += 1
 
     def to_device(self, bookmark: Bookmark | None = None) -> Block:
-        for buffer in self.buffers:
-            buffer[self.count * self.batch_size :] = 0
         rows = jax.tree.unflatten(self.layout[0], self.buffers)
         index = np.arange(len(self.buffers[0]), dtype=np.int32).reshape(-1, self.batch_size)
         rows, numbers = jax.device_put((rows, index if len(index) > 1 else None))
@@ -97,9 +96,11 @@ def pack(batches: Iterator[Numbered], closed: threading.Event) -> Iterator[Pack]
         current.add(leaves)
 
 
-def _aligned(rows: int, like: Any) -> np.ndarray:
-    """An empty array on a 64-byte boundary, which a CPU device takes over without copying."""
+def _pages(rows: int, like: Any) -> np.ndarray:
+    """Zeros in pages of their own, which a CPU device takes over without copying.
+
+    They go back to the system when freed, whereas malloc hoards what short-lived threads used.
+    """
     size = rows * like.nbytes // len(like)
-    memory = np.empty(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(like.dtype).reshape(rows, *like.shape[1:])
+    memory = np.frombuffer(mmap.mmap(-1, max(1, size), access=mmap.ACCESS_COPY), np.uint8)
+    return memory[:size].view(like.dtype).reshape(rows, *like.shape[1:])

@@ -36,22 +36,20 @@ class NonFiniteError(ValueError, FloatingPointError):
 
 
 def explain(trainer: Trainer, state: TrainState, batch: Batch, in_a_row: int) -> NonFiniteError:
-    """Take the failed step apart. ``in_a_row`` is 0 if only its update was non-finite."""
-    term, cause = None, "the optimizer made the parameters non-finite from a finite gradient"
-    if in_a_row:
-        found = jax.device_get(trainer.compiled(_find_faults)(state, batch))
-        faults = [
-            (name, part) for part in found for name in trainer.objective.terms if found[part][name]
-        ]
-        faults.sort(key=lambda fault: fault[1] != "value")
-        cause = "the total loss, its gradient or the model's state was not finite"
-        if faults:
-            term, part = faults[0]
-            cause = f"the {part} of the term {term!r} was not finite"
+    """Take the failed step apart. It is the last of ``in_a_row`` that a skipping run counted."""
+    finite, found = jax.device_get(trainer.compiled(_find_faults)(state, batch))
+    terms = trainer.objective.terms
+    faults = [(name, part) for part in ("value", "gradient") for name in terms if found[part][name]]
+    term, cause = None, "the total loss, its gradient or the model's state was not finite"
     repair = "Lower the learning rate, or guard the term's logs, roots and divisions"
-    if in_a_row and trainer.on_nonfinite == "raise":
+    if faults:
+        term, part = faults[0]
+        cause = f"the {part} of the term {term!r} was not finite"
+    if finite:
+        term, cause = None, "the optimizer made the parameters non-finite from a finite gradient"
+    elif trainer.on_nonfinite == "raise":
         repair += "; Trainer(on_nonfinite='skip') skips such steps"
-    elif in_a_row:
+    else:
         cause += f", which makes {in_a_row} non-finite steps in a row"
     error = NonFiniteError(
         f"At step {int(state.step)}, {cause}. {repair}. This error's .state is the last good state."
@@ -60,11 +58,11 @@ def explain(trainer: Trainer, state: TrainState, batch: Batch, in_a_row: int) ->
     return error
 
 
-def _find_faults(trainer: Trainer, state: TrainState, data: Batch) -> dict[str, Any]:
+def _find_faults(trainer: Trainer, state: TrainState, data: Batch) -> tuple[jax.Array, Any]:
     batch, key = step.training_batch(trainer, state, data)
     values = step.totals_at(trainer, state, batch, key, state.params).values
     mus = trainer.objective.weights(state.step, state.mu)
-    return {
+    return trainer.train_step(state, data)[1].finite, {
         "value": {name: (mu != 0) & ~jnp.isfinite(mu * values[name]) for name, mu in mus.items()},
         "gradient": {
             name: (mu != 0) & ~all_finite(step.term_gradient(trainer, state, batch, key, name))

@@ -31,7 +31,7 @@ MAX_RUN = 1024  # steps to a dispatch, and rows in its log
 class Outcome(NamedTuple):
     carry: PyTree
     rows: np.ndarray  # [steps, columns]
-    finite: bool  # whether the parameters stayed finite, which the optimizer alone can undo
+    finite: bool  # whether the parameters stayed finite
 
 
 class Stepper:

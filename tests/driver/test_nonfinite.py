@@ -30,6 +30,13 @@ def test_the_error_names_the_step_and_the_term_and_keeps_the_last_good_state(par
     s.assert_same(error.state, s.fit(trainer, DATA, batch_size=5, max_steps=57).state)
 
 
+@pytest.mark.parametrize("launder", [optax.zero_nans(), optax.set_to_zero()])
+def test_an_optimizer_cannot_hide_a_bad_gradient(launder):
+    trainer = failing([57], gradient_only=True, optimizer=optax.chain(launder, optax.sgd(0.1)))
+    with pytest.raises(jt.NonFiniteError, match="step 57, the gradient of the term 'root'"):
+        s.fit(trainer, DATA, batch_size=5)
+
+
 def test_a_skipped_step_leaves_parameters_moments_averages_and_statistics_untouched():
     trainer = failing([12], on_nonfinite="skip")
     before, after = (s.fit(trainer, DATA, batch_size=5, max_steps=n).state for n in (12, 13))
