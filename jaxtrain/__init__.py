@@ -20,6 +20,7 @@ from jaxtrain.driver import callbacks
 from jaxtrain.driver.evaluate import evaluate, predict
 from jaxtrain.driver.events import Callback, Event, Stop
 from jaxtrain.driver.fit import fit
+from jaxtrain.driver.goals import TargetReport
 from jaxtrain.driver.load import SavedRun, load
 from jaxtrain.driver.nonfinite import NonFiniteError
 from jaxtrain.driver.result import Result, StopReason
@@ -48,6 +49,7 @@ __all__ = [
     "Stop",
     "StopReason",
     "StoppingState",
+    "TargetReport",
     "Term",
     "TrainState",
     "Trainer",

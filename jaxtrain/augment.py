@@ -135,7 +135,7 @@ def mixup(alpha: Scalar = 0.4, *, classes: int | None = None) -> Augment:
             raise ValueError("mixup cannot blend counts with exposure. Use rates with a weight.")
         rows, (share_key, partner_key) = row_count(batch), jax.random.split(key)
         partner = jax.random.permutation(partner_key, rows)
-        share = jax.random.beta(share_key, alpha, alpha, (rows,))
+        share = symmetric_beta(share_key, alpha, rows)
         share = label_share = jnp.maximum(share, 1 - share)
 
         def blend(values: jax.Array, share: jax.Array) -> jax.Array:
@@ -157,6 +157,17 @@ def mixup(alpha: Scalar = 0.4, *, classes: int | None = None) -> Augment:
         return batch | changed
 
     return augment
+
+
+def symmetric_beta(key: jax.Array, alpha: Scalar, count: int) -> jax.Array:
+    """Exact draws of Beta(alpha, alpha), from Student's t in polar form.
+
+    ``jax.random.beta`` samples by rejection, which takes seconds to compile.
+    """
+    radial, turn = jax.random.uniform(key, (2, count))
+    cos = jnp.cos(2 * jnp.pi * turn)
+    t_squared = jnp.expm1(-jnp.log(radial) / alpha) * cos**2  # over its degrees of freedom
+    return (1 + jnp.sign(cos) / jnp.sqrt(1 + 1 / t_squared)) / 2
 
 
 def _soft_targets(y: jax.Array, classes: int | None) -> jax.Array:

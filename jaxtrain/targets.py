@@ -6,6 +6,7 @@ Nothing here broadcasts: shapes may differ only by trailing axes of length one.
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxtrain.core.batch import Batch
 from jaxtrain.core.checks import require_rows
@@ -36,6 +37,14 @@ def paired(ctx: Context) -> tuple[jax.Array, jax.Array]:
 
 def row_mean(values: jax.Array) -> jax.Array:
     return values.mean(tuple(range(1, values.ndim)))
+
+
+def divergence(reference: jax.Array, logits: jax.Array) -> jax.Array:
+    """KL(reference || logits) for each row. A single logit stands for two classes."""
+    if logits.ndim == 1 or logits.shape[-1] == 1:
+        reference, logits = (jnp.stack([0 * z, z], axis=-1) for z in (reference, logits))
+    log_p, log_q = jax.nn.log_softmax(reference), jax.nn.log_softmax(logits)
+    return row_mean(optax.losses.kl_divergence_with_log_targets(log_q, log_p))
 
 
 def holds_labels(y: Shape, logits: Shape) -> bool:

@@ -20,24 +20,26 @@ from pathlib import Path
 
 Turn = dict[str, float]
 
-# Epochs timed in each process, and steps in each epoch.
-EPOCHS = {"tabular": 20, "mlp": 8, "cnn": 2}
-STEPS = {"tabular": 1000, "mlp": 468, "cnn": 100}
-SECTIONS = ("epochs", "rows", "checkpoints", "import")
+# Turns timed in each process, and the rows of a turn. Short turns follow a drifting machine better.
+TURNS = {"tabular": 40, "mlp": 15, "cnn": 15}
+ROWS = {"tabular": 64_000, "mlp": 59_904, "cnn": 1280}
+BATCH = {"tabular": 64, "mlp": 128, "cnn": 128}
+SECTIONS = ("epochs", "memory", "rows", "checkpoints", "terms", "import")
 
 
 class Contender:
     """A process that runs one epoch each time it is asked."""
 
-    def __init__(self, peers: Path, name: str, workload: str) -> None:
-        command = [sys.executable, Path(__file__).with_name("contenders.py"), peers, name, workload]
-        self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115 (closed in close)
+    def __init__(self, peers: Path, name: str, workload: str, flags: list[str]) -> None:
+        script = Path(__file__).with_name("contenders.py")
+        self.name, self.log = name, tempfile.TemporaryFile("w+")  # noqa: SIM115 (closed in close)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log}
+        command = [sys.executable, script, peers, name, workload, *flags]
         self.process = subprocess.Popen(command, text=True, bufsize=1, **pipes)
         self.turns = [self._read()]
 
-    def turn(self, message: str = "\n") -> None:
-        self.process.stdin.write(message)
+    def turn(self) -> None:
+        self.process.stdin.write("\n")
         self.turns.append(self._read())
 
     def close(self) -> None:
@@ -48,28 +50,30 @@ class Contender:
         if line := self.process.stdout.readline():
             return json.loads(line)
         self.log.seek(0)
-        sys.exit(f"{self.process.args[-2:]} failed:\n{self.log.read()}")
+        sys.exit(f"{self.name} failed:\n{self.log.read()}")
 
 
 class Race:
     """The turns of several contenders, taken in rotation, over several sets of fresh processes."""
 
     def __init__(
-        self, peers: Path, workload: str, epochs: dict[str, int], repeats: int, message: str = "\n"
+        self, peers: Path, workload: str, names: list[str], turns: int, repeats: int, **flags: int
     ) -> None:
-        self.runs: dict[str, list[list[Turn]]] = {name: [] for name in epochs}
+        self.runs: dict[str, list[list[Turn]]] = {name: [] for name in names}
+        options = [f"--{flag}={value}" for flag, value in flags.items()]
         for _ in range(repeats):
             with contextlib.ExitStack() as stack:
-                running = {
-                    name: stack.enter_context(contextlib.closing(Contender(peers, name, workload)))
-                    for name in epochs
-                }
-                for epoch in range(max(epochs.values())):
-                    for name in list(running)[:: 1 if epoch % 2 else -1]:
-                        if epoch < epochs[name]:
-                            running[name].turn(message)
-                for name, contender in running.items():
-                    self.runs[name].append(contender.turns)
+                running = [
+                    stack.enter_context(
+                        contextlib.closing(Contender(peers, name, workload, options))
+                    )
+                    for name in names
+                ]
+                for turn in range(turns):
+                    for contender in running[:: 1 if turn % 2 else -1]:
+                        contender.turn()
+                for contender in running:
+                    self.runs[contender.name].append(contender.turns)
 
     def seconds(self, name: str) -> list[float]:
         return [turn["seconds"] for turns in self.runs[name] for turn in turns[1:]]
@@ -85,10 +89,10 @@ class Race:
     def show(self) -> None:
         print(f"  {'':16}{'epoch s':>10}{'first s':>10}{'peak MB':>10}{'last loss':>11}")
         for name, runs in self.runs.items():
-            epoch = f"{statistics.median(times):.4f}" if (times := self.seconds(name)) else "-"
+            epoch = statistics.median(self.seconds(name))
             first = statistics.median(turns[0]["seconds"] for turns in runs)
             loss = runs[-1][-1]["loss"]
-            print(f"  {name:16}{epoch:>10}{first:10.2f}{self.peak(name):10.0f}{loss:11.4f}")
+            print(f"  {name:16}{epoch:10.4f}{first:10.2f}{self.peak(name):10.0f}{loss:11.4f}")
 
 
 def verdict(label: str, value: float, goal: float) -> None:
@@ -96,38 +100,49 @@ def verdict(label: str, value: float, goal: float) -> None:
     print(f"  {label:44}{value:7.3f}   at most {goal:<5} {outcome}", flush=True)
 
 
-def epochs(peers: Path, workload: str, repeats: int, others: list[str]) -> float:
-    names = ["hand_scan", "fit", "fit_nnx", "hand_loop", "fit_stream", *others]
-    counts = dict.fromkeys(names, EPOCHS[workload])
-    peer, goal = "hand_scan", 1.1
-    if workload == "cnn":  # on a CPU, a scanned convolution is so slow that only its memory counts
-        peer, goal, counts["hand_scan"] = "hand_loop", 1.05, 0
-    race = Race(peers, workload, counts, repeats)
+def epochs(peers: Path, workload: str, repeats: int, others: list[str]) -> None:
+    # On a CPU, a scanned convolution is so slow that only its memory counts.
+    peer, goal = ("hand_loop", 1.05) if workload == "cnn" else ("hand_scan", 1.1)
+    names = list(dict.fromkeys([peer, "fit", "fit_nnx", "hand_loop", "fit_stream", *others]))
+    race = Race(peers, workload, names, TURNS[workload], repeats, rows=ROWS[workload])
     race.show()
     verdict(f"time: fit / {peer}", race.time_ratio("fit", peer), goal)
     verdict("time: fit_nnx / fit", race.time_ratio("fit_nnx", "fit"), 1.05)
     verdict("time: fit_stream / hand_loop", race.time_ratio("fit_stream", "hand_loop"), 1.0)
-    verdict("memory: fit / hand_scan", race.peak("fit") / race.peak("hand_scan"), 1.2)
     for other in others:
         print(f"  {'time: fit / ' + other:44}{race.time_ratio('fit', other):7.3f}")
-    return statistics.median(race.seconds("fit"))
+
+
+def memory(peers: Path, workload: str) -> None:
+    race = Race(peers, workload, ["hand_scan", "fit"], 0 if workload == "cnn" else 3, repeats=1)
+    verdict("memory: fit / hand_scan", race.peak("fit") / race.peak("hand_scan"), 1.2)
 
 
 def rows(peers: Path, workload: str) -> None:
-    count = max(1, EPOCHS[workload] // 2)
-    race = Race(peers, workload, {"fit": count, "fit_10x_rows": count}, repeats=1)
-    verdict("time: ten times the rows / fit", race.time_ratio("fit_10x_rows", "fit"), 11)
+    turns = 60 if workload == "tabular" else 20
+    race = Race(peers, workload, ["fit", "fit_10x_rows"], turns, 1, rows=ROWS[workload])
+    ratio = 10 * sum(race.seconds("fit_10x_rows")) / sum(race.seconds("fit"))
+    verdict("time: ten times the rows / fit", ratio, 11)
     print(f"  peak MB: {race.peak('fit'):.0f}, and {race.peak('fit_10x_rows'):.0f} at ten times")
 
 
-def checkpoints(peers: Path, workload: str, repeats: int, epoch_seconds: float | None) -> None:
-    if epoch_seconds is None:
-        epoch_seconds = min(Race(peers, workload, {"fit": 2}, repeats=1).seconds("fit"))
-    steps = round(30 / epoch_seconds * STEPS[workload])
-    counts = {"whole_fit": 1, "whole_fit_saved": 1}
-    race = Race(peers, workload, counts, repeats, message=f"\n{steps}\n")
-    label = f"time: {statistics.median(race.seconds('whole_fit')):.0f} s run, saved / unsaved"
-    verdict(label, race.time_ratio("whole_fit_saved", "whole_fit"), 1.05)
+def checkpoints(peers: Path, workload: str) -> None:
+    trial = Race(peers, workload, ["fit"], 3, 1, rows=ROWS[workload])
+    steps = round(30 / statistics.median(trial.seconds("fit")) * ROWS[workload] / BATCH[workload])
+    race = Race(peers, workload, ["fit", "fit_saved"], 50, 1, steps=max(50, steps))
+    plain, saved = (sum(turn["seconds"] for turn in runs[0]) for runs in race.runs.values())
+    verdict(f"time: {plain:.0f} s run, saved / unsaved", saved / plain, 1.05)
+
+
+def terms(peers: Path, workload: str, repeats: int) -> None:
+    for name in ("irm", "vrex", "coral"):
+        pair = [f"fit_{name}", f"hand_{name}"]
+        race = Race(peers, workload, pair, TURNS[workload], repeats)
+        verdict(f"time: {' / '.join(pair)}", race.time_ratio(*pair), 1.1)
+    if workload == "mlp":
+        race = Race(peers, workload, ["fit_target", "fit", "fit_balance"], TURNS[workload], repeats)
+        verdict("time: fit_target / fit", race.time_ratio("fit_target", "fit"), 1.05)
+        verdict("time: fit_balance / fit", race.time_ratio("fit_balance", "fit"), 1.15)
 
 
 def import_time() -> None:
@@ -144,10 +159,10 @@ def import_time() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path, help="the folder of peers.py and workloads.py")
-    parser.add_argument("--workloads", nargs="+", choices=list(EPOCHS), default=list(EPOCHS))
+    parser.add_argument("--workloads", nargs="+", choices=list(TURNS), default=list(TURNS))
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--also", nargs="+", default=[], help="more peers, such as flax_nnx")
-    parser.add_argument("--repeats", type=int, default=3, help="sets of fresh processes")
+    parser.add_argument("--repeats", type=int, default=2, help="sets of fresh processes")
     arguments = parser.parse_args()
     peers, sections, repeats = arguments.peers, arguments.sections, arguments.repeats
     if not (peers / "peers.py").is_file():
@@ -157,11 +172,13 @@ def main() -> None:
     print(f"jax {version}, Python {sys.version.split()[0]}, {os.cpu_count()} cores")
     for workload in arguments.workloads:
         print(workload, flush=True)
-        seconds = epochs(peers, workload, repeats, arguments.also) if "epochs" in sections else None
-        if "rows" in sections:
-            rows(peers, workload)
-        if "checkpoints" in sections:
-            checkpoints(peers, workload, repeats, seconds)
+        if "epochs" in sections:
+            epochs(peers, workload, repeats, arguments.also)
+        if "terms" in sections and workload != "cnn":
+            terms(peers, workload, repeats)
+        for section in (memory, rows, checkpoints):
+            if section.__name__ in sections:
+                section(peers, workload)
     if "import" in sections:
         print("import")
         import_time()

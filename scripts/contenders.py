@@ -5,6 +5,7 @@ turns and a machine whose speed drifts affects them all alike.
 """
 
 import argparse
+import functools
 import importlib
 import itertools
 import json
@@ -19,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from hand_penalties import GROUPS, PENALTIES, groups_of, scan_with
 
 Layers = tuple[int, ...] | None
 
@@ -48,7 +50,7 @@ def function_model(layers: Layers) -> Any:
     keys = jax.random.split(jax.random.key(0), len(shapes))
     params = [(draw(k, s), jnp.zeros(s[-1])) for k, s in zip(keys, shapes, strict=True)]
 
-    def apply(params: Any, x: jax.Array) -> jax.Array:
+    def apply(params: Any, x: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
         *hidden, (kernel, bias) = params
         for w, b in hidden:
             if layers:
@@ -57,9 +59,9 @@ def function_model(layers: Layers) -> Any:
                 axes = ("NHWC", "HWIO", "NHWC")
                 x = jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=axes)
                 x = pool(jax.nn.relu(x + b))
-        return x.reshape(len(x), -1) @ kernel + bias
+        return x.reshape(len(x), -1) @ kernel + bias, {"hidden": x}
 
-    return jt.from_function(apply, params)
+    return jt.from_function(apply, params, features=True)
 
 
 def nnx_model(layers: Layers) -> Any:
@@ -89,53 +91,64 @@ class Loader:
             yield self.x[rows], self.y[rows]
 
 
-def run_jaxtrain(name: str, x: np.ndarray, y: np.ndarray, batch: int, layers: Layers) -> None:
+def run_jaxtrain(
+    name: str, x: np.ndarray, y: np.ndarray, steps: int, batch: int, layers: Layers
+) -> None:
     turns = Turns()
     import jaxtrain as jt
 
+    mu = {"fit_target": jt.mu.target(4.0), "fit_balance": jt.mu.balance(0.01)}.get(name, 1e-3)
     objective = jt.Objective(jt.losses.cross_entropy())
-    objective = objective.add("logits", jt.penalties.spectral_decoupling(), mu=1e-3)
+    objective = objective.add("logits", jt.penalties.spectral_decoupling(), mu)
+    train: Any = {"x": x, "y": y}
+    if (penalty := name.removeprefix("fit_")) in PENALTIES:
+        features = ["hidden"] if penalty == "coral" else []
+        objective = objective.add(penalty, getattr(jt.penalties, penalty)(GROUPS, *features))
+        train["group"] = groups_of(x)
     model = nnx_model(layers) if name == "fit_nnx" else function_model(layers)
     trainer = jt.Trainer(model, objective, optax.adam(1e-3))
-    options: dict[str, Any] = {"train": (x, y), "batch_size": batch, "key": jax.random.key(0)}
+    options: dict[str, Any] = {"batch_size": batch, "key": jax.random.key(0), "epochs": 10**6}
     if name == "fit_stream":
-        options |= {"train": Loader(x, y, batch), "batch_size": None}
-    if name in ("whole_fit", "whole_fit_saved"):
-        # The first turn compiles. Each later one is a whole call, from its checks to its last save.
-        result = jt.fit(trainer, epochs=1, max_steps=2, **options)
-        turns.end(0.0)
-        for steps in iter(sys.stdin.readline, ""):
-            with tempfile.TemporaryDirectory() as scratch:
-                run_dir = scratch if name == "whole_fit_saved" else None
-                turns.began = time.perf_counter()
-                result = jt.fit(
-                    trainer, epochs=10**6, max_steps=int(steps), run_dir=run_dir, **options
-                )
-                turns.end(result.history["train/loss"][-1])
-        return
-    pause = jt.Callback(on_epoch_end=lambda event: turns.end(event.logs["train/loss"]))
-    jt.fit(trainer, epochs=10**6, callbacks=[pause], **options)
+        train, options["batch_size"] = Loader(x, y, batch), None
+
+    def pause(event: jt.Event) -> None:
+        turns.end(event.logs["train/loss"])
+
+    if name == "fit_10x_rows":  # a turn is a tenth of an epoch
+        callback = jt.Callback(on_step=pause, every=len(x) // batch // 10)
+    elif steps:  # a whole call, from its checks to its last save, in 50 turns and one more
+        callback = jt.Callback(on_step=pause, every=steps // 50)
+        options["max_steps"] = steps // 50 * 50
+    else:
+        callback = jt.Callback(on_epoch_end=pause)
+    with tempfile.TemporaryDirectory() as scratch:
+        run_dir = scratch if name == "fit_saved" else None
+        result = jt.fit(trainer, train, callbacks=[callback], run_dir=run_dir, **options)
+        turns.end(result.history["train/loss"][-1])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for argument in ("peers", "contender", "workload"):
         parser.add_argument(argument)
+    parser.add_argument("--rows", type=int, help="use only the first rows")
+    parser.add_argument("--steps", type=int, default=0, help="time one call of so many steps")
     arguments = parser.parse_args()
     sys.path.insert(0, arguments.peers)
     sys.dont_write_bytecode = True
     peers, workloads = importlib.import_module("peers"), importlib.import_module("workloads")
     sys.dont_write_bytecode = False
 
-    x, y = workloads.load(arguments.workload)
-    settings = workloads.WORKLOADS[arguments.workload]
-    if arguments.contender == "fit_10x_rows":
+    name, settings = arguments.contender, workloads.WORKLOADS[arguments.workload]
+    x, y = (array[: arguments.rows] for array in workloads.load(arguments.workload))
+    if name == "fit_10x_rows":
         x, y = np.concatenate([x] * 10), np.concatenate([y] * 10)
-    if arguments.contender not in peers.PEERS:
-        run_jaxtrain(arguments.contender, x, y, **settings)
+    if name.startswith("fit"):
+        run_jaxtrain(name, x, y, arguments.steps, **settings)
         return
+    by_hand = {f"hand_{name}": functools.partial(scan_with, fn) for name, fn in PENALTIES.items()}
     turns = Turns()
-    for loss in peers.PEERS[arguments.contender](x, y, **settings):
+    for loss in (peers.PEERS | by_hand)[name](x, y, **settings):
         turns.end(loss)
 
 

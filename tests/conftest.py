@@ -2,6 +2,13 @@ import jax
 import pytest
 
 
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Many tests build the same program anew. A cached one still counts as a compilation."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
+
+
 @pytest.fixture
 def x64():
     """Set for the whole process, since loaders and saves run in threads."""

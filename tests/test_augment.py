@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from scipy import ndimage
+from scipy import ndimage, stats
 
 import jaxtrain as jt
 from tests import support as s
@@ -48,6 +48,13 @@ def test_elastic_displacements_have_the_spread_of_blurred_noise():
     # Uniform noise has variance 1/3, and a Gaussian blur divides it by 4 pi sigma^2.
     assert moves.std() == pytest.approx(0.5 * 21 / np.sqrt(3 * 4 * np.pi * 4), rel=0.08)
     assert np.corrcoef(moves.T)[0, 1] == pytest.approx(np.exp(-1 / 16), abs=0.02)
+
+
+@pytest.mark.parametrize("alpha", [0.2, 1.0, 8.0])
+def test_shares_follow_the_beta_distribution(alpha):
+    places = np.array([0.001, 0.1, 0.3, 0.45, 0.6, 0.95])
+    below = np.asarray(jt.augment.symmetric_beta(s.KEY, alpha, 4_000_000))[:, None] < places
+    s.assert_close(below.mean(0), stats.beta.cdf(places, alpha, alpha), atol=0.001)
 
 
 def test_mixup_blends_inputs_and_labels_alike():

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxtrain.core import groups
 from jaxtrain.core.arguments import MAX_COUNT
 from jaxtrain.core.checks import DataError, check_integers
 from jaxtrain.core.trees import PyTree, path_name
@@ -51,6 +52,8 @@ def as_batch(data: Any, sources: Collection[str] = ()) -> Batch:
     own = {key: value for key, value in data.items() if key not in sources and value is not None}
     if not all(type(value) is np.ndarray for value in own.values()):
         _check_pandas_alignment(own)
+    if "group" in own:
+        own["group"] = groups.encode(own["group"])
     batch = {key: as_array_tree(value, key) for key, value in own.items()}
     _check_lengths(batch)
     for key in ONE_PER_ROW:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import jax
 
-from jaxtrain.core.arguments import check_number
+from jaxtrain.core.arguments import check_count, check_number
 from jaxtrain.core.trees import PyTree, Scalar
 
 Schedule: TypeAlias = Callable[[jax.Array], Scalar]
@@ -21,7 +21,8 @@ class Signals:
         step: The step that will use the new mu.
         terms: Every unweighted term, ``task`` among them, as means over the step just taken.
         grad_norm: ``grad_norm(name)`` is the norm of that unweighted term's gradient. Each call
-            costs a backward pass; put it under ``jax.lax.cond`` to pay only now and then.
+            costs a backward pass; call it in ``periodic`` to pay only now and then.
+        settings: Every controller's ``settings``, by its term's name.
 
     >>> def share(signals):
     ...     return signals.grad_norm(signals.name) / signals.grad_norm("task")
@@ -31,6 +32,10 @@ class Signals:
     step: jax.Array
     terms: Mapping[str, jax.Array]
     grad_norm: Callable[[str], jax.Array]
+    settings: Mapping[str, Mapping[str, Scalar]]
+
+
+UpdateFn: TypeAlias = Callable[[jax.Array, PyTree, Signals], tuple[Scalar, PyTree]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,6 +46,10 @@ class Controller:
         init: ``init(signals) -> (mu, memory)``.
         update: ``update(mu, memory, signals) -> (mu, memory)``, after each step. The result is
             dropped if it is not finite or the step was not applied.
+        periodic, every: Like ``update``, and just before it, when the step count reaches a
+            multiple of ``every``. Other steps do not pay for it.
+        limit: ``(limit, tolerance)``, for ``result.targets`` and early stopping.
+        resets_optimizer: ``(old mu, new mu) -> bool[]``; if true, the optimizer starts afresh.
         settings: The numbers that configure the rule. A continued state keeps its mu only while
             they are unchanged, and a run directory refuses a change to them.
         feedback: False for a pure function of the step, which follows skipped steps too.
@@ -51,10 +60,17 @@ class Controller:
     """
 
     init: Callable[[Signals], tuple[Scalar, PyTree]]
-    update: Callable[[jax.Array, PyTree, Signals], tuple[Scalar, PyTree]]
+    update: UpdateFn
     _: dataclasses.KW_ONLY
+    periodic: UpdateFn | None = None
+    every: int = 1
+    limit: tuple[Scalar, Scalar] | None = None
+    resets_optimizer: Callable[[jax.Array, jax.Array], jax.Array] | None = None
     settings: Mapping[str, Scalar] = dataclasses.field(default_factory=dict)
     feedback: bool = True
+
+    def __post_init__(self) -> None:
+        check_count("every", self.every)
 
 
 def hold(mu: jax.Array, memory: PyTree, signals: Signals) -> tuple[Scalar, PyTree]:

@@ -11,7 +11,9 @@ import numpy as np
 
 from jaxtrain.core.batch import KNOWN_KEYS, Batch, row_count, take
 from jaxtrain.core.checks import DataError, check_values
+from jaxtrain.core.groups import check_groups
 from jaxtrain.core.model import Model
+from jaxtrain.core.term import Metric, Term
 from jaxtrain.core.trees import PyTree, Scalar
 
 if TYPE_CHECKING:
@@ -72,10 +74,21 @@ def check_for_terms(
 ) -> None:
     """Run the ``check`` of each term and metric that will see these rows."""
     objective = trainer.objective
-    checks = {n: t.check for n, t in objective.terms.items() if objective.on.get(n) == source}
+    users: dict[str, Term | Metric] = {
+        name: term for name, term in objective.terms.items() if objective.on.get(name) == source
+    }
     if source is None:
-        checks |= {name: metric.check for name, metric in trainer.metrics.items()}
-    if is_traced(batch) or not any(checks.values()):
+        users |= trainer.metrics
+    if is_traced(batch):
+        return
+    counts = [(user.groups, name) for name, user in users.items() if user.groups]
+    if counts and "group" in batch:
+        try:
+            check_groups(*min(counts), np.asarray(batch["group"]))
+        except DataError as error:
+            raise error.moved(error.row, place) from None
+    checks = {name: user.check for name, user in users.items() if user.check}
+    if not checks:
         return
     # Two rows, so that a model which squeezes its output keeps its row axis.
     output = trainer.compiled(_predict).eval_shape(model, _shapes(batch["x"], 2))
@@ -89,8 +102,7 @@ def check_for_terms(
         shapes = _shapes(output, row_count(chunk))
         for name, check in checks.items():
             try:
-                if check:
-                    check(chunk, shapes, train)
+                check(chunk, shapes, train)
             except DataError as error:
                 raise error.moved(start + error.row, place) from None
             except KeyError as error:

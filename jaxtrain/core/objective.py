@@ -71,6 +71,10 @@ class Objective:
         """The names of the sources that terms are evaluated on."""
         return tuple(dict.fromkeys(self.on.values()))
 
+    @property
+    def settings(self) -> dict[str, Mapping[str, Scalar]]:
+        return {name: controller.settings for name, controller in self.controllers.items()}
+
     def weights(self, step: jax.Array, mu: Mapping[str, jax.Array]) -> dict[str, Scalar]:
         """The weight of every term at ``step``, the task's among them."""
         weight = self.task_weight

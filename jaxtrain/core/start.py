@@ -149,7 +149,9 @@ def _build(
     grad_norm = step.grad_norm_fn(trainer, probe, batch, key)
     mus, controllers = {}, {}
     for name, controller in objective.controllers.items():
-        mu, memory = controller.init(Signals(name, state.step, means, grad_norm))
+        mu, memory = controller.init(
+            Signals(name, state.step, means, grad_norm, objective.settings)
+        )
         if jnp.shape(mu) != ():
             raise ValueError(f"mu of {name!r} has shape {jnp.shape(mu)}. Give a single number.")
         settings = jax.tree.map(_real, dict(controller.settings))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,11 +12,11 @@ import optax
 
 from jaxtrain.core.accumulate import over_parts
 from jaxtrain.core.batch import Batch, as_batch, split_sources
-from jaxtrain.core.controller import Signals, hold
 from jaxtrain.core.keys import derive
 from jaxtrain.core.measure import Measurement, Totals, measure
 from jaxtrain.core.model import Model
 from jaxtrain.core.state import AverageState, StepInfo, TermState, TrainState
+from jaxtrain.core.steering import update_mu
 from jaxtrain.core.trees import PyTree, all_finite, conform, select, stayed_finite, widen
 
 if TYPE_CHECKING:
@@ -24,7 +24,12 @@ if TYPE_CHECKING:
 
 
 def train_step(
-    trainer: Trainer, state: TrainState, data: Any, *, guard: bool = True
+    trainer: Trainer,
+    state: TrainState,
+    data: Any,
+    *,
+    guard: bool = True,
+    due: Collection[str] | None = None,
 ) -> tuple[TrainState, StepInfo]:
     """One update. Without ``guard`` it is made even if ``info.applied`` is false.
 
@@ -60,14 +65,14 @@ def train_step(
 
     grad_norm = grad_norm_fn(trainer, state, batch, key)
     new = dataclasses.replace(new, step=state.step + 1)
-    return _update_mu(trainer, new, totals.means, grad_norm, info.applied), info
+    return update_mu(trainer, new, totals.means, grad_norm, info.applied, due), info
 
 
 def skip(trainer: Trainer, state: TrainState) -> TrainState:
     """The state after a step that is not applied: only the count and the schedules move."""
     state = dataclasses.replace(state, step=state.step + 1)
     unmeasured = dict.fromkeys(trainer.objective.terms, jnp.zeros(()))
-    return _update_mu(trainer, state, unmeasured, unmeasured.__getitem__, jnp.array(False))
+    return update_mu(trainer, state, unmeasured, unmeasured.__getitem__, jnp.array(False), due=())
 
 
 def eval_step(trainer: Trainer, model: Model, state: TrainState, data: Any) -> StepInfo:
@@ -211,23 +216,3 @@ def _update_average(
         averaged = state.replace(params=params, model_state=model_state)
         model_state = differentiate(trainer, averaged, batch, key, of=None)[1].model_state
     return AverageState(params, model_state, updates)
-
-
-def _update_mu(
-    trainer: Trainer,
-    state: TrainState,
-    means: dict[str, jax.Array],
-    grad_norm: Callable[[str], jax.Array],
-    applied: jax.Array,
-) -> TrainState:
-    mus, controllers = dict(state.mu), dict(state.controllers)
-    for name, controller in trainer.objective.controllers.items():
-        if controller.update is hold:
-            continue
-        old = mus[name], controllers[name].memory
-        answer: PyTree = controller.update(*old, Signals(name, state.step, means, grad_norm))
-        new = conform(answer, old, f"The (mu, memory) of {name!r}")
-        if controller.feedback:
-            new = select(applied & stayed_finite(new, old), new, old)
-        mus[name], controllers[name] = new[0], controllers[name]._replace(memory=new[1])
-    return dataclasses.replace(state, mu=mus, controllers=controllers)

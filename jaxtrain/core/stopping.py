@@ -17,6 +17,7 @@ class StoppingState(NamedTuple):
     Attributes:
         stopped: Whether training should end.
         best, best_epoch: The best (smoothed) value and its epoch, from 1; 0 for none.
+        violation: By how much the best epoch missed its targets.
         improved: Whether the latest value became the best.
         epoch: The latest epoch seen.
         wait: Values seen since patience was last reset.
@@ -30,6 +31,7 @@ class StoppingState(NamedTuple):
     stopped: jax.Array
     best: jax.Array
     best_epoch: jax.Array
+    violation: jax.Array
     improved: jax.Array
     epoch: jax.Array
     wait: jax.Array
@@ -94,13 +96,18 @@ class EarlyStopping:
 
     def init(self) -> StoppingState:
         no, zero, real = jnp.array(False), jnp.int32(0), jnp.result_type(float)
-        worst = jnp.asarray(self._sign * jnp.inf, real)
-        return StoppingState(no, worst, zero, no, zero, zero, jnp.asarray(jnp.nan, real), zero)
+        worst, inf, nan = (jnp.asarray(v, real) for v in (self._sign * jnp.inf, jnp.inf, jnp.nan))
+        return StoppingState(no, worst, zero, inf, no, zero, zero, nan, zero)
 
     def update(
-        self, state: StoppingState, value: Scalar, epoch: int | None = None
+        self, state: StoppingState, value: Scalar, epoch: int | None = None, violation: Scalar = 0.0
     ) -> StoppingState:
-        """Take one value: of the next epoch, or of ``epoch`` when values come at another pace."""
+        """Take one value: of the next epoch, or of ``epoch`` when values come at another pace.
+
+        ``violation`` is by how much that epoch missed its targets. A smaller one wins whatever the
+        value, so an epoch that meets its targets beats any that does not.
+        """
+        violation = jnp.asarray(violation, state.best.dtype)
         now = jnp.asarray(state.epoch + 1 if epoch is None else epoch, jnp.int32)
         value = jnp.asarray(value, state.best.dtype)
         share = 2 / (self.smoothing + 1)
@@ -111,17 +118,20 @@ class EarlyStopping:
             return self._sign * value + self.min_delta < self._sign * other
 
         watching = now > self.start_from_epoch
-        improved = watching & jnp.where(state.best_epoch == 0, ~jnp.isnan(value), beats(state.best))
+        nearer = (state.best_epoch == 0) | (violation < state.violation)
+        better = (violation == state.violation) & beats(state.best)
+        improved = watching & ~jnp.isnan(value) & (nearer | better)
         resets = improved if self.baseline is None else improved & beats(self.baseline)
         wait = jnp.where(resets, 0, state.wait + watching)
         fires = jnp.array(False) if self.patience is None else ~improved & (wait >= self.patience)
         if self.threshold is not None:
-            fires |= self._sign * value <= self._sign * self.threshold
+            fires |= (violation == 0) & (self._sign * value <= self._sign * self.threshold)
         trigger = jnp.where(watching & fires & (state.trigger_epoch == 0), now, state.trigger_epoch)
         new = StoppingState(
             stopped=(trigger > 0) & (now >= trigger + self.extra_epochs),
             best=jnp.where(improved, value, state.best),
             best_epoch=jnp.where(improved, now, state.best_epoch),
+            violation=jnp.where(improved, violation, state.violation),
             improved=improved,
             epoch=now,
             wait=wait,

@@ -8,12 +8,15 @@ from typing import Any, TypeAlias
 import jax
 import optax
 
+from jaxtrain.core.arguments import check_count
 from jaxtrain.core.batch import Batch
 from jaxtrain.core.context import Context
 from jaxtrain.core.trees import PyTree
 
 TermFn: TypeAlias = Callable[[Context], jax.Array]
 CheckFn: TypeAlias = Callable[[Batch, PyTree, bool], None]
+
+MAX_GROUPS = 4096  # membership is a dense [groups, rows] array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,6 +37,7 @@ class Term:
             ``train`` says whether these are training rows. See ``jt.require_rows``.
         veto: ``ctx -> bool[]``. When true, the step updates nothing.
         couples_rows: Whether the value needs the whole batch, so that ``accumulate`` refuses it.
+        groups: The most distinct labels in ``batch["group"]``, which is then checked on the host.
 
     >>> drift = jt.Term(
     ...     lambda ctx: ((ctx.params["w"] - ctx.memory) ** 2).sum(),
@@ -51,8 +55,11 @@ class Term:
     check: CheckFn | None = None
     veto: TermFn | None = None
     couples_rows: bool = False
+    groups: int | None = None
 
     def __post_init__(self) -> None:
+        if self.groups is not None:
+            check_count("groups", self.groups, most=MAX_GROUPS)
         if self.update and not self.init:
             raise ValueError("A Term with update= needs init= to make its first memory.")
         if (self.init_params is None) != (self.optimizer is None):
@@ -69,7 +76,7 @@ class Metric:
     Attributes:
         value: ``ctx -> [rows]`` or ``[]``; with ``finish``, any pytree of ``[rows, ...]``.
         finish: Turns the weighted means of ``value`` over a whole pass into one number.
-        check: As for ``jt.Term``.
+        check, groups: As for ``jt.Term``.
 
     >>> bias_ratio = jt.Metric(
     ...     lambda ctx: (ctx.output[:, 0], ctx.batch["y"]), finish=lambda mean: mean[0] / mean[1]
@@ -80,6 +87,7 @@ class Metric:
     _: dataclasses.KW_ONLY
     finish: Callable[[PyTree], Any] | None = None
     check: CheckFn | None = None
+    groups: int | None = None
 
     def __call__(self, ctx: Context) -> PyTree:
         return self.value(ctx)
@@ -96,7 +104,7 @@ def as_metric(name: str, metric: Metric | Term | TermFn) -> Metric:
         return Metric(_function_of_context(name, metric))
     if metric.init or metric.init_params or metric.frozen is not None:
         raise ValueError(f"The metric {name!r} has state. Add it to the objective with mu=0.")
-    return Metric(metric.value, check=metric.check)
+    return Metric(metric.value, check=metric.check, groups=metric.groups)
 
 
 def _function_of_context(name: str, fn: Any) -> TermFn:

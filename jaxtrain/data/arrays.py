@@ -28,11 +28,13 @@ class ArrayFeed:
         batch_size: int | None,
         key: jax.Array | None,
         on_device: bool | None,
+        balanced: bool,
     ) -> None:
         self.data, self.columns, self.key, self.rows = data, columns, key, row_count(data)
         self.batch_size = clamp_batch_size(batch_size, self.rows)
         self.steps: int | None = -(-self.rows // self.batch_size)
         self._on_device = self.steps == 1 or (_fits(data) if on_device is None else on_device)
+        self._balanced = balanced
         self._resident: Batch | None = None
 
     def blocks(
@@ -41,10 +43,10 @@ class ArrayFeed:
         """The pass that began at ``step``, less its first ``done`` batches."""
         if self._on_device and self._resident is None:
             self._resident = jax.device_put(self.data)
-        if self._resident is not None and self.steps == 1:
+        if self._resident is not None and self.steps == 1 and not self._balanced:
             yield Block(self._resident, None, 0, 1, last=True)
             return
-        order = row_order(self.rows, self.batch_size, self.key, step)
+        order = row_order(self.data, self.batch_size, self.key, step, self._balanced)
         if self._resident is None:
             yield from prefetch(lambda closed: self._from_host(order, done, closed))
             return

@@ -22,6 +22,7 @@ def open_feed(
     key: jax.Array | None = None,
     max_rows: int | None = None,
     on_device: bool | None = None,
+    balanced: bool = False,
 ) -> Feed:
     """``place`` names the data in messages. Arrays are shuffled by ``key``, if there is one."""
     if is_stream(data):
@@ -35,4 +36,4 @@ def open_feed(
         error.add_note(f"This is in {place}.")
         raise
     rows = rows if max_rows is None else scattered(rows, max_rows)
-    return ArrayFeed(rows, columns, batch_size, key, on_device)
+    return ArrayFeed(rows, columns, batch_size, key, on_device, balanced)

@@ -12,18 +12,24 @@ from jaxtrain.core.keys import as_key, host_generator
 
 
 def batches(
-    data: Any, batch_size: int | None = None, *, key: jax.Array | None = None, step: int = 0
+    data: Any,
+    batch_size: int | None = None,
+    *,
+    key: jax.Array | None = None,
+    step: int = 0,
+    balanced: bool = False,
 ) -> Iterator[Batch]:
     """The batches that ``fit`` makes of ``data`` in the epoch that begins at ``step``.
 
     Every row appears once, so the last batch may be short. Without a key they are in order.
+    ``balanced`` is as for ``fit``.
 
     >>> [len(batch["x"]) for batch in jt.batches((range(5), range(5)), 2, key=jax.random.key(0))]
     [2, 2, 1]
     """
     data = as_batch(data)
     size = clamp_batch_size(batch_size, row_count(data))
-    order = row_order(row_count(data), size, None if key is None else as_key(key), int(step))
+    order = row_order(data, size, None if key is None else as_key(key), int(step), balanced)
     return (take(data, order[start : start + size]) for start in range(0, len(order), size))
 
 
@@ -33,9 +39,33 @@ def clamp_batch_size(batch_size: int | None, rows: int) -> int:
     return max(1, rows if batch_size is None else min(int(batch_size), rows))
 
 
-def row_order(rows: int, batch_size: int, key: jax.Array | None, step: int) -> np.ndarray:
+def row_order(
+    data: Batch, batch_size: int, key: jax.Array | None, step: int, balanced: bool
+) -> np.ndarray:
     """Shuffled, unless there is no key or a single batch holds everything."""
-    order = np.arange(rows, dtype=np.int32)
-    if key is not None and batch_size < rows:
-        host_generator(key, "order", step).shuffle(order)
+    generator = None if key is None else host_generator(key, "order", step)
+    if balanced:
+        return _groups_in_turn(data, generator)
+    order = np.arange(row_count(data), dtype=np.int32)
+    if generator and batch_size < len(order):
+        generator.shuffle(order)
+    return order
+
+
+def _groups_in_turn(data: Batch, generator: np.random.Generator | None) -> np.ndarray:
+    """As many rows as there are, a group at a time: small groups repeat, large ones are sampled."""
+    if "group" not in data:
+        raise ValueError(f"balanced=True needs the key 'group', but the data has {sorted(data)}.")
+    group = np.asarray(data["group"])
+    sizes = np.unique(group, return_counts=True)[1]
+    members = np.split(np.argsort(group, kind="stable"), np.cumsum(sizes)[:-1])
+    order = np.empty(len(group), np.int32)
+    for turn, number in enumerate(
+        generator.permutation(len(sizes)) if generator else range(len(sizes))
+    ):
+        places = order[turn :: len(sizes)]
+        cycles = np.tile(members[number], (-(-len(places) // sizes[number]), 1))
+        places[:] = (generator.permuted(cycles, axis=1) if generator else cycles).ravel()[
+            : len(places)
+        ]
     return order

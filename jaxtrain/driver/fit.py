@@ -41,6 +41,7 @@ def fit(
     valid: Any = None,
     sources: Mapping[str, Any] | None = None,
     shuffle: bool = True,
+    balanced: bool = False,
     stop: EarlyStopping | None = None,
     max_steps: int | None = None,
     max_seconds: float | None = None,
@@ -64,6 +65,8 @@ def fit(
         valid: A data set, a dict of named ones, or a ``jt.Validation``.
         sources: For each name used in ``on=``: arrays, a ``jt.Source``, or ``key -> batch``.
         shuffle: Whether arrays are shuffled anew for each epoch.
+        balanced: Fill each batch equally from each ``group``. An epoch keeps its length, so rows
+            of small groups repeat and those of large ones are sampled.
         stop: Ends the run early, and chooses ``result.model``.
         max_steps: The most steps of the run, counting those before a resume.
         max_seconds: The most time for this call.
@@ -85,6 +88,8 @@ def fit(
     deadline = time.perf_counter() + _check_seconds("max_seconds", max_seconds)
     key, named_callbacks = as_key(key), events.by_name(callbacks)
     _check_arguments(trainer, train, state, batch_size, max_rows, run_dir, checkpoint_every)
+    if balanced and is_stream(train):
+        raise ValueError("A stream makes its own batches. For balanced=True, pass arrays.")
     check_count("epochs", epochs, least=0, most=2**63)
     if max_steps is not None:
         check_count("max_steps", max_steps, least=0)
@@ -100,18 +105,24 @@ def fit(
 
     with contextlib.ExitStack() as stack:
 
-        def opened(*arguments: Any, key: jax.Array | None = None) -> Feed:
-            feed = open_feed(*arguments, key=key, max_rows=max_rows, on_device=keep_on_device)
+        def opened(*arguments: Any, **order: Any) -> Feed:
+            feed = open_feed(*arguments, max_rows=max_rows, on_device=keep_on_device, **order)
             return stack.enter_context(contextlib.closing(feed))
 
         interrupt = stack.enter_context(interrupts.deferred(run_dir is not None))
         feed = opened(
-            train, setup.TRAINING, batch_size, trainer.model.columns, key=key if shuffle else None
+            train,
+            setup.TRAINING,
+            batch_size,
+            trainer.model.columns,
+            key=key if shuffle else None,
+            balanced=balanced,
         )
         checkpoints, position = None, Position()
         if run_dir is not None:
             directory = stack.enter_context(RunDirectory(run_dir).locked())
             facts = setup.facts_of(trainer, key, feed, shuffle, sets, selection)
+            facts["balanced"] = bool(balanced)
             checkpoints = Checkpoints(directory, facts, checkpoint_every, checkpoint_seconds)
             position = checkpoints.position
 

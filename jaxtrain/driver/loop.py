@@ -19,7 +19,7 @@ from jaxtrain.core.model import Model
 from jaxtrain.core.state import TrainState
 from jaxtrain.data.block import Block
 from jaxtrain.data.feeds import Feed
-from jaxtrain.driver import events
+from jaxtrain.driver import events, goals
 from jaxtrain.driver.checkpoints import Checkpoints
 from jaxtrain.driver.events import Callback, Event
 from jaxtrain.driver.logs import prefixed
@@ -213,7 +213,10 @@ class Loop:
         if self.checkpoints:
             self.checkpoints.directory.wait()
         model = selection.best or self._model()
-        return self._result(reason, selection, self.validator.predictions(model))
+        result = self._result(reason, selection, self.validator.predictions(model))
+        for name, report in result.targets.items():
+            self.progress.note(goals.describe(name, report))
+        return result
 
     def _validate(self) -> Row:
         values = self.validator.measure(self._model(), self.state)
@@ -222,7 +225,9 @@ class Loop:
         return values
 
     def _judge(self, values: Row) -> Selection:
-        return self.selection.judge(values, self.position.epoch, self._model())
+        position, training = self.position, self.training
+        violation = goals.violation(training.trainer.objective, training.means(position.sums))
+        return self.selection.judge(values, position.epoch, violation, self._model())
 
     def _row(self, values: Row) -> Row:
         position = self.position
@@ -308,6 +313,8 @@ class Loop:
             raise
 
     def _result(self, reason: StopReason, selection: Selection, predictions: Any) -> Result:
+        rows = {row["epoch"]: row for row in self.tables["history"]}
+        chosen = rows.get(selection.best_epoch) or self._latest_row()
         return Result(
             model=(selection.best or self._model()).replace(columns=self.feed.columns),
             state=self.state,
@@ -317,4 +324,5 @@ class Loop:
             stop_reason=reason,
             stop_message=self.position.stop_message or "",
             predictions=predictions,
+            targets=goals.reports(self.training.trainer.objective, chosen),
         )

@@ -39,6 +39,7 @@ class Progress:
 
     def note(self, line: str) -> None:
         if self._enabled:
+            self.close()
             print(line, file=sys.stderr, flush=True)
 
     def close(self) -> None:

@@ -8,6 +8,7 @@ from typing import TypeAlias
 from jaxtrain.core.model import Model
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.trees import PyTree
+from jaxtrain.driver.goals import TargetReport
 
 Table: TypeAlias = dict[str, list[float]]
 
@@ -41,6 +42,7 @@ class Result:
         stop_reason: Why the run ended.
         stop_message: What a callback's ``jt.Stop`` said.
         predictions: ``model``'s outputs on each validation set, if asked to keep them.
+        targets: For each term under ``jt.mu.target``, how it stood in ``model``'s epoch.
 
     >>> jt.fit(trainer, data, key=key, epochs=2, progress=False)
     Result(stop_reason='epochs', epochs=2, steps=2, best_epoch=0)
@@ -54,11 +56,14 @@ class Result:
     stop_reason: StopReason
     stop_message: str
     predictions: dict[str, PyTree]
+    targets: dict[str, TargetReport]
 
     def __repr__(self) -> str:
+        missed = [name for name, report in self.targets.items() if not report.met]
         return (
             f"Result(stop_reason='{self.stop_reason}', epochs={len(self.history['epoch'])}, "
-            f"steps={int(self.state.step)}, best_epoch={self.best_epoch})"
+            f"steps={int(self.state.step)}, best_epoch={self.best_epoch}"
+            + (f", missed_targets={missed})" if missed else ")")
         )
 
 

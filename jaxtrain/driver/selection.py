@@ -33,11 +33,15 @@ class Selection:
         check_choice("monitor", monitor, [name for name in columns if "/" in name])
         return cls(stop, monitor, jax.device_get(stop.init()))
 
-    def judge(self, values: Mapping[str, float], epoch: int, model: Model) -> Self:
+    def judge(
+        self, values: Mapping[str, float], epoch: int, violation: float, model: Model
+    ) -> Self:
         """Take the monitored value, if it is among ``values``."""
         if self.monitor is None or self.monitor not in values or self.stopped:
             return self
-        state = jax.device_get(_update(self.stop, self.state, values[self.monitor], epoch))
+        state = jax.device_get(
+            _update(self.stop, self.state, values[self.monitor], epoch, violation)
+        )
         return dataclasses.replace(self, state=state, best=model if state.improved else self.best)
 
     @property

@@ -41,13 +41,13 @@ class Stepper:
         """``batch`` serves only to trace the step, and so to choose how it runs."""
         traced = trainer.compiled(step_fn).trace(carry, fixed, batch)
         self.layout = Layout.of(traced.out_info[1])
-        self._fused = not slow_in_loops(traced.jaxpr.jaxpr)
+        self.fused = not slow_in_loops(traced.jaxpr.jaxpr)
         self._loop = trainer.compiled(_loop, step_fn=step_fn)
         self._single = trainer.compiled(_single, step_fn=step_fn)
 
     def run(self, carry: PyTree, fixed: PyTree, block: Block, start: int, count: int) -> Outcome:
         """Take ``count`` steps, at most ``MAX_RUN``, and wait for their logs."""
-        if self._fused and block.index is not None and len(block.index) > 1:
+        if self.fused and block.index is not None and len(block.index) > 1:
             carry, rows, finite = self._loop(carry, fixed, block.rows, block.index, start, count)
             return Outcome(carry, np.asarray(rows)[:count], bool(finite))
         logs = []

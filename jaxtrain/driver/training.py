@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from jaxtrain.driver.stepper import MAX_RUN, Stepper
 
 _RUN_SECONDS = 0.25  # how long the device runs before the host looks at the clock and for signals
 
+# Names as the keys of a dict without arrays, so that jit compiles once for each set of them.
+Due: TypeAlias = dict[str, None] | None
+
 
 class Taken(NamedTuple):
     """A run of steps that has been entered in the position."""
@@ -36,7 +39,7 @@ class Training:
         self, trainer: Trainer, state: TrainState, supplies: dict[str, Supply], example: Batch
     ) -> None:
         self.trainer, self._supplies = trainer, supplies
-        self._stepper = Stepper(trainer, _step, state, supplies, example)
+        self._stepper = Stepper(trainer, _step, state, (supplies, None), example)
         self._layout, self._example = self._stepper.layout, example
         self._pace, self._replaying = 1, False
 
@@ -51,7 +54,8 @@ class Training:
         """Take up to ``most`` steps: as many as fit in a moment."""
         began = time.perf_counter()
         count = 1 if self._replaying else min(most, self._pace)
-        new, rows, finite = self._stepper.run(state, self._supplies, block, start, count)
+        count, due = (count, None) if self._stepper.fused else self._periodic(state, count)
+        new, rows, finite = self._stepper.run(state, (self._supplies, due), block, start, count)
         in_a_row = _runs_of_zeros(self._layout.read(rows, "finite"), position.nonfinite_in_a_row)
         limit = self.trainer.max_skips if self.trainer.on_nonfinite == "skip" else 1
         batch_fn = functools.partial(self._batch, state, block, start)
@@ -82,16 +86,24 @@ class Training:
     def weight(self, total: list[float] | None) -> float:
         return float(self._layout.read(np.array(total), "weight"))
 
+    def _periodic(self, state: TrainState, count: int) -> tuple[int, Due]:
+        """Take the step of a controller's periodic work alone: see ``core/convolution.py``."""
+        controllers, step = self.trainer.objective.controllers, int(state.step)
+        waits = {name: -(step + 1) % c.every for name, c in controllers.items() if c.periodic}
+        due = {name: None for name, wait in waits.items() if wait == 0}
+        return (1, due) if due else (int(min([count, *waits.values()])), None if not waits else {})
+
     def _batch(self, state: TrainState, block: Block, number: int) -> Batch:
         return block.batch(number) | draw_all(self._supplies, state.key, state.step)
 
 
 def _step(
-    trainer: Trainer, state: TrainState, supplies: dict[str, Supply], batch: Batch
+    trainer: Trainer, state: TrainState, fixed: tuple[dict[str, Supply], Due], batch: Batch
 ) -> tuple[TrainState, PyTree]:
+    supplies, due = fixed
     # Unguarded if a bad step ends the run: the state from before the run of steps is still there.
     batch = batch | draw_all(supplies, state.key, state.step)
-    state, info = step.train_step(trainer, state, batch, guard=can_skip(trainer))
+    state, info = step.train_step(trainer, state, batch, guard=can_skip(trainer), due=due)
     log = {name: getattr(info, name) for name in ("sums", "weight", "mu", "finite", "applied")}
     return state, log
 

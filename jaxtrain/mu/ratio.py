@@ -1,4 +1,4 @@
-"""A weight stated relative to the size of the task."""
+"""Weights stated relative to the task: to its size, or to its gradient's."""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from jaxtrain.core.arguments import check_number
 from jaxtrain.core.controller import Controller, Signals, hold
 from jaxtrain.core.trees import Scalar
+
+BOUNDS = (1e-15, 1e15)  # for a mu that sets itself
 
 
 def relative(mu: Scalar) -> Controller:
@@ -24,3 +26,34 @@ def relative(mu: Scalar) -> Controller:
         return jnp.where(unmeasured, mu, mu * jnp.abs(task / term)), None
 
     return Controller(init, hold, settings={"relative": mu})
+
+
+def balance(ratio: Scalar = 1.0, *, every: int = 20, smoothing: Scalar = 0.9) -> Controller:
+    """Keep the weighted term's gradient norm at ``ratio`` times the unweighted task's.
+
+    The norms are measured every so many steps, at the cost of two passes, and log mu keeps the
+    share ``smoothing`` of its old value. mu stays within 1e-15 and 1e15. While either gradient is
+    0, mu stays as it is: at first, ``ratio``.
+
+    >>> objective = objective.add("sd", jt.penalties.spectral_decoupling(), jt.mu.balance())
+    """
+    check_number("ratio", ratio, *BOUNDS)
+    check_number("smoothing", smoothing, 0, 1)
+
+    def measure(mu: jax.Array, memory: None, signals: Signals) -> tuple[jax.Array, None]:
+        wanted = ratio * gradient_ratio(signals, mu / ratio)
+        return jnp.clip(mu**smoothing * wanted ** (1 - smoothing), *BOUNDS), None
+
+    return Controller(
+        lambda signals: (jnp.clip(ratio * gradient_ratio(signals, 1.0), *BOUNDS), None),
+        hold,
+        periodic=measure,
+        every=every,
+        settings={"balance": ratio, "every": every, "smoothing": smoothing},
+    )
+
+
+def gradient_ratio(signals: Signals, otherwise: Scalar) -> jax.Array:
+    """The mu at which the term pulls as hard as the task, if there is one."""
+    ratio = signals.grad_norm("task") / signals.grad_norm(signals.name)
+    return jnp.where(jnp.isfinite(ratio) & (ratio > 0), jnp.clip(ratio, *BOUNDS), otherwise)

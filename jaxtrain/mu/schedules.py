@@ -1,12 +1,13 @@
 """Weights that depend on the step alone. They are schedules, so they suit ``task_weight`` too."""
 
+import dataclasses
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 
 from jaxtrain.core.arguments import check_choice, check_number
-from jaxtrain.core.controller import Schedule
+from jaxtrain.core.controller import Controller, Schedule, as_controller
 from jaxtrain.core.trees import Scalar
 
 
@@ -39,3 +40,20 @@ def anneal(mu: Scalar, at_step: Scalar, before: Scalar = 1.0) -> Schedule:
     check_number("at_step", at_step, least=0)
     check_number("before", before)
     return lambda step: jnp.where(step < at_step, before, mu)
+
+
+def resetting(mu: Schedule | Controller, factor: Scalar = 2.0) -> Controller:
+    """``mu``, with the optimizer started afresh whenever it jumps more than ``factor``-fold.
+
+    Adam's moments would otherwise mistake the new gradients for a huge step. A learning-rate
+    schedule is in that state, so it starts again too.
+
+    >>> mu = jt.mu.resetting(jt.mu.anneal(100.0, at_step=500))
+    """
+    check_number("factor", factor, least=1)
+
+    def jumps(before: jax.Array, after: jax.Array) -> jax.Array:
+        sizes = jnp.abs(jnp.stack([before, after]))
+        return sizes.max() > factor * sizes.min()
+
+    return dataclasses.replace(as_controller("resetting", mu), resets_optimizer=jumps)

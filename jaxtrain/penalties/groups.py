@@ -1,55 +1,125 @@
 """What the penalties that compare groups of rows share."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxtrain.core.batch import Batch
-from jaxtrain.core.checks import require_rows
+from jaxtrain.core.batch import row_count
 from jaxtrain.core.context import Context
-from jaxtrain.core.term import CheckFn
+from jaxtrain.core.term import Term
 from jaxtrain.core.trees import PyTree
 
-MAX_GROUPS = 4096  # membership is a dense [groups, rows] array
+_NO_LABEL = jnp.iinfo(jnp.int32).max
 
 
-def check_groups(groups: int) -> CheckFn:
-    def check(batch: Batch, output: PyTree, train: bool) -> None:
-        if train or "group" in batch:
-            group = batch["group"]
-            problem = (
-                f"is not one of the {groups} groups 0 to {groups - 1}. Raise groups=, or number "
-                f"them with numpy.unique(group, return_inverse=True)."
-            )
-            ok = (group >= 0) & (group < groups) & (group == np.round(group * 1.0))
-            require_rows(ok, "group", group, problem)
+class Roster(NamedTuple):
+    """Which label has which slot, for a term that remembers something about each group."""
 
-    return check
+    labels: jax.Array
+    filled: jax.Array  # how many slots are taken
+
+    @classmethod
+    def empty(cls, groups: int) -> "Roster":
+        return cls(jnp.zeros(groups, jnp.int32), jnp.int32(0))
+
+    def slots(self, ctx: Context) -> jax.Array:
+        """Whether each row is in each slot's group, ``[groups, rows]``."""
+        taken = jnp.arange(len(self.labels)) < self.filled
+        return taken[:, None] & (self.labels[:, None] == _labels(ctx)[None, :])
+
+    def joined(self, ctx: Context) -> "Roster":
+        """With the batch's new labels in the free slots, in rising order."""
+        places = jnp.arange(len(self.labels))
+        fresh, found = _smallest(_labels(ctx), ~self.slots(ctx).any(0), len(places))
+        labels = jnp.where(places < self.filled, self.labels, fresh[places - self.filled])
+        return Roster(labels, jnp.minimum(len(places), self.filled + found.sum(dtype=jnp.int32)))
+
+    def membership(self, ctx: Context) -> jax.Array:
+        """As ``membership``, by slot. Evaluation leaves out groups that have none."""
+        slots = self.slots(ctx)
+        return _weighted(ctx, slots) if ctx.train else slots * ctx.weight[None, :]
 
 
 def membership(ctx: Context, groups: int) -> jax.Array:
-    """Each row's weight within each group, ``[groups, rows]``.
+    """Each row's weight within each group of the batch, ``[groups, rows]``.
 
-    Evaluation data without a ``group`` is one group.
+    Groups come in the order of their labels; absent ones are rows of zeros at the end. Evaluation
+    data without ``group`` is one group. A batch with too many groups gives NaN.
+
+    >>> sizes = jt.Term(lambda ctx: jt.penalties.membership(ctx, 3).sum(1).std(), groups=3)
     """
-    group = ctx.batch["group"] if ctx.train else ctx.batch.get("group", 0)
-    return (group == jnp.arange(groups)[:, None]) * ctx.weight
+    labels = _labels(ctx)
+    distinct, found = _smallest(labels, jnp.ones(len(labels), bool), groups)
+    return _weighted(ctx, found[:, None] & (distinct[:, None] == labels[None, :]))
+
+
+def group_term(groups: int, value: Callable[[Context, jax.Array], jax.Array]) -> Term:
+    """A term ``value(ctx, membership)`` that remembers nothing."""
+
+    def checked(ctx: Context) -> jax.Array:
+        member = membership(ctx, groups)
+        return or_nan(member, value(ctx, member))
+
+    return Term(checked, groups=groups, couples_rows=True)
+
+
+def or_nan(member: jax.Array, value: jax.Array) -> jax.Array:
+    """Keep the NaN of too many groups, which a penalty's masks would hide."""
+    return jnp.where(jnp.isnan(member[0, 0]), jnp.nan, value)
+
+
+def shares(member: jax.Array) -> jax.Array:
+    """Weights that sum to 1 within each group that is present."""
+    total = member.sum(-1, keepdims=True)
+    return member / jnp.where(total > 0, total, 1)
+
+
+def has_rows(member: jax.Array, least: int = 1) -> jax.Array:
+    return (member > 0).sum(-1) >= least
 
 
 def group_means(member: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The weighted mean of ``rows`` in each group (0 if absent), and which groups are present."""
     total = member.sum(-1)
-    sums = (member * jnp.where(member > 0, rows, 0)).sum(-1)
+    sums = (member * jnp.where(member > 0, rows[None, :], 0)).sum(-1)
     return sums / jnp.where(total > 0, total, 1), total > 0
 
 
 def mean_where(values: jax.Array, present: jax.Array) -> jax.Array:
-    """The mean over the entries that are present; 0 if none is."""
-    return jnp.where(present, values, 0).sum() / jnp.maximum(present.sum(), 1)
+    """The mean over the first axis, of the entries that are present; 0 if none is."""
+    mask = present.reshape(-1, *[1] * (values.ndim - 1))
+    return jnp.where(mask, values, 0).sum(0) / jnp.maximum(present.sum(), 1)
+
+
+def spread(values: jax.Array, present: jax.Array) -> jax.Array:
+    """The variance of ``[groups, ...]`` across the groups present, averaged over entries."""
+    return mean_where((values - mean_where(values, present)[None]) ** 2, present).mean()
 
 
 def task_rows(ctx: Context, output: PyTree = None) -> jax.Array:
     rows = ctx.task(output)
     if rows.ndim != 1:
-        raise ValueError("A group penalty needs the task's loss by row. Do not reduce the task.")
+        raise ValueError("This penalty needs the task's loss by row. Do not reduce the task.")
     return rows
+
+
+def _labels(ctx: Context) -> jax.Array:
+    if not ctx.train and "group" not in ctx.batch:
+        return jnp.full(row_count(ctx.batch), _NO_LABEL, jnp.int32)
+    return ctx.batch["group"].astype(jnp.int32)
+
+
+def _smallest(labels: jax.Array, among: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """The first distinct labels, and whether there were so many. It is cheaper than sorting."""
+
+    def take(left: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        label = jnp.where(left, labels, _NO_LABEL).min()
+        return left & (labels != label), (label, left.any())
+
+    return jax.lax.scan(take, among, length=count, unroll=count <= 8)[1]
+
+
+def _weighted(ctx: Context, slots: jax.Array) -> jax.Array:
+    return jnp.where(slots.any(0).all(), slots * ctx.weight[None, :], jnp.nan)

@@ -1,17 +1,24 @@
 """Penalties that ask one predictor to suit every group."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
-from jaxtrain.core.arguments import check_count
+from jaxtrain.core.arguments import check_number
 from jaxtrain.core.context import Context
 from jaxtrain.core.term import Term
+from jaxtrain.core.trees import Scalar
+from jaxtrain.penalties.features import FeaturesFn, reader
 from jaxtrain.penalties.groups import (
-    MAX_GROUPS,
-    check_groups,
+    Roster,
     group_means,
+    group_term,
+    has_rows,
     mean_where,
-    membership,
+    or_nan,
+    shares,
+    spread,
     task_rows,
 )
 
@@ -22,15 +29,13 @@ def irm(groups: int, split: bool = False) -> Term:
     With s the derivative of a row's loss by a scale on the output, at 1, it is the mean over
     groups of (the group's mean s)^2. That is biased upward on small batches. ``split=True``
     multiplies the means over a group's even and odd rows instead: unbiased, possibly negative,
-    and it leaves out a group of one row. ``batch["group"]`` numbers the groups from 0.
+    and it leaves out a group of one row.
 
     >>> objective = objective.add("irm", jt.penalties.irm(groups=2), mu=100.0)
     """
-    check_count("groups", groups, most=MAX_GROUPS)
 
-    def value(ctx: Context) -> jax.Array:
+    def value(ctx: Context, member: jax.Array) -> jax.Array:
         _, slope = jax.jvp(lambda output: task_rows(ctx, output), (ctx.output,), (ctx.output,))
-        member = membership(ctx, groups)
         if not split:
             mean, present = group_means(member, slope)
             return mean_where(mean**2, present)
@@ -39,4 +44,65 @@ def irm(groups: int, split: bool = False) -> Term:
         odd, present = group_means(member * ~first, slope)
         return mean_where(even * odd, present)
 
-    return Term(value, check=check_groups(groups), couples_rows=True)
+    return group_term(groups, value)
+
+
+def vrex(groups: int) -> Term:
+    """The variance of the groups' mean task losses (Krueger et al., 2021); a scalar.
+
+    >>> objective = objective.add("vrex", jt.penalties.vrex(groups=3), mu=10.0)
+    """
+    return group_term(groups, lambda ctx, member: spread(*group_means(member, task_rows(ctx))))
+
+
+class FishrMemory(NamedTuple):
+    roster: Roster
+    variances: jax.Array  # [groups, features + 1, outputs]: a decaying sum
+    counts: jax.Array  # [groups]: the same sum of ones
+
+
+def fishr(groups: int, features: str | FeaturesFn, ema: Scalar = 0.95) -> Term:
+    """Fishr (Rame et al., 2022): match the groups' variances of row gradients; a scalar.
+
+    The gradients are those of a linear head with a bias, from ``features`` to the output. As in
+    DomainBed, each variance is a sum that decays by ``ema``, so the value grows about
+    1 / (1 - ema)^2-fold in the first steps. A group of one row is left out.
+
+    >>> objective = objective.add("fishr", jt.penalties.fishr(3, features="hidden"), mu=100.0)
+    """
+    read = reader(features)
+    check_number("ema", ema, 0, 1 - 1e-6)
+
+    def variances(ctx: Context, member: jax.Array) -> jax.Array:
+        slope = jax.grad(lambda output: task_rows(ctx, output).sum())(ctx.output)
+        slope, inputs = (
+            slope.reshape(len(slope), -1),
+            jnp.pad(read(ctx), [(0, 0), (0, 1)], constant_values=1),
+        )
+        mean, square = (
+            jnp.einsum("gn,nd,nk->gdk", shares(member), inputs**p, slope**p, precision="highest")
+            for p in (1, 2)
+        )
+        return square - mean**2
+
+    def init(ctx: Context) -> FishrMemory:
+        roster = Roster.empty(groups).joined(ctx)
+        like = variances(ctx, roster.membership(ctx))
+        return FishrMemory(roster, jnp.zeros_like(like), jnp.zeros(groups))
+
+    def update(ctx: Context) -> FishrMemory:
+        roster, sums, counts = ctx.memory
+        roster = roster.joined(ctx)
+        member = roster.membership(ctx)
+        present = has_rows(member, 2)
+        sums = jnp.where(present[:, None, None], ema * sums + variances(ctx, member), sums)
+        return FishrMemory(roster, sums, jnp.where(present, ema * counts + 1, counts))
+
+    def value(ctx: Context) -> jax.Array:
+        roster, sums, counts = ctx.memory
+        member = roster.membership(ctx)
+        # A group that missed some steps has a shorter sum, which is no difference in variance.
+        catch_up = counts.max() / jnp.maximum(counts, 1)
+        return or_nan(member, spread(sums * catch_up[:, None, None], has_rows(member, 2)))
+
+    return Term(value, init=init, update=update, groups=groups, couples_rows=True)

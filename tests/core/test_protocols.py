@@ -1,65 +1,12 @@
 """Terms and controllers with state, written as a user would write them."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import jaxtrain as jt
 from tests import support as s
-
-
-def group_risks(ctx, rows):
-    member = ctx.batch["group"] == jnp.arange(3)[:, None]
-    return (member * rows).sum(1) / member.sum(1)
-
-
-def test_memory_gives_group_dro(x64):
-    params, inputs, expected = s.penalty_case("group_dro")
-
-    def update(ctx):
-        risks = jax.lax.stop_gradient(group_risks(ctx, ctx.task()))
-        return jax.nn.log_softmax(ctx.memory + params["eta"] * risks)
-
-    worst = jt.Term(
-        lambda ctx: jnp.exp(ctx.memory) @ group_risks(ctx, ctx.task()),
-        init=lambda ctx: jnp.zeros(3),
-        update=update,
-    )
-    objective = jt.Objective(jt.losses.cross_entropy(), task_weight=0.0).add("dro", worst)
-    model = jt.from_function(lambda logits, x: logits[x], np.zeros((18, 3)))
-    trainer, state = jt.Trainer(model, objective, optax.sgd(1.0)), None
-    for given, wanted in zip(inputs["steps"], expected["steps"], strict=True):
-        batch = {"x": np.arange(18), "y": given["labels"], "group": inputs["group"]}
-        logits = jnp.array(given["logits"])
-        state = (state or trainer.init(s.KEY, batch)).replace(params=logits)
-        state, info = s.step_once(trainer, batch, state)
-        s.assert_matches_reference(np.exp(state.terms["dro"].memory), wanted["q"])
-        s.assert_matches_reference(info.loss, wanted["loss"])
-        s.assert_matches_reference(logits - state.params, wanted["d_loss_d_logits"])
-
-
-def test_apply_at_other_parameters_gives_mldg(x64):
-    params, inputs, expected = s.penalty_case("mldg_sgd_inner")
-
-    def meta(ctx):
-        def risk(at, group):
-            return group_risks(ctx, ctx.task(ctx.apply(ctx.batch["x"], at)))[group]
-
-        total = 0.0
-        for seen, held_out in inputs["pairs"]:
-            slope = jax.lax.stop_gradient(jax.grad(risk)(ctx.params, seen))
-            ahead = optax.tree.add_scale(ctx.params, -params["inner_lr"], slope)
-            total += risk(ctx.params, seen) + params["beta"] * risk(ahead, held_out)
-        return total / 3
-
-    model = jt.from_function(s.affine, {"w": np.array(inputs["W"]), "b": np.array(inputs["b"])})
-    objective = jt.Objective(jt.losses.cross_entropy(), task_weight=0.0).add("mldg", meta)
-    batch = {"x": inputs["x"], "y": inputs["labels"], "group": inputs["group"]}
-    (loss, _), gradient = s.loss_and_gradient(jt.Trainer(model, objective, optax.sgd(1.0)), batch)
-    s.assert_matches_reference(loss, expected["loss"])
-    s.assert_matches_reference(gradient["w"], expected["grad_W"])
 
 
 @pytest.mark.parametrize("accumulate", [1, 3])
@@ -90,19 +37,6 @@ def test_frozen_arrays_travel_in_the_state():
     state = s.fit(trainer, s.amounts(), epochs=100).state
     s.assert_same(state.terms["task"].frozen, teacher)
     s.assert_close(state.params, teacher, atol=1e-4)
-
-
-def test_a_feedback_controller_finds_a_known_multiplier():
-    # The least (p - 3)^2 with p^2 <= 1 is at p = 1, with the multiplier 2.
-    ascent = jt.Controller(
-        init=lambda signals: (1.0, None),
-        update=lambda mu, _, signals: (mu * jnp.exp(0.05 * (signals.terms["size"] - 1)), None),
-    )
-    objective = jt.Objective(lambda ctx: (ctx.params - 3) ** 2)
-    objective = objective.add("size", jt.penalties.l2(), mu=ascent)
-    trainer = jt.Trainer(jt.from_function(lambda p, x: p * x, 0.0), objective, optax.sgd(0.05))
-    state = s.fit(trainer, {"x": np.ones(400)}, batch_size=1, epochs=1).state
-    s.assert_close((state.mu["size"], state.params), (2.0, 1.0), rtol=1e-3)
 
 
 def test_a_controller_can_ask_for_gradient_norms():

@@ -1,0 +1,52 @@
+"""Whether the terms that have a limit on them meet it."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from jaxtrain.core.objective import Objective
+
+
+class TargetReport(NamedTuple):
+    """How a term under ``jt.mu.target`` stands.
+
+    Attributes:
+        value: The term's mean over an epoch's training steps.
+        met: Whether that is at or below the limit, within the target's tolerance.
+
+    >>> objective = objective.add("l1", jt.penalties.l1(), jt.mu.target(99))
+    >>> trainer = trainer.replace(objective=objective)
+    >>> jt.fit(trainer, data, key=key, epochs=2, progress=False).targets["l1"].met
+    True
+    """
+
+    limit: float
+    value: float
+    met: bool
+
+
+def reports(objective: Objective, row: Mapping[str, float]) -> dict[str, TargetReport]:
+    found = {}
+    for name, controller in objective.controllers.items():
+        if controller.limit is not None:
+            limit, tolerance = map(float, controller.limit)
+            value = row.get(f"train/{name}", math.nan)
+            found[name] = TargetReport(limit, value, value <= limit + tolerance * abs(limit))
+    return found
+
+
+def violation(objective: Objective, row: Mapping[str, float]) -> float:
+    """The summed relative excess of the terms that miss their limits."""
+    missed = [report for report in reports(objective, row).values() if not report.met]
+    total = sum(((r.value - r.limit) / (abs(r.limit) or 1) for r in missed), 0.0)
+    return math.inf if math.isnan(total) else total
+
+
+def describe(name: str, report: TargetReport) -> str:
+    if report.met:
+        return f"The term {name!r} met its limit of {report.limit:.4g}, at {report.value:.4g}."
+    return (
+        f"The term {name!r} did not meet its limit of {report.limit:.4g}: it is "
+        f"{report.value:.4g}. If it is still falling, train longer; otherwise the limit is out of "
+        f"reach for this model and learning rate."
+    )

@@ -1,0 +1,135 @@
+"""mu as the Lagrange multiplier of a limit on its term.
+
+log mu follows a proportional-integral law on the term's relative excess: the integral finds the
+multiplier at any scale, and the proportional part damps it, as in Sohrabi et al. (2024). How fast
+the model answers mu is unknown, so three guards adapt the law:
+
+- Each crossing of the limit lowers a gain: the proportional one if crossings come quickly (ringing,
+  or the noise of small batches), otherwise the integral one. Both recover slowly.
+- A slow optimizer lags for thousands of steps, and the integral would wind up meanwhile. So mu is
+  kept near the ratio of the gradient norms: beyond that, more mu does not change the direction.
+- A fast optimizer diverges once mu is too large for its step, which raises the term and so mu.
+  So mu is halved, and held down for a while, when the loss rises faster and faster.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxtrain.core.arguments import check_number
+from jaxtrain.core.controller import Controller, Signals
+from jaxtrain.core.trees import Scalar
+from jaxtrain.mu.ratio import BOUNDS, gradient_ratio
+
+_DAMPING = 3.0  # the proportional gain, at most
+_SLEW = 0.1  # the most that it moves log mu in a step
+_RINGING_STEPS = 40  # crossings of the limit closer than this come from too much of that gain
+_BACK_OFF = 0.7  # the factor on a gain at each crossing that it is blamed for
+_LEAST_GAINS = (0.01, 0.2)
+_RECOVERY = 1e-3  # of the logarithm of a gain or the ceiling, each step
+_WINDOW = (1e-4, 5.0)  # for mu, in units of the gradient ratio
+_RUNAWAY_STEPS = 4
+
+
+class TargetMemory(NamedTuple):
+    unit: jax.Array  # the excess that counts as 1
+    noise: jax.Array  # how much the term jumps about from step to step
+    ratio: jax.Array  # of the gradient norms
+    ceiling: jax.Array
+    gains: jax.Array  # the shares in use of the proportional and the integral gain
+    push: jax.Array  # the proportional part of log mu
+    last: jax.Array  # the task and the term in the step before
+    last_change: jax.Array
+    since_crossing: jax.Array
+    rising: jax.Array  # steps in a row in which the loss rose faster
+
+
+def target(
+    limit: Scalar, *, tolerance: Scalar = 0.02, rate: Scalar = 0.03, every: int = 50
+) -> Controller:
+    """Keep the term's mean over training rows at or below ``limit``, with the least mu that does.
+
+    ``result.targets`` says whether that was met, and early stopping prefers epochs that meet it.
+
+    Args:
+        tolerance: The term settles about the limit, so it counts as met up to this share above.
+        rate: How far log mu moves in a step when the term is twice the limit.
+        every: Steps between measurements of the gradient norms, which cost two passes.
+
+    >>> objective = objective.add("sd", jt.penalties.spectral_decoupling(), jt.mu.target(4.0))
+    """
+    check_number("limit", limit)
+    check_number("tolerance", tolerance, least=0)
+    check_number("rate", rate, 0, 1)
+
+    def read(signals: Signals) -> jax.Array:
+        return jnp.stack([signals.terms["task"], signals.terms[signals.name]])
+
+    def init(signals: Signals) -> tuple[jax.Array, TargetMemory]:
+        task, term = values = read(signals)
+        unit = jnp.where(limit != 0, jnp.abs(limit), jnp.where(term != 0, jnp.abs(term), 1))
+        by_value = jnp.where(task != 0, jnp.abs(task), 1) / jnp.maximum(jnp.abs(term), unit)
+        ratio = gradient_ratio(signals, jnp.clip(by_value, *BOUNDS))
+        zero = jnp.zeros_like(term)
+        memory = TargetMemory(
+            unit=unit,
+            noise=zero,
+            ratio=ratio,
+            ceiling=zero + BOUNDS[1],
+            gains=jnp.ones(2),
+            push=_DAMPING * jnp.tanh((term - limit) / unit),
+            last=values,
+            last_change=0 * values,
+            since_crossing=jnp.int32(0),
+            rising=jnp.int32(0),
+        )
+        return jnp.clip(jnp.minimum(ratio, by_value), *BOUNDS), memory
+
+    def measure(
+        mu: jax.Array, memory: TargetMemory, signals: Signals
+    ) -> tuple[jax.Array, TargetMemory]:
+        return mu, memory._replace(ratio=gradient_ratio(signals, memory.ratio))
+
+    def update(
+        mu: jax.Array, memory: TargetMemory, signals: Signals
+    ) -> tuple[jax.Array, TargetMemory]:
+        values = read(signals)
+        change, unit = values - memory.last, jnp.maximum(memory.unit, memory.noise)
+        error = (values[1] - limit) / unit
+
+        crossed = (values[1] > limit) != (memory.last[1] > limit)
+        quick = memory.since_crossing < _RINGING_STEPS
+        gains = jnp.where(crossed & jnp.stack([quick, ~quick]), _BACK_OFF, jnp.exp(_RECOVERY))
+        gains = jnp.clip(gains * memory.gains, jnp.array(_LEAST_GAINS), 1)
+        push = gains[0] * _DAMPING * jnp.tanh(error)
+        push = jnp.clip(push, memory.push - _SLEW, memory.push + _SLEW)
+        moved = mu * jnp.exp(gains[1] * rate * jnp.clip(error, -5, 5) + push - memory.push)
+        moved = jnp.clip(moved, _WINDOW[0] * memory.ratio, _WINDOW[1] * memory.ratio)
+
+        rise, rise_before = (c[0] + mu * c[1] for c in (change, memory.last_change))
+        faster = (rise_before > 0) & (rise > 1.1 * rise_before) & (change[1] > 1e-4 * unit)
+        rising = jnp.where(faster, memory.rising + 1, 0)
+        recovered = jnp.minimum(memory.ceiling * jnp.exp(_RECOVERY), BOUNDS[1])
+        runaway = (rising >= _RUNAWAY_STEPS) & (change[1] > 4 * memory.noise)
+        ceiling = jnp.where(runaway, mu / 2, recovered)
+
+        return jnp.clip(jnp.minimum(moved, ceiling), *BOUNDS), memory._replace(
+            noise=0.99 * memory.noise + 0.01 * jnp.abs(change[1] - memory.last_change[1]),
+            ceiling=ceiling,
+            gains=gains,
+            push=push,
+            last=values,
+            last_change=change,
+            since_crossing=jnp.where(crossed, 0, memory.since_crossing + 1),
+            rising=rising,
+        )
+
+    return Controller(
+        init,
+        update,
+        periodic=measure,
+        every=every,
+        limit=(limit, tolerance),
+        settings={"target": limit, "rate": rate, "every": every},
+    )

@@ -1,0 +1,95 @@
+"""M-HOF-Opt: steer each term to a setpoint that shrinks while the task still improves."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxtrain.core.arguments import check_number
+from jaxtrain.core.controller import Controller, Signals
+from jaxtrain.core.trees import Scalar, select
+
+_LARGEST_MOVE = 5.0  # of log mu, in one period
+
+
+class MhofMemory(NamedTuple):
+    """Vectors have an entry for each term under ``mhof``, after one for the task where noted."""
+
+    sums: jax.Array  # over this period, with the task
+    steps: jax.Array
+    smoothed: jax.Array  # with the task
+    best_task: jax.Array
+    setpoints: jax.Array
+    error: jax.Array  # this term's, smoothed
+    gain: jax.Array  # 0 until it is known
+
+
+def mhof(
+    every: Scalar,
+    *,
+    start: Scalar = 1e-3,
+    gain: Scalar | None = None,
+    gain_ratio: Scalar = 0.1,
+) -> Controller:
+    """The M-HOF-Opt controller (Sun et al., 2024), acting on the means of ``every`` steps.
+
+    mu is multiplied by exp(gain * (term - setpoint)), smoothed and limited, and stays within 1e-6
+    and 1e4. Setpoints begin 1% below the untrained terms, and move down when the task is at its
+    best and all terms under ``mhof`` have met theirs. Without ``gain``, the first move of log mu
+    is ``5 * gain_ratio``. A term may be negative, or cross zero.
+
+    >>> objective = objective.add("sd", jt.penalties.spectral_decoupling(), jt.mu.mhof(every=100))
+    """
+    check_number("every", every, least=1)
+    check_number("start", start, 1e-6, 1e4)
+    check_number("gain_ratio", gain_ratio, least=0)
+    settings = {"mhof": every, "start": start, "gain_ratio": gain_ratio}
+    if gain is not None:
+        check_number("gain", gain, least=1e-30)
+        settings["gain"] = gain
+
+    def steer(
+        mu: Scalar, memory: MhofMemory, terms: jax.Array, own: int
+    ) -> tuple[jax.Array, MhofMemory]:
+        errors = terms - memory.setpoints
+        fitted = jnp.where(errors.max() > 0, gain_ratio * _LARGEST_MOVE / errors.max(), 0)
+        known = jnp.where(memory.gain > 0, memory.gain, fitted)
+        error = (memory.error + errors[own]) / 2
+        move = jnp.clip(known * error, -_LARGEST_MOVE, _LARGEST_MOVE)
+        move = jnp.where(errors[own] * error < 0, 0, move)  # the term has already crossed over
+        return jnp.clip(mu * jnp.exp(move), 1e-6, 1e4), memory._replace(error=error, gain=known)
+
+    def init(signals: Signals) -> tuple[jax.Array, MhofMemory]:
+        values, own = _read(signals)
+        margins = 0.01 * jnp.abs(values[1:])
+        memory = MhofMemory(
+            sums=jnp.zeros_like(values),
+            steps=jnp.int32(0),
+            smoothed=jnp.zeros_like(values),
+            best_task=values[0],
+            setpoints=values[1:] - margins,
+            error=margins[own],
+            gain=jnp.asarray(0 if gain is None else gain, values.dtype),
+        )
+        return steer(start, memory, values[1:], own)
+
+    def update(mu: jax.Array, memory: MhofMemory, signals: Signals) -> tuple[jax.Array, MhofMemory]:
+        values, own = _read(signals)
+        memory = memory._replace(sums=memory.sums + values, steps=memory.steps + 1)
+        means = memory.sums / every
+        smoothed = jnp.where(memory.steps == every, means, 0.1 * memory.smoothed + 0.9 * means)
+        met = (smoothed[0] < memory.best_task) & (smoothed[1:] <= memory.setpoints).all()
+        closed = memory._replace(
+            sums=jnp.zeros_like(means),
+            smoothed=smoothed,
+            best_task=jnp.minimum(smoothed[0], memory.best_task),
+            setpoints=jnp.where(met, 0.9 * memory.setpoints + 0.1 * smoothed[1:], memory.setpoints),
+        )
+        return select(memory.steps % every == 0, steer(mu, closed, means[1:], own), (mu, memory))
+
+    return Controller(init, update, settings=settings)
+
+
+def _read(signals: Signals) -> tuple[jax.Array, int]:
+    names = [name for name, settings in signals.settings.items() if "mhof" in settings]
+    return jnp.stack([signals.terms[name] for name in ["task", *names]]), names.index(signals.name)

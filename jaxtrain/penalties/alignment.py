@@ -1,0 +1,136 @@
+"""Penalties that make features look alike in every group."""
+
+import itertools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxtrain.core.arguments import check_count, check_number
+from jaxtrain.core.context import Context
+from jaxtrain.core.term import Term
+from jaxtrain.core.trees import PyTree, Scalar
+from jaxtrain.penalties.features import FeaturesFn, reader
+from jaxtrain.penalties.groups import Roster, group_term, has_rows, or_nan, shares, spread
+
+MAX_COVARIANCE_ENTRIES = 2**30
+MAX_MMD_ROWS = 16_384
+
+
+def coral(groups: int, features: str | FeaturesFn) -> Term:
+    """CORAL in DomainBed's form: differences of feature means and covariances; a scalar.
+
+    For each pair of groups it adds the mean squared difference of the means and that of the
+    covariances, and it averages over pairs. A group of one row is left out.
+
+    >>> objective = objective.add("coral", jt.penalties.coral(3, lambda ctx: ctx.output))
+    """
+    read = reader(features)
+
+    def value(ctx: Context, member: jax.Array) -> jax.Array:
+        f, share, present = read(ctx), shares(member), has_rows(member, 2)
+        if groups * f.shape[1] ** 2 > MAX_COVARIANCE_ENTRIES:
+            raise ValueError(
+                f"coral would hold {groups} covariances of {f.shape[1]} features, more than "
+                f"{MAX_COVARIANCE_ENTRIES} numbers. Pool the features, or use a later layer."
+            )
+        means = share @ f
+        centred = f - (member > 0).T.astype(f.dtype) @ means
+        freedom = 1 - (share**2).sum(1, keepdims=True)  # (n - 1) / n for equal weights
+        share = share / jnp.where(freedom > 0, freedom, 1)
+        covariances = jnp.einsum("gnd,ne->gde", share[:, :, None] * centred[None], centred)
+        count = present.sum()
+        to_pairs = 2 * count / jnp.maximum(count - 1, 1)
+        return to_pairs * (spread(means, present) + spread(covariances, present))
+
+    return group_term(groups, value)
+
+
+def mmd(
+    groups: int,
+    features: str | FeaturesFn,
+    gammas: Sequence[Scalar] = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0),
+) -> Term:
+    """The squared maximum mean discrepancy, averaged over pairs of groups; a scalar.
+
+    The kernel is the sum of exp(-gamma * |a - b|^2), a row with itself included. Time and memory
+    grow with the square of the batch size.
+
+    >>> objective = objective.add("mmd", jt.penalties.mmd(3, lambda ctx: ctx.output))
+    """
+    read = reader(features)
+    check_count("The number of gammas", len(gammas))
+    for gamma in gammas:
+        check_number("gamma", gamma, least=0)
+
+    def value(ctx: Context, member: jax.Array) -> jax.Array:
+        if member.shape[1] > MAX_MMD_ROWS:
+            raise ValueError(
+                f"mmd compares all pairs of rows, and takes at most {MAX_MMD_ROWS} to a batch, not "
+                f"{member.shape[1]}. Pass a batch_size."
+            )
+        distances, share, present = _distances(read(ctx)), shares(member), has_rows(member)
+        kernel = sum(jnp.exp(-gamma * distances) for gamma in gammas)
+        means = jnp.einsum("gn,nm,hm->gh", share, kernel, share, precision="highest")
+        count = present.sum()
+        return 2 * (count * jnp.trace(means) - means.sum()) / jnp.maximum(count * (count - 1), 1)
+
+    return group_term(groups, value)
+
+
+def _distances(f: jax.Array) -> jax.Array:
+    """Squared distances of all pairs of rows.
+
+    Values come from differences, since dot products lose what a large gamma needs. Gradients come
+    from dot products, since differences would hold ``[rows, rows, d]``.
+    """
+    fixed = jax.lax.stop_gradient(f)
+    exact = jax.lax.map(lambda row: ((fixed - row[None]) ** 2).sum(1), fixed, batch_size=128)
+    f = f - fixed.mean(0, keepdims=True)
+    squares = (f**2).sum(1)
+    expanded = squares[:, None] + squares[None, :] - 2 * jnp.matmul(f, f.T, precision="highest")
+    return exact + jnp.where(exact > 0, expanded - jax.lax.stop_gradient(expanded), 0)
+
+
+def dann(
+    groups: int,
+    features: str | FeaturesFn,
+    hidden: Sequence[int] = (256, 256),
+    optimizer: optax.GradientTransformation | None = None,
+) -> Term:
+    """DANN (Ganin et al., 2016): a discriminator's cross-entropy at telling a row's group.
+
+    The discriminator, a ReLU network with these ``hidden`` widths, lowers it with its own
+    ``optimizer`` (Adam at 1e-3 with betas 0.5 and 0.9). The model gets the gradient reversed, times
+    a positive mu. A value near log(groups) means that the groups look alike. In evaluation, a row
+    of an unknown group is scored against all groups equally.
+
+    >>> objective = objective.add("dann", jt.penalties.dann(3, "hidden"), jt.mu.warmup(1.0, 500))
+    """
+    read = reader(features)
+    for width in hidden:
+        check_count("A width in hidden", width)
+
+    def init_params(ctx: Context) -> PyTree:
+        shapes = list(itertools.pairwise([read(ctx).shape[1], *hidden, groups]))
+        keys, draw = jax.random.split(ctx.key, len(shapes)), jax.nn.initializers.lecun_normal()
+        return [(draw(k, s), jnp.zeros((1, s[1]))) for k, s in zip(keys, shapes, strict=True)]
+
+    def value(ctx: Context) -> jax.Array:
+        x, (*layers, (kernel, bias)) = optax.scale_gradient(read(ctx), -1.0), ctx.term_params
+        for w, b in layers:
+            x = jax.nn.relu(x @ w + b)
+        slots = ctx.memory.slots(ctx).T
+        labels = jnp.where(slots.any(1, keepdims=True), slots, 1 / groups)
+        losses = optax.losses.softmax_cross_entropy(x @ kernel + bias, labels)
+        return or_nan(ctx.memory.membership(ctx), losses)
+
+    return Term(
+        value,
+        init=lambda ctx: Roster.empty(groups).joined(ctx),
+        update=lambda ctx: ctx.memory.joined(ctx),
+        init_params=init_params,
+        optimizer=optimizer or optax.adam(1e-3, b1=0.5, b2=0.9),
+        groups=groups,
+    )

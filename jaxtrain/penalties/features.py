@@ -1,0 +1,30 @@
+"""How a penalty is told which of the model's features to read."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+
+from jaxtrain.core.batch import row_count
+from jaxtrain.core.context import Context
+
+FeaturesFn: TypeAlias = Callable[[Context], jax.Array]
+
+
+def reader(features: str | FeaturesFn) -> FeaturesFn:
+    """A function ``ctx -> [rows, d]``, from a feature's name or any function of ``ctx``."""
+    if not (isinstance(features, str) or callable(features)):
+        raise TypeError(
+            f"features must be the name of one of the model's features, or a function such as "
+            f"lambda ctx: ctx.features['hidden']; got {features!r}."
+        )
+
+    def read(ctx: Context) -> jax.Array:
+        array = ctx.features[features] if isinstance(features, str) else features(ctx)
+        rows = row_count(ctx.batch)
+        if getattr(array, "shape", ())[:1] != (rows,):
+            shapes = jax.tree.map(jax.numpy.shape, array)
+            raise ValueError(f"features has shape {shapes}. Give one array of [{rows} rows, ...].")
+        return array.reshape(rows, -1)
+
+    return read

@@ -1,0 +1,144 @@
+"""Terms that run the model again on changed inputs. They change only the floats in ``x``."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxtrain import targets
+from jaxtrain.augment import symmetric_beta
+from jaxtrain.core.arguments import check_choice, check_count, check_number
+from jaxtrain.core.batch import take
+from jaxtrain.core.context import Context
+from jaxtrain.core.term import Term
+from jaxtrain.core.trees import PyTree, Scalar, is_float
+from jaxtrain.penalties.groups import group_term, has_rows, task_rows
+
+MAX_ATTACK_STEPS = 100  # they are unrolled: see core/convolution.py
+
+
+def group_mixup(groups: int, alpha: Scalar = 0.2) -> Term:
+    """Mixup between groups, as in DomainBed: the task's loss on blends of their rows.
+
+    Each step puts the groups in a random ring. A row is blended with one of the next group, keeping
+    a share w ~ Beta(alpha, alpha) drawn for its group, and its loss is w times that for its own
+    target plus 1 - w times that for its partner's. DomainBed trains on it alone: ``task_weight=0``.
+
+    >>> objective = objective.add("mixup", jt.penalties.group_mixup(groups=3))
+    """
+    check_number("alpha", alpha, least=1e-3)
+
+    def value(ctx: Context, member: jax.Array) -> jax.Array:
+        ring_key, share_key = jax.random.split(ctx.key)
+        partner = _ring_partners(ring_key, member)
+        share = symmetric_beta(share_key, alpha, groups)[member.argmax(0)]
+
+        def blend(leaf: jax.Array) -> jax.Array:
+            own = share.reshape(-1, *[1] * (leaf.ndim - 1)).astype(leaf.dtype)
+            return own * leaf + (1 - own) * leaf[partner]
+
+        floats, rebuild = _floats(ctx.batch["x"])
+        output = ctx.apply(rebuild([blend(leaf) for leaf in floats]))
+        theirs = task_rows(ctx.replace(batch=take(ctx.batch, partner)), output)
+        relative_weight = ctx.weight[partner] / jnp.where(ctx.weight > 0, ctx.weight, 1)
+        return share * task_rows(ctx, output) + (1 - share) * relative_weight * theirs
+
+    return group_term(groups, value)
+
+
+def _ring_partners(key: jax.Array, member: jax.Array) -> jax.Array:
+    """Pair a group's k-th row with the next group's k-th, starting over if that one is shorter."""
+    inside, present = member > 0, has_rows(member)
+    ring = jnp.argsort(jnp.where(present, jax.random.uniform(key, present.shape), 2))
+    following = ring[(jnp.argsort(ring) + 1) % jnp.maximum(present.sum(), 1)][inside.argmax(0)]
+    rank = (inside * (jnp.cumsum(inside, axis=1) - 1)).sum(0)
+    rows_by_group = jnp.argsort(~inside, axis=1, stable=True)
+    return rows_by_group[following, rank % jnp.maximum(inside.sum(1), 1)[following]]
+
+
+def adversarial(
+    radius: Scalar,
+    steps: int = 3,
+    step_size: Scalar | None = None,
+    *,
+    bounds: tuple[Scalar, Scalar] | None = None,
+    kl: bool = False,
+) -> Term:
+    """The task's loss on inputs moved by up to ``radius`` in each entry so as to raise it.
+
+    From a little noise (``radius / 30``), it takes ``steps`` along the gradient's sign, each from
+    the last, of ``step_size`` (by default 1.25 * radius / steps), staying within ``bounds``. All
+    are in the units of your data, before ``preprocess``. With ``kl`` the attack also raises the
+    divergence from the clean class probabilities. DIAL is
+    ``adversarial(0.031, 3, 0.003, bounds=(0, 1), kl=True)``.
+
+    >>> objective = objective.add("attack", jt.penalties.adversarial(0.1))
+    """
+    check_number("radius", radius, least=0)
+    check_count("steps", steps, most=MAX_ATTACK_STEPS)
+    size = 1.25 * radius / steps if step_size is None else step_size
+    check_number("step_size", size, least=0)
+    for bound in bounds or ():
+        check_number("A bound", bound)
+
+    def value(ctx: Context) -> jax.Array:
+        clean, rebuild = _floats(ctx.batch["x"])
+        params, before = jax.lax.stop_gradient((ctx.params, ctx.output))
+
+        def harm(floats: list[jax.Array]) -> jax.Array:
+            output = ctx.apply(rebuild(floats), params)
+            return task_rows(ctx, output).sum() + (
+                targets.divergence(before, output).sum() if kl else 0
+            )
+
+        def moved(start: jax.Array, now: jax.Array, slope: jax.Array) -> jax.Array:
+            now = jnp.clip(now + size * jnp.sign(slope), start - radius, start + radius)
+            return (now if bounds is None else jnp.clip(now, *bounds)).astype(start.dtype)
+
+        floats = optax.tree.add_scale(clean, radius / 30, optax.tree.random_like(ctx.key, clean))
+        for _ in range(steps):
+            floats = jax.tree.map(moved, clean, floats, jax.grad(harm)(floats))
+        return task_rows(ctx, ctx.apply(rebuild(jax.lax.stop_gradient(floats))))
+
+    return Term(value)
+
+
+def input_gradient(of: Literal["task", "output"] = "task") -> Term:
+    """The squared norm of the gradient, by a row's input, of its task loss or its one output.
+
+    The model runs in evaluation mode here, so that batch norm does not mix the rows' gradients.
+
+    >>> objective = objective.add("smooth", jt.penalties.input_gradient(), mu=0.1)
+    """
+    check_choice("of", of, ("task", "output"))
+
+    def value(ctx: Context) -> jax.Array:
+        floats, rebuild = _floats(ctx.batch["x"])
+
+        def total(floats: list[jax.Array]) -> jax.Array:
+            output = ctx.apply(rebuild(floats), train=False)
+            if of == "output" and output.size != len(output):
+                raise ValueError(
+                    f"of='output' needs one output a row, not {output.shape}. Use 'task'."
+                )
+            return (task_rows(ctx, output) if of == "task" else output).sum()
+
+        slopes = [slope.reshape(len(slope), -1) for slope in jax.grad(total)(floats)]
+        return (jnp.concatenate(slopes, axis=1) ** 2).sum(1)
+
+    return Term(value)
+
+
+def _floats(x: PyTree) -> tuple[list[jax.Array], Callable[[list[jax.Array]], PyTree]]:
+    """The float arrays of ``x``, and a function that puts others in their place."""
+    leaves, structure = jax.tree.flatten(x)
+    if not any(map(is_float, leaves)):
+        raise TypeError("This term changes 'x', which holds no floats. Convert amounts to floats.")
+
+    def rebuild(floats: list[jax.Array]) -> PyTree:
+        new = iter(floats)
+        return jax.tree.unflatten(structure, [next(new) if is_float(a) else a for a in leaves])
+
+    return list(filter(is_float, leaves)), rebuild

@@ -1,0 +1,92 @@
+"""Terms that train for the worst group, or for a group that was held out."""
+
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxtrain.core.arguments import check_choice, check_count, check_number
+from jaxtrain.core.context import Context
+from jaxtrain.core.term import Term
+from jaxtrain.core.trees import PyTree, Scalar
+from jaxtrain.penalties.groups import (
+    Roster,
+    group_means,
+    group_term,
+    has_rows,
+    mean_where,
+    or_nan,
+    shares,
+    task_rows,
+)
+
+MAX_MLDG_GROUPS = 32  # each adds two passes to the compiled step
+
+
+class DroMemory(NamedTuple):
+    roster: Roster
+    log_q: jax.Array
+
+
+def group_dro(groups: int, eta: Scalar = 0.01) -> Term:
+    """GroupDRO (Sagawa et al., 2020), as the excess of its loss over the task's.
+
+    Each step multiplies a group's weight q by exp(eta * its mean loss), and normalises. At mu = 1
+    and ``task_weight`` 1 the two add up to sum(q * mean loss); a smaller mu stays nearer the plain
+    mean. An absent group keeps its weight.
+
+    >>> objective = objective.add("dro", jt.penalties.group_dro(groups=3))
+    """
+    check_number("eta", eta, least=0)
+
+    def init(ctx: Context) -> DroMemory:
+        return DroMemory(Roster.empty(groups).joined(ctx), jax.nn.log_softmax(jnp.zeros(groups)))
+
+    def update(ctx: Context) -> DroMemory:
+        roster, log_q = ctx.memory.roster.joined(ctx), ctx.memory.log_q
+        risks, present = group_means(roster.membership(ctx), jax.lax.stop_gradient(task_rows(ctx)))
+        raised = log_q + eta * risks
+        kept = jax.nn.logsumexp(log_q, where=present) - jax.nn.logsumexp(raised, where=present)
+        return DroMemory(roster, jax.nn.log_softmax(jnp.where(present, raised + kept, log_q)))
+
+    def value(ctx: Context) -> jax.Array:
+        member = ctx.memory.roster.membership(ctx)
+        q = jax.nn.softmax(ctx.memory.log_q, where=has_rows(member))
+        weight = member.sum(0)
+        factor = (q @ shares(member)) * weight.sum() / jnp.where(weight > 0, weight, 1)
+        return or_nan(member, jnp.where(weight > 0, (factor - 1) * task_rows(ctx), 0))
+
+    return Term(value, init=init, update=update, groups=groups, couples_rows=True)
+
+
+def mldg(groups: int, inner_lr: Scalar, inner: Literal["sgd", "adam"] = "sgd") -> Term:
+    """First-order MLDG (Li et al., 2018): the loss on one group after a step on another; a scalar.
+
+    Each step holds one group out at random, and averages its loss over a step on each of the
+    others. mu is the paper's beta. ``inner="adam"`` takes DomainBed's step, that of a new Adam.
+    It costs about three passes over the batch for each group, and is 0 if only one is present.
+
+    >>> objective = objective.add("mldg", jt.penalties.mldg(groups=3, inner_lr=0.01))
+    """
+    check_count("groups", groups, least=2, most=MAX_MLDG_GROUPS)
+    check_number("inner_lr", inner_lr, least=0)
+    check_choice("inner", inner, ("sgd", "adam"))
+
+    def value(ctx: Context, member: jax.Array) -> jax.Array:
+        def risks(params: PyTree) -> jax.Array:
+            return group_means(member, task_rows(ctx, ctx.apply(ctx.batch["x"], params)))[0]
+
+        present = has_rows(member)
+        held_out = jax.random.categorical(ctx.key, jnp.where(present, 0, -jnp.inf))
+        others = (held_out + jnp.arange(1, groups)) % groups
+        now, pull_back = jax.vjp(risks, jax.lax.stop_gradient(ctx.params))
+        after = []
+        for other in others:
+            (slope,) = pull_back(jax.nn.one_hot(other, groups, dtype=now.dtype))
+            if inner == "adam":
+                slope = jax.tree.map(lambda g: g / (jnp.abs(g) + 1e-8), slope)
+            after.append(risks(optax.tree.add_scale(ctx.params, -inner_lr, slope))[held_out])
+        return mean_where(jnp.stack(after), present[others])
+
+    return group_term(groups, value)

@@ -1,0 +1,89 @@
+"""The IRM paper's experiment on coloured Fashion-MNIST: classes 0-4 against 5-9.
+
+    uv run scripts/coloured_fashion.py
+
+Selection rule: none. Each run reports its last step, with the settings of Arjovsky et al. (2019),
+who chose them on MNIST's test environment. VREx borrows those of IRM. The limit for `target` is
+about the size that sampling noise alone gives the penalty. Pass MNIST's folder to run on MNIST.
+"""
+
+import argparse
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+from images import FASHION, Rows, coloured, read_images
+from networks import mlp
+
+import jaxtrain as jt
+
+TASK, L2, WEIGHT, LIMIT = jt.losses.binary_cross_entropy(), 0.00110794568, 91257.18613115903, 1e-5
+
+
+def plain(l2: float) -> jt.Objective:
+    return jt.Objective(TASK).add("l2", jt.penalties.l2(), mu=l2)
+
+
+def annealed(penalty: jt.Term) -> jt.Objective:
+    """The penalty weighs 1, then WEIGHT from step 190, when the whole loss is divided by that."""
+    objective = jt.Objective(TASK, task_weight=jt.mu.anneal(1 / WEIGHT, at_step=190))
+    objective = objective.add("l2", jt.penalties.l2(), jt.mu.anneal(L2 / WEIGHT, 190, before=L2))
+    return objective.add("penalty", penalty)
+
+
+# The objective, the hidden width, the learning rate and the steps.
+METHODS = {
+    "erm": (plain(0.001), 256, 0.001, 501),
+    "irm": (annealed(jt.penalties.irm(2)), 390, 0.00048985, 501),
+    "vrex": (annealed(jt.penalties.vrex(2)), 390, 0.00048985, 501),
+    "grayscale": (plain(0.00086029), 83, 0.00281715, 101),
+    "target": (
+        plain(L2).add("penalty", jt.penalties.irm(2), jt.mu.target(LIMIT)),
+        390,
+        0.00048985,
+        501,
+    ),
+}
+
+
+def environments(folder: Path, seed: int, gray: bool) -> list[Rows]:
+    images, labels = read_images(folder, "train")
+    images, rng = images[:, ::2, ::2] / 255, np.random.default_rng(seed)
+    parts = [(rng.permutation(50_000), [0.2, 0.1]), (np.arange(50_000, 60_000), [0.9])]
+    sets = [coloured(images[rows], labels[rows], flips, rng) for rows, flips in parts]
+    return [d | {"x": d["x"].reshape(-1, 2, 196).sum(1)} if gray else d for d in sets]
+
+
+def run(folder: Path, method: str, seed: int, most_hidden: int) -> tuple[float, float, float]:
+    objective, hidden, lr, steps = METHODS[method]
+    train, test = environments(folder, seed, gray=method == "grayscale")
+    model_key, key = jax.random.split(jax.random.key(seed))
+    model = mlp(model_key, [train["x"].shape[1], *[min(hidden, most_hidden)] * 2, 1])
+    trainer = jt.Trainer(
+        model, objective, optax.adam(lr), metrics={"accuracy": jt.metrics.accuracy()}
+    )
+    result = jt.fit(trainer, train, key=key, epochs=steps, progress=False)
+    on_train, on_test = (jt.evaluate(trainer, result.model, data) for data in (train, test))
+    return on_train["accuracy"], on_test["accuracy"], on_train.get("penalty", np.nan)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=FASHION, help="a folder of MNIST-format files")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
+    parser.add_argument("--most-hidden", type=int, default=390, help="narrower is quicker")
+    arguments = parser.parse_args()
+    print(f"{'':10}{'train':>16}{'test':>16}{'penalty':>10}   test, by seed")
+    for method in arguments.methods:
+        seeds = range(arguments.seeds)
+        found = np.array([run(arguments.data, method, s, arguments.most_hidden) for s in seeds])
+        cells = "".join(f"{c.mean():8.3f} ± {c.std():.3f}" for c in found.T[:2])
+        print(
+            f"{method:10}{cells}{np.median(found[:, 2]):10.1e}   {found[:, 1].round(3)}", flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""A physics-informed network for the Helmholtz equation, with a boundary weight that sets itself.
+
+    uv run scripts/helmholtz.py
+
+It solves u_xx + u_yy + u = q on [-1, 1]^2 with u = 0 on the boundary. The true solution,
+sin(pi x) sin(4 pi y), is used only to make q and to report the relative L2 error.
+"""
+
+import argparse
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from networks import mlp
+
+import jaxtrain as jt
+
+SIZES, STEPS, BATCH = [2, 50, 50, 50, 1], 20_000, 128
+TRUTH_TO_SOURCE = 1 - 17 * np.pi**2
+
+
+def truth(x: np.ndarray) -> np.ndarray:
+    return np.sin(np.pi * x[:, 0]) * np.sin(4 * np.pi * x[:, 1])
+
+
+def interior(rng: np.random.Generator, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    x = rng.uniform(-1, 1, (rows, 2))
+    return x, TRUTH_TO_SOURCE * truth(x)
+
+
+def boundary(key: jax.Array, rows: int = BATCH) -> dict[str, jax.Array]:
+    along, side = jax.random.uniform(key, (rows,), minval=-1), jnp.arange(rows) % 4
+    edge = 2.0 * (side % 2) - 1
+    return {"x": jnp.where(side < 2, jnp.stack([along, edge]), jnp.stack([edge, along])).T}
+
+
+def residual(ctx: jt.Context) -> jax.Array:
+    x = ctx.batch["x"]
+
+    def curvature(axis: int) -> jax.Array:
+        along = (jnp.zeros_like(x).at[:, axis].set(1),)
+        return jax.jvp(lambda x: jax.jvp(ctx.apply, (x,), along)[1], (x,), along)[1]
+
+    return ((curvature(0) + curvature(1) + ctx.output)[:, 0] - ctx.batch["y"]) ** 2
+
+
+def objective(mu: float | jt.Controller) -> jt.Objective:
+    return jt.Objective(residual).add("edge", lambda ctx: ctx.output[:, 0] ** 2, mu, on="boundary")
+
+
+def error(model: jt.Model) -> float:
+    grid = np.stack(np.meshgrid(*[np.linspace(-1, 1, 101)] * 2), -1).reshape(-1, 2)
+    return np.linalg.norm(model(grid)[:, 0] - truth(grid)) / np.linalg.norm(truth(grid))
+
+
+def with_adam(seed: int, mu: float | jt.Controller) -> jt.Result:
+    model_key, key = jax.random.split(jax.random.key(seed))
+    optimizer = optax.adam(optax.exponential_decay(1e-3, 1000, 0.9))
+    trainer = jt.Trainer(mlp(model_key, SIZES, jnp.tanh), objective(mu), optimizer)
+    points = interior(np.random.default_rng(seed), STEPS * BATCH // 20)
+    options = {"sources": {"boundary": boundary}, "progress": False}
+    return jt.fit(trainer, points, key=key, epochs=20, batch_size=BATCH, **options)
+
+
+def with_lbfgs(seed: int, start: jt.Result, steps: int) -> jt.Result:
+    """L-BFGS needs one fixed loss: fixed points, and mu held where balancing left it."""
+    key, held = jax.random.key(seed), objective(float(start.state.mu["edge"]))
+    trainer = jt.Trainer(start.model, held, optax.lbfgs(memory_size=50))
+    points, sources = interior(np.random.default_rng(seed), 2048), {"boundary": boundary(key, 512)}
+    return jt.fit(trainer, points, sources=sources, key=key, epochs=steps, progress=False)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--lbfgs-steps", type=int, default=1000)
+    arguments = parser.parse_args()
+    print(f"{'seed':8}{'mu = 1':>10}{'balance':>10}{'+ L-BFGS':>10}{'last mu':>10}")
+    rows = []
+    for seed in range(arguments.seeds):
+        balanced = with_adam(seed, jt.mu.balance())
+        results = with_adam(seed, 1.0), balanced, with_lbfgs(seed, balanced, arguments.lbfgs_steps)
+        rows.append([error(result.model) for result in results])
+        cells = "".join(f"{value:10.4f}" for value in rows[-1])
+        print(f"{seed:<8}{cells}{balanced.state.mu['edge']:10.0f}", flush=True)
+    print(f"{'median':8}" + "".join(f"{value:10.4f}" for value in np.median(rows, axis=0)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,136 @@
+"""What every built-in term promises."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxtrain as jt
+from jaxtrain import penalties
+from tests import support as s
+
+# Each takes a number, which may be traced.
+TERMS = {
+    "l1": lambda n: penalties.l1(),
+    "l2": lambda n: penalties.l2(),
+    "spectral_decoupling": lambda n: penalties.spectral_decoupling(),
+    "activation": lambda n: penalties.activation("hidden"),
+    "input_gradient": lambda n: penalties.input_gradient(),
+    "adversarial": lambda n: penalties.adversarial(n, steps=1, kl=True),
+    "distillation": lambda n: penalties.distillation(s.linear(), temperature=n),
+    "irm": lambda n: penalties.irm(3),
+    "irm split": lambda n: penalties.irm(3, split=True),
+    "vrex": lambda n: penalties.vrex(3),
+    "group_dro": lambda n: penalties.group_dro(3, eta=n),
+    "coral": lambda n: penalties.coral(3, "hidden"),
+    "mmd": lambda n: penalties.mmd(3, "hidden", gammas=[n]),
+    "fishr": lambda n: penalties.fishr(3, "hidden", ema=n),
+    "dann": lambda n: penalties.dann(3, "hidden", hidden=[4], optimizer=optax.adam(n)),
+    "mldg": lambda n: penalties.mldg(3, inner_lr=n),
+    "group_mixup": lambda n: penalties.group_mixup(3, alpha=n),
+}
+DATA = s.classes(24) | {"group": np.arange(24) % 3, "weight": s.weights(24)}
+EVERY_TERM = pytest.mark.parametrize("name", TERMS)
+
+
+def trainer_of(names, number=0.5, **options):
+    objective = jt.Objective(jt.losses.cross_entropy())
+    for name in names:
+        objective = objective.add(name, TERMS[name](number))
+    return jt.Trainer(s.noisy(), objective, optax.sgd(0.125), **options)
+
+
+@functools.cache
+def together():
+    trainer = trainer_of(TERMS)
+    return trainer, trainer.init(s.KEY, DATA), jax.jit(trainer.train_step)
+
+
+def step_with(names, data=DATA):
+    """One step of the objective that holds all terms, with the others at mu = 0."""
+    _, state, step = together()
+    return step(state.replace(mu={name: float(name in names) for name in TERMS}), data)
+
+
+def gradient_with(names):
+    moved = optax.tree.sub(together()[1].params, step_with(names)[0].params)
+    return np.concatenate([8 * a.ravel() for a in s.plain(moved)])
+
+
+def test_the_suite_covers_every_term():
+    assert {name.split()[0] for name in TERMS} == set(penalties.__all__) - {"membership"}
+
+
+@EVERY_TERM
+def test_alone_under_jit_scan_and_vmap_it_does_what_it_does_among_the_others(name):
+    def first_step(number):
+        trainer = trainer_of([name], number)
+
+        def step(state, _):  # scan refuses a state whose shapes or types change
+            state, info = trainer.train_step(state, DATA)
+            return state, (state.params, info.terms[name])
+
+        steps = jax.lax.scan(step, trainer.init(s.KEY, DATA), length=2)[1]
+        return jax.tree.map(lambda a: a[0], steps)
+
+    found = jax.jit(jax.vmap(first_step))(jnp.array([0.5, 0.25]))
+    state, info = step_with([name])
+    s.assert_close(jax.tree.map(lambda a: a[0], found), (state.params, info.terms[name]), rtol=1e-4)
+
+
+def test_any_two_give_the_sum_of_their_gradients():
+    task = gradient_with([])
+    own = {name: gradient_with([name]) - task for name in TERMS}
+    assert min(np.abs(gradient).max() for gradient in own.values()) > 1e-4
+    for pair in itertools.combinations(TERMS, 2):
+        s.assert_close(gradient_with(pair), task + own[pair[0]] + own[pair[1]], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"group": np.arange(24) % 2},
+        {"group": np.minimum(np.arange(24), 2)},
+        {"group": np.full(24, 2)},
+        {"weight": DATA["weight"] * (DATA["group"] > 0)},
+        {"weight": DATA["weight"] * (np.arange(24) == 0)},
+        {"weight": 0 * DATA["weight"]},
+        {"x": 0 * DATA["x"]},
+    ],
+)
+def test_all_stay_finite_with_a_group_absent_or_of_one_row(change):
+    state, info = step_with(TERMS, DATA | change)
+    assert {name: bool(np.isfinite(v)) for name, v in info.terms.items()} == dict.fromkeys(
+        info.terms, True
+    )
+    assert info.finite
+    assert all(np.isfinite(a).all() for a in s.plain(state))
+
+
+def test_too_many_groups_in_your_own_loop_is_never_a_number():
+    info = step_with(TERMS, DATA | {"group": np.arange(24) % 4})[1]
+    grouped = {name for name in TERMS if TERMS[name](0.5).groups}
+    assert {name for name, value in info.terms.items() if np.isnan(value)} == grouped
+
+
+def test_all_resume_exactly_and_validate_on_a_new_group(tmp_path):
+    trainer = together()[0]
+    valid = s.classes(12, seed=1) | {"group": ["elsewhere"] * 12}
+    options = {"batch_size": 12, "epochs": 3, "valid": valid}
+    whole = s.fit(trainer, DATA, **options)
+    s.fit(trainer, DATA, max_steps=3, run_dir=tmp_path, **options)
+    s.assert_same_run(s.fit(trainer, DATA, run_dir=tmp_path, **options), whole)
+    assert np.isfinite(list(whole.history.values())).all()
+
+
+@EVERY_TERM
+def test_accumulation_is_refused_just_for_terms_that_compare_groups(name):
+    if TERMS[name](0.5).groups:
+        with pytest.raises(ValueError, match=f"{name!r} needs the whole batch"):
+            trainer_of([name], accumulate=2)
+    else:
+        assert trainer_of([name], accumulate=2).accumulate == 2
