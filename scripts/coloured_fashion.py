@@ -4,7 +4,7 @@
 
 Selection rule: none. Each run reports its last step, with the settings of Arjovsky et al. (2019),
 who chose them on MNIST's test environment. VREx borrows those of IRM. The limit for `target` is
-about the size that sampling noise alone gives the penalty. Pass MNIST's folder to run on MNIST.
+about where the tuned IRM run ends. Pass MNIST's folder to run on MNIST.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from networks import mlp
 
 import jaxtrain as jt
 
-TASK, L2, WEIGHT, LIMIT = jt.losses.binary_cross_entropy(), 0.00110794568, 91257.18613115903, 1e-5
+TASK, L2, WEIGHT, LIMIT = jt.losses.binary_cross_entropy(), 0.00110794568, 91257.18613115903, 1e-6
 
 
 def plain(l2: float) -> jt.Objective:

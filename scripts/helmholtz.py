@@ -49,6 +49,15 @@ def objective(mu: float | jt.Controller) -> jt.Objective:
     return jt.Objective(residual).add("edge", lambda ctx: ctx.output[:, 0] ** 2, mu, on="boundary")
 
 
+def network(key: jax.Array) -> jt.Model:
+    """Xavier's first layer is nearly linear on this square, so it starts wider and off-centre."""
+    model = mlp(key, SIZES, jnp.tanh)
+    (w, b), *rest = model.params
+    return model.replace(
+        params=[(5 * w, jax.random.normal(jax.random.fold_in(key, 1), b.shape)), *rest]
+    )
+
+
 def error(model: jt.Model) -> float:
     grid = np.stack(np.meshgrid(*[np.linspace(-1, 1, 101)] * 2), -1).reshape(-1, 2)
     return np.linalg.norm(model(grid)[:, 0] - truth(grid)) / np.linalg.norm(truth(grid))
@@ -56,8 +65,8 @@ def error(model: jt.Model) -> float:
 
 def with_adam(seed: int, mu: float | jt.Controller) -> jt.Result:
     model_key, key = jax.random.split(jax.random.key(seed))
-    optimizer = optax.adam(optax.exponential_decay(1e-3, 1000, 0.9))
-    trainer = jt.Trainer(mlp(model_key, SIZES, jnp.tanh), objective(mu), optimizer)
+    optimizer = optax.adam(optax.warmup_cosine_decay_schedule(0, 1e-2, 500, STEPS))
+    trainer = jt.Trainer(network(model_key), objective(mu), optimizer)
     points = interior(np.random.default_rng(seed), STEPS * BATCH // 20)
     options = {"sources": {"boundary": boundary}, "progress": False}
     return jt.fit(trainer, points, key=key, epochs=20, batch_size=BATCH, **options)
@@ -67,14 +76,14 @@ def with_lbfgs(seed: int, start: jt.Result, steps: int) -> jt.Result:
     """L-BFGS needs one fixed loss: fixed points, and mu held where balancing left it."""
     key, held = jax.random.key(seed), objective(float(start.state.mu["edge"]))
     trainer = jt.Trainer(start.model, held, optax.lbfgs(memory_size=50))
-    points, sources = interior(np.random.default_rng(seed), 2048), {"boundary": boundary(key, 512)}
+    points, sources = interior(np.random.default_rng(seed), 4096), {"boundary": boundary(key, 1024)}
     return jt.fit(trainer, points, sources=sources, key=key, epochs=steps, progress=False)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--lbfgs-steps", type=int, default=1000)
+    parser.add_argument("--lbfgs-steps", type=int, default=100)
     arguments = parser.parse_args()
     print(f"{'seed':8}{'mu = 1':>10}{'balance':>10}{'+ L-BFGS':>10}{'last mu':>10}")
     rows = []
