@@ -10,7 +10,7 @@ from jaxtrain.core.context import Context
 from jaxtrain.core.term import Term
 from jaxtrain.core.trees import Scalar
 
-__all__ = ["binary_cross_entropy", "cross_entropy", "huber", "squared_error"]
+__all__ = ["binary_cross_entropy", "cross_entropy", "huber", "poisson", "squared_error"]
 
 
 def cross_entropy(smoothing: Scalar = 0.0) -> Term:
@@ -79,3 +79,20 @@ def huber(delta: Scalar = 1.0) -> Term:
         return targets.row_mean(optax.losses.huber_loss(*targets.paired(ctx), delta=delta))
 
     return Term(value, check=targets.check_paired)
+
+
+def poisson() -> Term:
+    """The unit deviance 2 * (y * log(y / m) - y + m) of counts, for m = exposure * exp(output).
+
+    >>> objective = jt.Objective(jt.losses.poisson())
+    """
+
+    def value(ctx: Context) -> jax.Array:
+        log_mean, y = targets.paired(ctx)
+        if "exposure" in ctx.batch:
+            log_mean += jnp.log(ctx.batch["exposure"]).reshape(-1, *[1] * (y.ndim - 1))
+        return 2 * targets.row_mean(
+            y * (jnp.log(jnp.where(y > 0, y, 1)) - log_mean) - y + jnp.exp(log_mean)
+        )
+
+    return Term(value, check=targets.check_counts)

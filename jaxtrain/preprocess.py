@@ -47,13 +47,14 @@ def normalize(
         shape = [size if i == kept else 1 for i, size in enumerate(x.shape)]
         if mean is None:
             centre, spread = _moments(x, tuple(i for i in range(x.ndim) if i != kept))
+            _check_resolution(x, centre, spread)
         else:
             centre, spread = (
                 jnp.broadcast_to(jnp.ravel(jnp.array(v)), max(shape)) for v in (mean, std)
             )
         return {"mean": 1.0 * centre.reshape(shape), "std": 1.0 * spread.reshape(shape)}
 
-    return Preprocess(init, _Normalize(input_name))
+    return Preprocess(init, _Normalize(input_name, repr((axis, mean, std))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +62,7 @@ class _Normalize:
     """A class, so that a trained model's normaliser equals that of a trainer built anew."""
 
     input_name: str | None
+    settings: str
 
     def __call__(self, statistics: Statistics, batch: Batch) -> Batch:
         x, mean = _input(batch, self.input_name), statistics["mean"]
@@ -81,6 +83,20 @@ def _input(batch: Batch, name: str | None) -> PyTree:
     if not hasattr(x, "shape"):
         raise TypeError("normalize scales one array. Make 'x' a dict and pass input_name=.")
     return x
+
+
+def _check_resolution(x: PyTree, centre: PyTree, spread: PyTree) -> None:
+    """Scaling happens on the device, after the values have been rounded to its floats."""
+    real = jax.dtypes.canonicalize_dtype(float)
+    if is_traced(x) or np.can_cast(x.dtype, real):
+        return
+    varies = np.ravel(spread != 1)
+    lost = varies & np.ravel(spread < 30 * np.finfo(real).eps * np.abs(centre))
+    if lost.any():
+        raise ValueError(
+            f"Column {lost.argmax()} of 'x' varies too little about {np.ravel(centre)[lost][0]:g} "
+            f"for {real} to tell its values apart. Subtract an origin from it first."
+        )
 
 
 def _moments(x: PyTree, axes: tuple[int, ...]) -> tuple[PyTree, PyTree]:

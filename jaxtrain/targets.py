@@ -16,6 +16,12 @@ from jaxtrain.core.trees import PyTree
 Shape = tuple[int, ...]
 
 
+def single(output: PyTree) -> jax.Array:
+    """The output, which must be one array."""
+    _shape(output)
+    return output
+
+
 def prediction(ctx: Context) -> jax.Array:
     """The model's output plus the batch's ``offset``, if it has one."""
     shape = _shape(ctx.output)
@@ -41,7 +47,7 @@ def row_mean(values: jax.Array) -> jax.Array:
 
 def divergence(reference: jax.Array, logits: jax.Array) -> jax.Array:
     """KL(reference || logits) for each row. A single logit stands for two classes."""
-    if logits.ndim == 1 or logits.shape[-1] == 1:
+    if single(logits).ndim == 1 or logits.shape[-1] == 1:
         reference, logits = (jnp.stack([0 * z, z], axis=-1) for z in (reference, logits))
     log_p, log_q = jax.nn.log_softmax(reference), jax.nn.log_softmax(logits)
     return row_mean(optax.losses.kl_divergence_with_log_targets(log_q, log_p))
@@ -79,6 +85,16 @@ def check_binary(batch: Batch, output: PyTree, train: bool) -> None:
     y = batch["y"]
     problem = "is outside 0 to 1. Code the two classes as 0 and 1, for example with y > 0."
     require_rows((y >= 0) & (y <= 1), "y", y, problem)
+
+
+def check_counts(batch: Batch, output: PyTree, train: bool) -> None:
+    check_paired(batch, output, train)
+    require_rows(
+        batch["y"] >= 0, "y", batch["y"], "is a negative count. Correct it, or drop the row."
+    )
+    if "exposure" in batch:
+        problem = "is not a positive exposure. Drop the row."
+        require_rows(batch["exposure"] > 0, "exposure", batch["exposure"], problem)
 
 
 def check_classes(batch: Batch, output: PyTree, train: bool) -> None:

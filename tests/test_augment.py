@@ -97,3 +97,10 @@ def test_a_chain_runs_in_training_only_and_before_preprocessing():
 def test_images_in_another_layout_are_refused(shape):
     with pytest.raises(ValueError, match="channels last"):
         jt.augment.flip()(s.KEY, {"x": np.zeros(shape)})
+
+
+def test_a_term_can_read_a_key_that_augment_adds():
+    trainer = s.classifier(augment=lambda key, batch: batch | {"view": batch["x"] + 2})
+    gap = lambda ctx: (ctx.batch["view"] - ctx.batch["x"]).mean() if ctx.train else 0.0  # noqa: E731
+    history = s.fit(trainer.replace(metrics={"gap": gap}), s.classes(), valid=s.classes()).history
+    s.assert_close((history["train/gap"], history["valid/gap"]), [2, 2, 0, 0])

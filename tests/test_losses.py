@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from sklearn.metrics import mean_poisson_deviance
 
 import jaxtrain as jt
 from tests import support as s
@@ -74,3 +75,12 @@ def test_a_bad_label_in_your_own_loop_is_never_read_as_another_class(label):
 def test_the_wrong_loss_for_the_data_is_refused(term, output, y, message):
     with pytest.raises(ValueError, match=message):
         s.on_output(term, output, y=y)
+
+
+def test_poisson_is_the_deviance_of_counts_with_exposure():
+    exposure, rate = SHARES[:, 0], np.exp(Z[:, 0])
+    value, gradient = s.on_output(jt.losses.poisson(), Z[:, 0], y=LABELS, exposure=exposure)
+    s.assert_close(value, mean_poisson_deviance(LABELS, exposure * rate))
+    s.assert_close(gradient, 2 * (exposure * rate - LABELS) / 9)
+    with pytest.raises(jt.DataError, match="'exposure' at row 0"):
+        s.on_output(jt.losses.poisson(), Z[:, 0], y=LABELS, exposure=0 * exposure)

@@ -1,4 +1,5 @@
 import numpy as np
+import optax
 import pytest
 
 import jaxtrain as jt
@@ -44,3 +45,38 @@ def test_a_stream_is_fitted_on_its_first_rows_unless_statistics_are_given():
     known = s.classifier(preprocess=jt.preprocess.normalize(mean=1, std=[1, 2, 3, 4]))
     by_hand = data | {"x": (data["x"] - 1) / [1, 2, 3, 4]}
     s.assert_close(s.fit(known, [data]).state.params, s.fit(s.classifier(), by_hand).state.params)
+
+
+def test_preprocess_may_read_and_make_other_keys():
+    def prepare(batch):
+        if "label" not in batch:
+            return batch
+        return {
+            "x": batch["x"] * batch["mask"],
+            "y": batch["label"] - 1,
+            "weight": 10.0 * batch["label"],
+        }
+
+    x, y = s.classes().values()
+    raw = {"x": x, "label": y + 1, "mask": x > 0}
+    found = s.fit(
+        s.classifier(optimizer=optax.sgd(0.1), preprocess=prepare), raw, valid=raw, batch_size=25
+    )
+    expected = s.fit(
+        s.classifier(optimizer=optax.sgd(0.1)), prepare(raw), valid=prepare(raw), batch_size=25
+    )
+    s.assert_close(s.untimed(found.history), s.untimed(expected.history))
+    with pytest.raises(jt.DataError, match="'y' at row 0 holds -1"):
+        s.fit(s.classifier(preprocess=prepare), raw | {"label": 0 * y})
+
+
+def test_a_column_that_float32_would_flatten_is_refused():
+    with pytest.raises(ValueError, match=r"Column 1.*Subtract an origin"):
+        jt.preprocess.normalize().init({"x": np.arange(33)[:, None] + [0, 1.7e9]})
+
+
+def test_other_statistics_for_a_trained_model_are_refused():
+    trainer = s.classifier(preprocess=jt.preprocess.normalize())
+    model = s.fit(trainer, s.classes(), epochs=0).model
+    with pytest.raises(ValueError, match="already carries"):
+        trainer.replace(model=model, preprocess=jt.preprocess.normalize(mean=9, std=9))

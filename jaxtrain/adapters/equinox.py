@@ -8,7 +8,7 @@ import jax
 
 from jaxtrain.adapters.conventions import mode_flags, parameters, split_features
 from jaxtrain.core.model import Features, Model
-from jaxtrain.core.trees import PyTree
+from jaxtrain.core.trees import PyTree, is_float
 
 if TYPE_CHECKING:
     import equinox
@@ -50,10 +50,13 @@ def from_equinox(
     params, static = eqx.partition(module, eqx.is_inexact_array)
     names = parameters(module.__call__)[1:]  # type: ignore[operator]
     axis_name = _batch_axis_name([layer.axis_name for layer in layers(eqx.nn.BatchNorm)])
+    has_ema_norm = any(layer.mode == "ema" for layer in layers(eqx.nn.BatchNorm))
 
     def run(
         params: PyTree, state: PyTree, x: PyTree, key: jax.Array, train: bool
     ) -> tuple[PyTree, PyTree, Features]:
+        if has_ema_norm and train and _narrowest(params) < _narrowest(state):
+            raise ValueError("BatchNorm(mode='ema') cannot train in bfloat16. Use mode='batch'.")
         net = eqx.nn.inference_mode(eqx.combine(params, static), not train)
 
         def one(x: PyTree, state: PyTree, key: jax.Array) -> tuple[PyTree, PyTree]:
@@ -74,6 +77,10 @@ def from_equinox(
         return net if state is None else (net, jax.tree.map(lambda leaf: leaf, state))
 
     return Model(run, params, jax.tree.map(lambda leaf: leaf, state), unwrap_fn=unwrap)
+
+
+def _narrowest(tree: PyTree) -> int:
+    return min((leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if is_float(leaf)), default=4)
 
 
 def _batch_axis_name(names: list[Any]) -> Any:

@@ -1,5 +1,6 @@
 """A model from a plain function."""
 
+import inspect
 from collections.abc import Callable
 
 import jax
@@ -13,8 +14,9 @@ from jaxtrain.core.trees import PyTree
 def from_function(apply: Callable[..., PyTree], params: PyTree, *, features: bool = False) -> Model:
     """Wrap ``apply(params, x)``, where ``x`` is a batch. For state, use ``jt.Model``.
 
-    If ``apply`` has arguments named ``key`` or ``train``, it gets a key and the mode. With
-    ``features=True`` it returns ``(output, {name: array})``.
+    If ``apply`` has arguments named ``key`` or ``train``, it gets a key and the mode. One with
+    just ``key=None`` gets a key in training only. With ``features=True`` it returns
+    ``(output, {name: array})``.
 
     >>> jt.from_function(lambda w, x: x @ w, jnp.ones((2, 3)))([[1.0, 2.0]]).shape
     (1, 3)
@@ -22,11 +24,18 @@ def from_function(apply: Callable[..., PyTree], params: PyTree, *, features: boo
     if not callable(apply):
         raise TypeError(f"Pass the function first: from_function(apply, params). Got {apply!r}.")
     names = parameters(apply)[2:]
+    key_is_the_mode = (
+        "key" in names
+        and inspect.signature(apply).parameters["key"].default is None
+        and not mode_flags(names, True)
+    )
 
     def run(
         params: PyTree, state: None, x: PyTree, key: jax.Array, train: bool
     ) -> tuple[PyTree, None, Features]:
-        options = mode_flags(names, train) | ({"key": key} if "key" in names else {})
+        options = mode_flags(names, train)
+        if "key" in names and (train or not key_is_the_mode):
+            options["key"] = key
         output, named = split_features(apply(params, x, **options), features)
         return output, state, named
 

@@ -29,7 +29,7 @@ def from_linen(
 
     The mode goes to any argument of ``__call__``, or field of the module, named ``train``,
     ``training``, ``is_training``, ``deterministic``, ``use_running_average`` or ``inference``.
-    Values sown into ``"intermediates"`` become features.
+    Values sown into ``"intermediates"`` become features, as do others, under their collection.
 
     Args:
         call: ``call(bound_module, x, train) -> output``, for any other convention.
@@ -40,7 +40,7 @@ def from_linen(
     >>> list(jt.from_linen(dense, dense.init(jax.random.key(0), jnp.ones((1, 2)))).unwrap())
     ['params']
     """
-    from flax.core import unfreeze
+    from flax.core import DenyList, unfreeze
 
     if not isinstance(variables, Mapping) or "params" not in variables:
         raise ValueError("from_linen needs all that module.init returned, with its 'params' key.")
@@ -50,18 +50,28 @@ def from_linen(
     def run(
         params: PyTree, state: PyTree, x: PyTree, key: jax.Array, train: bool
     ) -> tuple[PyTree, PyTree, Features]:
-        output, changed = module.clone(**mode_flags(fields, train)).apply(
+        # A flag may be a field or an argument, but not both. Some modules read the mode from
+        # whether they have a dropout stream, or may change their batch statistics.
+        flags = mode_flags(names, train)
+        settings: dict[str, Any] = mode_flags(fields, train) | dict.fromkeys(flags.keys() & fields)
+        output, changed = module.clone(**settings).apply(
             {"params": params, **state},
             # Linen serves a stream of any other name from "params".
-            rngs={name: derive(key, name) for name in ("dropout", "params")},
-            method=lambda net: call(net, x, train) if call else net(x, **mode_flags(names, train)),
-            mutable=[*state, "intermediates"],
+            rngs={name: derive(key, name) for name in ["params", *["dropout"] * train]},
+            method=lambda net: call(net, x, train) if call else net(x, **flags),
+            mutable=DenyList(["params"] if train else ["params", "batch_stats"]),
             capture_intermediates=layer_outputs,
         )
         changed = unfreeze(changed)
         features = sown_features(changed.pop("intermediates", {}))
-        return output, changed, features
+        features |= sown_features({name: changed[name] for name in changed if name not in state})
+        return output, {name: changed.get(name, state[name]) for name in state}, features
 
-    state = {name: variables[name] for name in variables.keys() - {"params", "intermediates"}}
+    def is_sown(collection: PyTree) -> bool:
+        leaves = jax.tree.leaves(collection, is_leaf=lambda node: isinstance(node, tuple))
+        return all(type(leaf) is tuple for leaf in leaves)
+
+    kept = variables.keys() - {"params", "intermediates"}
+    state = {name: variables[name] for name in kept if not is_sown(variables[name])}
     params, state = jax.tree.map(jnp.array, (variables["params"], unfreeze(state)))
     return Model(run, params, state, unwrap_fn=lambda params, state: {"params": params, **state})

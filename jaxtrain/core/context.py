@@ -44,6 +44,7 @@ class Context:
     term_params: PyTree = None
     frozen: PyTree = None
     _model: Model
+    _raw_batch: Batch
     _model_key: jax.Array
     _dtype: jax.typing.DTypeLike | None
     _task_fn: Callable[["Context"], jax.Array]
@@ -64,7 +65,8 @@ class Context:
         model = self._model.replace(params=self.params if params is None else params)
         key = self._model_key if key is None else key
         train = self.train if train is None else train
-        return widen(model.forward(x, key, train=train, dtype=self._dtype if train else None)[0])
+        dtype = self._dtype if train else None
+        return widen(model.forward(x, key, train=train, dtype=dtype, batch=self._raw_batch)[0])
 
     def task(self, output: PyTree = None) -> jax.Array:
         """The task's loss, ``[rows]``, for this output or another."""

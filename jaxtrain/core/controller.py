@@ -20,6 +20,7 @@ class Signals:
         name: The term whose mu is being set.
         step: The step that will use the new mu.
         terms: Every unweighted term, ``task`` among them, as means over the step just taken.
+        parts: What each term added to that step's loss. In ``init``, the same as ``terms``.
         grad_norm: ``grad_norm(name)`` is the norm of that unweighted term's gradient. Each call
             costs a backward pass; call it in ``periodic`` to pay only now and then.
         settings: Every controller's ``settings``, by its term's name.
@@ -31,6 +32,7 @@ class Signals:
     name: str
     step: jax.Array
     terms: Mapping[str, jax.Array]
+    parts: Mapping[str, jax.Array]
     grad_norm: Callable[[str], jax.Array]
     settings: Mapping[str, Mapping[str, Scalar]]
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain.core.batch import KNOWN_KEYS, Batch, row_count, take
@@ -71,8 +72,8 @@ def mean_weight(batch: Batch, place: str) -> Scalar:
 
 def check_for_terms(
     trainer: Trainer, model: Model, batch: Batch, place: str, train: bool, source: str | None = None
-) -> None:
-    """Run the ``check`` of each term and metric that will see these rows."""
+) -> Batch:
+    """Run the checks of the terms and metrics that will see these rows. Give the rows they see."""
     objective = trainer.objective
     users: dict[str, Term | Metric] = {
         name: term for name, term in objective.terms.items() if objective.on.get(name) == source
@@ -80,7 +81,8 @@ def check_for_terms(
     if source is None:
         users |= trainer.metrics
     if is_traced(batch):
-        return
+        return batch
+    batch = _preprocessed(model, batch)
     counts = [(user.groups, name) for name, user in users.items() if user.groups]
     if counts and "group" in batch:
         try:
@@ -89,7 +91,7 @@ def check_for_terms(
             raise error.moved(error.row, place) from None
     checks = {name: user.check for name, user in users.items() if user.check}
     if not checks:
-        return
+        return batch
     # Two rows, so that a model which squeezes its output keeps its row axis.
     output = trainer.compiled(_predict).eval_shape(model, _shapes(batch["x"], 2))
     if any(leaf.shape[:1] != (2,) for leaf in jax.tree.leaves(output)):
@@ -109,6 +111,24 @@ def check_for_terms(
                 raise ValueError(
                     f"{name!r} needs the key {error}, but {place} has only {sorted(batch)}. Add it."
                 ) from None
+    return batch
+
+
+def _preprocessed(model: Model, batch: Batch) -> Batch:
+    """With the changes, if any, that ``preprocess`` makes to keys other than ``x``."""
+    if model.preprocess_fn is None or is_traced(model.statistics):
+        return batch
+
+    def changes(rows: Batch) -> Batch:
+        rows = jax.tree.map(jnp.asarray, rows) | {"x": model.inputs(rows["x"])}
+        found = model.preprocess(rows).items()
+        return {key: new for key, new in found if key != "x" and new is not rows.get(key)}
+
+    if not jax.eval_shape(changes, _shapes(batch, 2)):
+        return batch
+    with jax.ensure_compile_time_eval():
+        parts = [jax.device_get(changes(chunk)) for _, chunk in chunks(batch)]
+    return batch | jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 def _shapes(tree: PyTree, rows: int) -> PyTree:

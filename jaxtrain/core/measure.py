@@ -27,6 +27,7 @@ class Totals(NamedTuple):
     loss: jax.Array
     values: dict[str, jax.Array]  # each term as it enters the loss
     means: dict[str, jax.Array]  # the same under the mean reduction
+    parts: dict[str, jax.Array]  # the values times their weights
     sums: dict[str, PyTree]
     weight: jax.Array
     vetoes: jax.Array
@@ -61,6 +62,9 @@ def measure(
     for name, term in objective.terms.items():
         ctx = context_of(name, contexts[objective.on.get(name)], state)
         ctx = _gate(ctx, mus[name])
+        # Every value is an estimate for the whole batch, so a part's sum is scaled up.
+        scale = share if objective.reduction == "sum" and name not in objective.on else 1.0
+        ctx = ctx.replace(_divisor=ctx._divisor * scale)
         if term.update:
             memory = call(name, term.update, ctx)
             memories[name] = conform(memory, ctx.memory, f"The memory of {name!r}")
@@ -68,22 +72,22 @@ def measure(
         raw = _rows_or_scalar(name, term.value, ctx)
         value = ctx.reduce(raw) if raw.ndim else raw
         summed = raw.ndim == 1 and train and objective.reduction == "sum"
-        mean = value / row_count(ctx.batch) if summed else value
+        mean = scale * value / row_count(ctx.batch) if summed else value
         own_rows = raw.ndim == 1 and name not in objective.on
-        part = 1.0 if summed and own_rows else share
-        values[name], means[name] = part * value, share * mean
+        values[name], means[name] = share * value, share * mean
         sums[name] = weighted_sum(ctx.batch, raw) if own_rows else _times(weight, mean)
         if term.optimizer and train:
-            term_grads[name] = _own_gradient(name, term.value, ctx, part)
+            term_grads[name] = _own_gradient(name, term.value, ctx, share)
         if term.veto and train:
             vetoes.append(jnp.any(call(name, term.veto, ctx)))
 
-    loss = sum(_times(mus[name], values[name]) for name in values)
+    parts = {name: _times(mus[name], values[name]) for name in values}
+    loss = jnp.asarray(sum(parts.values()))
     sums["loss"] = sum(_times(mus[name], sums[name]) for name in values)
     for name, metric in trainer.metrics.items():
         sums[name] = _metric_sum(name, metric, context_of(name, own, state), weight)
     veto_count = jnp.array(vetoes, jnp.int32).sum()
-    totals = Totals(jnp.asarray(loss), values, means, sums, weight, veto_count, term_grads)
+    totals = Totals(loss, values, means, parts, sums, weight, veto_count, term_grads)
     return Measurement(totals, model_state, memories)
 
 
@@ -104,11 +108,11 @@ def forward(
     def run(rows: Batch, stream: str, mean_weight: jax.Array) -> tuple[Context, PyTree]:
         model_key = derive(key, stream)
         output, model_state, features = model.forward(
-            rows["x"], model_key, train=train, dtype=dtype
+            rows["x"], model_key, train=train, dtype=dtype, batch=rows
         )
-        rows = model.preprocess(rows) | {"x": rows["x"]}
+        raw, rows = rows, model.preprocess(rows) | {"x": rows["x"]}
         ctx = Context(
-            output=widen(output),
+            output=jax.tree.map(functools.partial(_by_row, rows), widen(output)),
             batch=rows,
             params=model.params,
             features=widen(features),
@@ -116,6 +120,7 @@ def forward(
             step=state.step,
             train=train,
             _model=model,
+            _raw_batch=raw,
             _model_key=model_key,
             _dtype=dtype,
             _task_fn=task_fn,
@@ -149,6 +154,17 @@ def call(name: str, fn: Callable[[Context], PyTree], ctx: Context) -> PyTree:
     except Exception as error:
         error.add_note(f"Raised while evaluating {name!r}.")
         raise
+
+
+def _by_row(batch: Batch, output: jax.Array) -> jax.Array:
+    """Restore the row axis of a squeezed single row, and cut the gradient of zero-weight rows."""
+    rows = row_count(batch)
+    if rows == 1 and output.shape[:1] != (1,):
+        output = output[None]
+    if "weight" not in batch or output.shape[:1] != (rows,):
+        return output
+    counts = (batch["weight"] != 0).reshape(-1, *[1] * (output.ndim - 1))
+    return jnp.where(counts, output, jax.lax.stop_gradient(output))
 
 
 def _divisor(batch: Batch, mean_weight: jax.Array, reduction: str, train: bool) -> Scalar:

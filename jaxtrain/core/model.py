@@ -88,12 +88,18 @@ class Model:
         return dataclasses.replace(self, **changes)
 
     def forward(
-        self, x: PyTree, key: jax.Array, *, train: bool, dtype: jax.typing.DTypeLike | None = None
+        self,
+        x: PyTree,
+        key: jax.Array,
+        *,
+        train: bool,
+        dtype: jax.typing.DTypeLike | None = None,
+        batch: Batch | None = None,
     ) -> tuple[PyTree, PyTree, Features]:
-        """Preprocess ``x`` and apply, computing in ``dtype`` if given."""
+        """Preprocess ``x`` beside the other keys of ``batch``, and apply, in ``dtype`` if given."""
         params, x = self.params, self.inputs(x)
         if self.preprocess_fn:
-            x = self.preprocess({"x": x})["x"]
+            x = self.preprocess({**(batch or {}), "x": x})["x"]
         if dtype is not None:
             params, x = cast_floats((params, x), dtype)
         result = self.apply(params, self.state, x, key, train)

@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxtrain.core import inspection, step
-from jaxtrain.core.batch import Batch, as_batch, row_count, scattered, split_sources
+from jaxtrain.core.batch import Batch, as_batch, scattered, split_sources
+from jaxtrain.core.broadcasts import refuse_outer_broadcasts
 from jaxtrain.core.context import Context
-from jaxtrain.core.controller import Signals
 from jaxtrain.core.keys import derive
 from jaxtrain.core.measure import call, context_of, forward
 from jaxtrain.core.model import Model
+from jaxtrain.core.probe import first_signals
 from jaxtrain.core.state import AverageState, ControllerState, TermState, TrainState
-from jaxtrain.core.term import TermFn
-from jaxtrain.core.trees import PyTree, Scalar, as_arrays, conform, same_layout
+from jaxtrain.core.trees import PyTree, Scalar, as_arrays, conform, same_layout, widen
 
 if TYPE_CHECKING:
     from jaxtrain.core.trainer import Trainer
@@ -35,19 +35,22 @@ def start(
     mean_weight: Scalar | None = None,
     previous: TrainState | None = None,
     place: str = "the training data",
+    batch_size: int | None = None,
 ) -> TrainState:
     """Check ``data`` and build a state, keeping from ``previous`` whatever still applies."""
     names = trainer.objective.sources
     own, sources = split_sources(as_batch(data, names), names)
     inspection.check_data(own, place)
-    weight = inspection.mean_weight(own, place) if mean_weight is None else mean_weight
     model = _starting_model(trainer, own, previous)
-    inspection.check_for_terms(trainer, model, own, place, train=True)
+    seen = inspection.check_for_terms(trainer, model, own, place, train=True)
+    weight = inspection.mean_weight(seen, place) if mean_weight is None else mean_weight
     source_weights = check_sources(trainer, model, sources, train=True)
 
     rows = sample(own) | {name: sample(rows) for name, rows in sources.items()}
     first_step = 0 if previous is None else previous.step
-    state = first_state(trainer, model, key, first_step, rows, weight, source_weights, train=True)
+    state = first_state(
+        trainer, model, key, first_step, rows, weight, source_weights, True, batch_size
+    )
     return state if previous is None else _carry_over(trainer, state, previous)
 
 
@@ -59,8 +62,8 @@ def check_sources(
     for name, rows in sources.items():
         place = f"the source {name!r}"
         inspection.check_data(rows, place)
-        inspection.check_for_terms(trainer, model, rows, place, train, source=name)
-        weights[name] = inspection.mean_weight(rows, place)
+        seen = inspection.check_for_terms(trainer, model, rows, place, train, source=name)
+        weights[name] = inspection.mean_weight(seen, place)
     return weights
 
 
@@ -96,10 +99,11 @@ def first_state(
     mean_weight: Scalar,
     source_weights: dict[str, Scalar],
     train: bool,
+    batch_size: int | None = None,
 ) -> TrainState:
     """A state for ``model``; without ``train``, only the parts that evaluation needs."""
     frozen = {name: term.frozen for name, term in trainer.objective.terms.items()}
-    build = trainer.compiled(_build, train=train)
+    build = trainer.compiled(_build, train=train, batch_size=batch_size)
     return build(model, frozen, key, first_step, data, mean_weight, source_weights)
 
 
@@ -113,11 +117,11 @@ def _build(
     mean_weight: Scalar,
     source_weights: dict[str, Scalar],
     train: bool,
+    batch_size: int | None,
 ) -> TrainState:
     """Traced, so that the forward pass is compiled away unless something measures it."""
     objective = trainer.objective
     model = as_arrays(model)
-    batch = step.device_batch(trainer, model, data)
     state = TrainState(
         step=jnp.asarray(first_step, jnp.int32),
         key=key,
@@ -134,24 +138,22 @@ def _build(
         average=None,
     )
     key = derive(key, "init")
+    batch = step.device_batch(trainer, model, data)
+    if train:
+        batch = step.training_batch(trainer, state.replace(key=key), batch)[0]
     for name, term in objective.terms.items():
         if term.init or term.init_params:
             contexts, _ = forward(trainer, model, state, batch, key, train=train)
             ctx = context_of(name, contexts[objective.on.get(name)], state)
             state = state.replace(terms=state.terms | {name: _first_term_state(trainer, name, ctx)})
-    _refuse_outer_broadcasts(trainer, model, state, batch, train)
+    refuse_outer_broadcasts(trainer, model, state, batch, train)
     if not train:
         return state
 
-    # On the sample's own mean weight, so that a ratio to a scalar term is not skewed by sampling.
-    probe = state.replace(mean_weight=_positive_mean(batch))
-    means = step.totals_at(trainer, probe, batch, key, state.params).means
-    grad_norm = step.grad_norm_fn(trainer, probe, batch, key)
+    signals = first_signals(trainer, state, batch, key, batch_size)
     mus, controllers = {}, {}
     for name, controller in objective.controllers.items():
-        mu, memory = controller.init(
-            Signals(name, state.step, means, grad_norm, objective.settings)
-        )
+        mu, memory = controller.init(signals[name])
         if jnp.shape(mu) != ():
             raise ValueError(f"mu of {name!r} has shape {jnp.shape(mu)}. Give a single number.")
         settings = jax.tree.map(_real, dict(controller.settings))
@@ -161,17 +163,14 @@ def _build(
         opt_state=as_arrays(trainer.optimizer.init(state.params)),
         mu=mus,
         controllers=controllers,
-        average=AverageState(state.params, model.state, jnp.int32(0)) if trainer.average else None,
+        average=AverageState(widen(state.params), model.state, jnp.int32(0))
+        if trainer.average
+        else None,
     )
 
 
 def _real(value: Any) -> jax.Array:
     return jnp.asarray(value, jnp.result_type(float))
-
-
-def _positive_mean(batch: Batch) -> Scalar:
-    mean = batch["weight"].mean() if "weight" in batch else 1.0
-    return jnp.where(mean > 0, mean, 1)
 
 
 def _first_term_state(trainer: Trainer, name: str, ctx: Context) -> TermState:
@@ -182,28 +181,6 @@ def _first_term_state(trainer: Trainer, name: str, ctx: Context) -> TermState:
     ctx = ctx.replace(term_params=params, key=derive(ctx.key, "memory"))
     memory = call(name, term.init, ctx) if term.init else None
     return as_arrays(TermState(memory, params, opt_state, ctx.frozen))
-
-
-def _refuse_outer_broadcasts(
-    trainer: Trainer, model: Model, state: TrainState, batch: Batch, train: bool
-) -> None:
-    """Catch ``(n, 1) - (n,)`` in a user's term: once averaged, it has an innocent shape."""
-    contexts, _ = forward(trainer, model, state, batch, state.key, train=train)
-    functions: dict[str, TermFn] = {**trainer.objective.terms, **trainer.metrics}
-    for name, function in functions.items():
-        ctx = context_of(name, contexts[trainer.objective.on.get(name)], state)
-        rows = row_count(ctx.batch)
-        try:
-            with jax.numpy_rank_promotion("raise"):
-                function(ctx)
-        except Exception as error:  # any other failure is harmless, or recurs with its own message
-            shapes = f"({rows}, 1)", f"({rows},)"
-            if rows > 1 and all(text in str(error) for text in (*shapes, "rank_promotion")):
-                raise ValueError(
-                    f"{name!r} combines shapes {shapes[0]} and {shapes[1]}, which broadcast to "
-                    f"({rows}, {rows}). Give both one shape, as in ctx.output[:, 0] or "
-                    f"y.reshape(-1). If you want all pairs, write y[None, :]."
-                ) from None
 
 
 def _carry_over(trainer: Trainer, fresh: TrainState, previous: TrainState) -> TrainState:

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxtrain.core.arguments import check_choice, check_number
-from jaxtrain.core.model import Statistics
+from jaxtrain.core.columns import Columns
+from jaxtrain.core.model import STATIC, Statistics
 from jaxtrain.core.trees import PyTree
 
 
@@ -24,7 +25,7 @@ class ControllerState(NamedTuple):
 
 
 class AverageState(NamedTuple):
-    params: PyTree
+    params: PyTree  # at least float32: in half precision, small moves would be rounded away
     model_state: PyTree
     updates: jax.Array
 
@@ -46,6 +47,7 @@ class TrainState:
         terms: Each term's ``memory``, own ``params``, ``opt_state`` and ``frozen`` arrays.
         mean_weight, source_mean_weights: The mean row weight that scales a step's loss.
         average: The averaged ``params`` and ``model_state``, or None.
+        columns: The column names of the training data's frames; not an array.
 
     >>> state = trainer.init(jax.random.key(0), data)
     >>> float(state.replace(mu={"l2": 0.5}).mu["l2"])
@@ -65,6 +67,7 @@ class TrainState:
     mean_weight: jax.Array
     source_mean_weights: dict[str, jax.Array]
     average: AverageState | None
+    columns: Columns = dataclasses.field(default=(), metadata=STATIC)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other fields. ``mu`` may name just some terms; nothing recompiles."""

@@ -21,6 +21,7 @@ def update_mu(
     trainer: Trainer,
     state: TrainState,
     means: dict[str, jax.Array],
+    parts: dict[str, jax.Array],
     grad_norm: Callable[[str], jax.Array],
     applied: jax.Array,
     due: Collection[str] | None,
@@ -31,7 +32,7 @@ def update_mu(
     for name, controller in objective.controllers.items():
         if controller.update is hold and controller.periodic is None:
             continue
-        signals = Signals(name, state.step, means, grad_norm, objective.settings)
+        signals = Signals(name, state.step, means, parts, grad_norm, objective.settings)
         new = old = mus[name], controllers[name].memory
         if controller.periodic:
             periodic = functools.partial(_answer, controller.periodic, signals)

@@ -17,7 +17,7 @@ from jaxtrain.core.measure import Measurement, Totals, measure
 from jaxtrain.core.model import Model
 from jaxtrain.core.state import AverageState, StepInfo, TermState, TrainState
 from jaxtrain.core.steering import update_mu
-from jaxtrain.core.trees import PyTree, all_finite, conform, select, stayed_finite, widen
+from jaxtrain.core.trees import PyTree, all_finite, cast_like, conform, select, stayed_finite, widen
 
 if TYPE_CHECKING:
     from jaxtrain.core.trainer import Trainer
@@ -65,14 +65,16 @@ def train_step(
 
     grad_norm = grad_norm_fn(trainer, state, batch, key)
     new = dataclasses.replace(new, step=state.step + 1)
-    return update_mu(trainer, new, totals.means, grad_norm, info.applied, due), info
+    return update_mu(trainer, new, totals.means, totals.parts, grad_norm, info.applied, due), info
 
 
 def skip(trainer: Trainer, state: TrainState) -> TrainState:
     """The state after a step that is not applied: only the count and the schedules move."""
     state = dataclasses.replace(state, step=state.step + 1)
     unmeasured = dict.fromkeys(trainer.objective.terms, jnp.zeros(()))
-    return update_mu(trainer, state, unmeasured, unmeasured.__getitem__, jnp.array(False), due=())
+    return update_mu(
+        trainer, state, unmeasured, unmeasured, unmeasured.__getitem__, jnp.array(False), due=()
+    )
 
 
 def eval_step(trainer: Trainer, model: Model, state: TrainState, data: Any) -> StepInfo:
@@ -149,8 +151,9 @@ def term_gradient(
     trainer: Trainer, state: TrainState, batch: Batch, key: jax.Array, name: str
 ) -> PyTree:
     """The gradient of one unweighted term. With the others at mu = 0, none can leak a NaN."""
-    alone = state.replace(mu={other: float(other == name) for other in state.mu})
-    return differentiate(trainer, alone, batch, key, of=lambda totals: totals.means[name])[0]
+    mus: PyTree = {other: float(other == name) for other in trainer.objective.terms}
+    alone = dataclasses.replace(state, mu=mus)  # with "task", which overrides the task's weight
+    return differentiate(trainer, alone, batch, key, of=lambda totals: totals.values[name])[0]
 
 
 def grad_norm_fn(
@@ -165,6 +168,7 @@ def live_model(trainer: Trainer, state: TrainState) -> Model:
         state=state.model_state,
         statistics=state.statistics,
         preprocess_fn=trainer.preprocess_fn,
+        columns=state.columns,
     )
 
 
@@ -213,6 +217,6 @@ def _update_average(
     )
     model_state = state.average.model_state
     if jax.tree.leaves(model_state):  # the compiler drops all of this but the forward pass
-        averaged = state.replace(params=params, model_state=model_state)
+        averaged = state.replace(params=cast_like(params, state.params), model_state=model_state)
         model_state = differentiate(trainer, averaged, batch, key, of=None)[1].model_state
     return AverageState(params, model_state, updates)

@@ -21,7 +21,7 @@ class StoppingState(NamedTuple):
         improved: Whether the latest value became the best.
         epoch: The latest epoch seen.
         wait: Values seen since patience was last reset.
-        smoothed: The latest smoothed value; NaN before the first.
+        smoothed: The latest smoothed value; infinite before the first.
         trigger_epoch: The epoch in which the rule fired and extra epochs began; 0 for none.
 
     >>> int(jt.EarlyStopping().init().best_epoch)
@@ -96,8 +96,8 @@ class EarlyStopping:
 
     def init(self) -> StoppingState:
         no, zero, real = jnp.array(False), jnp.int32(0), jnp.result_type(float)
-        worst, inf, nan = (jnp.asarray(v, real) for v in (self._sign * jnp.inf, jnp.inf, jnp.nan))
-        return StoppingState(no, worst, zero, inf, no, zero, zero, nan, zero)
+        worst, inf = jnp.asarray(self._sign * jnp.inf, real), jnp.asarray(jnp.inf, real)
+        return StoppingState(no, worst, zero, inf, no, zero, zero, inf, zero)
 
     def update(
         self, state: StoppingState, value: Scalar, epoch: int | None = None, violation: Scalar = 0.0
@@ -105,14 +105,16 @@ class EarlyStopping:
         """Take one value: of the next epoch, or of ``epoch`` when values come at another pace.
 
         ``violation`` is by how much that epoch missed its targets. A smaller one wins whatever the
-        value, so an epoch that meets its targets beats any that does not.
+        value, so an epoch that meets its targets beats any that does not. Once one has, misses
+        use up no patience: a controller overshoots before it settles.
         """
         violation = jnp.asarray(violation, state.best.dtype)
         now = jnp.asarray(state.epoch + 1 if epoch is None else epoch, jnp.int32)
         value = jnp.asarray(value, state.best.dtype)
         share = 2 / (self.smoothing + 1)
-        blend = share * value + (1 - share) * state.smoothed
-        value = jnp.where(jnp.isnan(state.smoothed), value, blend)
+        begun = jnp.isfinite(state.smoothed)
+        blend = share * value + (1 - share) * jnp.where(begun, state.smoothed, 0)
+        value = jnp.where(begun, blend, value)
 
         def beats(other: Scalar) -> jax.Array:
             return self._sign * value + self.min_delta < self._sign * other
@@ -122,7 +124,8 @@ class EarlyStopping:
         better = (violation == state.violation) & beats(state.best)
         improved = watching & ~jnp.isnan(value) & (nearer | better)
         resets = improved if self.baseline is None else improved & beats(self.baseline)
-        wait = jnp.where(resets, 0, state.wait + watching)
+        overshot = (state.violation == 0) & (violation > 0)
+        wait = jnp.where(resets, 0, state.wait + (watching & ~overshot))
         fires = jnp.array(False) if self.patience is None else ~improved & (wait >= self.patience)
         if self.threshold is not None:
             fires |= (violation == 0) & (self._sign * value <= self._sign * self.threshold)

@@ -13,13 +13,14 @@ import optax
 from jaxtrain.core import start, step
 from jaxtrain.core.arguments import check_choice, check_count, check_name, check_number
 from jaxtrain.core.batch import Batch
+from jaxtrain.core.columns import matching_columns
 from jaxtrain.core.controller import Schedule
 from jaxtrain.core.keys import as_key
 from jaxtrain.core.model import Model, Preprocess, PreprocessFn, Statistics
 from jaxtrain.core.objective import Objective
 from jaxtrain.core.state import StepInfo, TrainState
 from jaxtrain.core.term import Metric, Term, TermFn, as_metric
-from jaxtrain.core.trees import PyTree, Scalar, named_leaves
+from jaxtrain.core.trees import PyTree, Scalar, cast_like, named_leaves
 
 MAX_PARTS = 1024
 
@@ -100,14 +101,25 @@ class Trainer:
             max_skips=int(max_skips),
         )
 
-    def init(self, key: jax.Array, data: Any, *, mean_weight: Scalar | None = None) -> TrainState:
+    def init(
+        self,
+        key: jax.Array,
+        data: Any,
+        *,
+        mean_weight: Scalar | None = None,
+        batch_size: int | None = None,
+    ) -> TrainState:
         """Check ``data`` (unless it is traced), measure what needs measuring, and make a state.
 
-        ``mean_weight`` overrides the data's own, for when ``data`` is only a first batch.
+        ``mean_weight`` overrides the data's own, for when ``data`` is only a first batch. Give
+        ``batch_size`` if a controller steers a term that depends on it, as group penalties do.
         """
         if mean_weight is not None:
             check_number("mean_weight", mean_weight, least=1e-30)
-        return start.start(self, as_key(key), data, mean_weight)
+        if batch_size is not None:
+            check_count("batch_size", batch_size)
+        state = start.start(self, as_key(key), data, mean_weight, batch_size=batch_size)
+        return state.replace(columns=matching_columns(data, self.model.columns))
 
     def train_step(self, state: TrainState, batch: Any) -> tuple[TrainState, StepInfo]:
         """One update. A non-finite or vetoed step advances only the step count and schedules."""
@@ -128,7 +140,9 @@ class Trainer:
         model = step.live_model(self, state)
         if state.average is None:
             return model
-        return model.replace(params=state.average.params, state=state.average.model_state)
+        return model.replace(
+            params=cast_like(state.average.params, state.params), state=state.average.model_state
+        )
 
     def summarize(self, sums: Mapping[str, PyTree], weight: Any) -> dict[str, Any]:
         """Turn added-up ``info.sums`` and ``info.weight`` into the loss, terms and metrics."""

@@ -35,6 +35,10 @@ def cast_floats(tree: T, dtype: jax.typing.DTypeLike) -> T:
     return jax.tree.map(lambda a: a.astype(dtype) if is_float(a) else a, tree)
 
 
+def cast_like(tree: T, like: T) -> T:
+    return jax.tree.map(lambda a, b: a if a.dtype == b.dtype else a.astype(b.dtype), tree, like)
+
+
 def widen(tree: T) -> T:
     """Raise half-precision leaves to float32 and leave the rest."""
     return jax.tree.map(

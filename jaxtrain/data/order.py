@@ -45,6 +45,8 @@ def row_order(
     """Shuffled, unless there is no key or a single batch holds everything."""
     generator = None if key is None else host_generator(key, "order", step)
     if balanced:
+        if generator is None:
+            raise ValueError("balanced=True samples rows, so it needs a key.")
         return _groups_in_turn(data, generator)
     order = np.arange(row_count(data), dtype=np.int32)
     if generator and batch_size < len(order):
@@ -52,7 +54,7 @@ def row_order(
     return order
 
 
-def _groups_in_turn(data: Batch, generator: np.random.Generator | None) -> np.ndarray:
+def _groups_in_turn(data: Batch, generator: np.random.Generator) -> np.ndarray:
     """As many rows as there are, a group at a time: small groups repeat, large ones are sampled."""
     if "group" not in data:
         raise ValueError(f"balanced=True needs the key 'group', but the data has {sorted(data)}.")
@@ -60,12 +62,8 @@ def _groups_in_turn(data: Batch, generator: np.random.Generator | None) -> np.nd
     sizes = np.unique(group, return_counts=True)[1]
     members = np.split(np.argsort(group, kind="stable"), np.cumsum(sizes)[:-1])
     order = np.empty(len(group), np.int32)
-    for turn, number in enumerate(
-        generator.permutation(len(sizes)) if generator else range(len(sizes))
-    ):
+    for turn, number in enumerate(generator.permutation(len(sizes))):
         places = order[turn :: len(sizes)]
         cycles = np.tile(members[number], (-(-len(places) // sizes[number]), 1))
-        places[:] = (generator.permuted(cycles, axis=1) if generator else cycles).ravel()[
-            : len(places)
-        ]
+        places[:] = generator.permuted(cycles, axis=1).ravel()[: len(places)]
     return order

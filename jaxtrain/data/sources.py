@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxtrain.core.arguments import check_count
-from jaxtrain.core.batch import Batch, as_batch, row_count, take
+from jaxtrain.core.batch import Batch, as_batch, row_count, scattered, take
 from jaxtrain.core.keys import derive, host_generator
+
+_EVALUATED_ROWS = 4096
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,8 +41,13 @@ class Supply:
     draw_fn: Callable[..., Any] | None = dataclasses.field(default=None, metadata={"static": True})
 
     def whole(self) -> Batch:
-        """For checks and evaluation: all of the rows, or one fixed draw."""
+        """All of the rows, or one fixed draw."""
         return as_batch(self.draw_fn(jax.random.key(0)) if self.draw_fn else self.rows)
+
+    def for_evaluation(self) -> Batch:
+        """A source is evaluated in one batch, so one that comes in batches is sampled."""
+        rows = self.whole()
+        return scattered(rows, max(self.batch_size, _EVALUATED_ROWS)) if self.batch_size else rows
 
     def draw(self, key: jax.Array, step: jax.Array) -> Batch:
         if self.draw_fn:

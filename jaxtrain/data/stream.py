@@ -36,7 +36,7 @@ class StreamFeed:
     def __init__(self, stream: Iterable[Any], place: str, columns: Columns) -> None:
         self.stream, self.place, self.columns = stream, place, columns
         self.steps: int | None = None  # known after a pass
-        self.check: Callable[[Batch], None] = lambda rows: None
+        self.check: Callable[[Batch], Any] = lambda rows: None
         self._structure: Any = None
         self._peeked: tuple[_Item, Generator[_Item, None, None]] | None = None
 

@@ -98,7 +98,8 @@ def reduce_on_plateau(
     """Multiply ``state.rate_scale`` by ``factor`` after ``patience`` epochs without improvement.
 
     That scales the updates of any optimizer, on top of its own schedule, down to ``min_scale``.
-    Any ``monitor`` but a task needs a ``mode``. Epochs in which it is NaN are passed over.
+    Any ``monitor`` but a task needs a ``mode``. Epochs in which it is NaN are passed over. It does
+    not suit ``lookahead``, whose jump back it would scale too.
 
     >>> callbacks = [jt.callbacks.reduce_on_plateau("valid/accuracy", "max", patience=3)]
     """
@@ -154,7 +155,8 @@ def snapshots(
             return
         path, model = Path(directory) / f"epoch-{event.epoch}", event.model
         if not path.exists():  # else a resumed run has come to it for the second time
-            checkpoint.write(path, model, {"preprocess": model.preprocess_fn is not None})
+            facts = {"preprocess": model.preprocess_fn is not None, "columns": model.columns}
+            checkpoint.write(path, model, facts)
         for old in list(_snapshot_paths(directory).values())[:-keep] if keep else ():
             shutil.rmtree(old)
 
@@ -173,7 +175,7 @@ def load_snapshots(directory: str | os.PathLike[str], like: Trainer | Model) -> 
     for epoch, path in _snapshot_paths(directory).items():
         saved = checkpoint.read(path, "Delete it to load the others.")
         places = ("params", "state", "statistics")
-        models[epoch] = restore_model(saved, places, like, saved.record["preprocess"])
+        models[epoch] = restore_model(saved, places, like, saved.record)
     if not models:
         raise ValueError(f"{directory} holds no snapshots. Pass the directory given to snapshots.")
     return models

@@ -47,7 +47,7 @@ def evaluate(
             "or trainer.model_at(trainer.init(key, train))."
         )
     supplies = as_supplies(sources, trainer.objective.sources)
-    source_rows = {name: supply.whole() for name, supply in supplies.items()}
+    source_rows = {name: supply.for_evaluation() for name, supply in supplies.items()}
     weights = start.check_sources(trainer, model, source_rows, train=False)
     with contextlib.closing(open_feed(data, "the data", batch_size, model.columns)) as feed:
         evaluator = Evaluator(trainer, model, feed, "the data", source_rows)
@@ -90,13 +90,16 @@ class Evaluator:
         self._sources = jax.device_put(sources)
         self._stepper: Stepper | None = None
 
-        def check(rows: Batch) -> None:
-            inspection.check_for_terms(trainer, model, rows, place, train=False)
+        def check(rows: Batch) -> Batch:
+            return inspection.check_for_terms(trainer, model, rows, place, train=False)
 
         if isinstance(feed, ArrayFeed):
             inspection.check_data(feed.data, place)
-            inspection.mean_weight(feed.data, place)
-            check(feed.data)
+            inspection.mean_weight(check(feed.data), place)
+            if any(t.groups for t in trainer.objective.terms.values()) or any(
+                m.groups for m in trainer.metrics.values()
+            ):
+                feed.key = jax.random.key(0)  # rows stored by group would never meet in a batch
             self.example = take(feed.data, slice(feed.batch_size))
         else:
             feed.check, packed = check, feed.peek()

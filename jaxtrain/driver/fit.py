@@ -4,12 +4,13 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from jaxtrain.core.arguments import MAX_COUNT, check_count, check_number
+from jaxtrain.core.checks import DataError
 from jaxtrain.core.keys import as_key
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.stopping import EarlyStopping
@@ -88,8 +89,8 @@ def fit(
     deadline = time.perf_counter() + _check_seconds("max_seconds", max_seconds)
     key, named_callbacks = as_key(key), events.by_name(callbacks)
     _check_arguments(trainer, train, state, batch_size, max_rows, run_dir, checkpoint_every)
-    if balanced and is_stream(train):
-        raise ValueError("A stream makes its own batches. For balanced=True, pass arrays.")
+    if balanced and (is_stream(train) or not shuffle):
+        raise ValueError("balanced=True samples rows, so it needs arrays and shuffle=True.")
     check_count("epochs", epochs, least=0, most=2**63)
     if max_steps is not None:
         check_count("max_steps", max_steps, least=0)
@@ -109,12 +110,14 @@ def fit(
             feed = open_feed(*arguments, max_rows=max_rows, on_device=keep_on_device, **order)
             return stack.enter_context(contextlib.closing(feed))
 
+        if max_rows is not None:
+            stack.enter_context(_rows_of_a_sample())
         interrupt = stack.enter_context(interrupts.deferred(run_dir is not None))
         feed = opened(
             train,
             setup.TRAINING,
             batch_size,
-            trainer.model.columns,
+            (state or trainer.model).columns,
             key=key if shuffle else None,
             balanced=balanced,
         )
@@ -125,10 +128,13 @@ def fit(
             facts["balanced"] = bool(balanced)
             checkpoints = Checkpoints(directory, facts, checkpoint_every, checkpoint_seconds)
             position = checkpoints.position
+            if state is not None or not checkpoints.resumed:  # else state= would be ignored
+                checkpoints.require({"the step of state=": state and int(state.step)})
 
         state, example = setup.first_state(
             trainer, key, feed, source_rows, position, state, mean_weight
         )
+        state = state.replace(columns=feed.columns)
         size = plan.batch_size or (
             len(jax.tree.leaves(example)[0]) if is_stream(train) else batch_size
         )
@@ -136,7 +142,8 @@ def fit(
             name: opened(data, place_of(name), size, feed.columns)
             for name, data in plan.sets.items()
         }
-        validator = Validator(plan, feeds, trainer, state, source_rows)
+        fixed_rows = {name: supply.for_evaluation() for name, supply in supplies.items()}
+        validator = Validator(plan, feeds, trainer, state, fixed_rows)
         supplies = {name: supply.ready(key, name) for name, supply in supplies.items()}
         training = Training(trainer, state, supplies, example)
 
@@ -167,6 +174,14 @@ def fit(
                 interrupt,
             ),
         ).run()
+
+
+@contextlib.contextmanager
+def _rows_of_a_sample() -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise error.moved(error.row, f"the sample that max_rows took of {error.place}") from None
 
 
 def _check_seconds(name: str, seconds: float | None) -> float:

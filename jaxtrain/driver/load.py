@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jaxtrain.core.columns import as_columns
 from jaxtrain.core.model import Model
 from jaxtrain.core.trainer import Trainer
+from jaxtrain.core.trees import as_arrays, cast_like, widen
 from jaxtrain.driver.result import StopReason, Table, as_table
 from jaxtrain.store.checkpoint import Checkpoint
 from jaxtrain.store.directory import RunDirectory
@@ -76,8 +78,7 @@ def load(run_dir: str | os.PathLike[str], like: Trainer | Model | None = None) -
     params, state = _PLACES[outcome["model"]]
     model = None
     if like is not None:
-        model = restore_model(saved, (params, state, "state/statistics"), like, setup["preprocess"])
-        model = model.replace(columns=as_columns(setup.get("columns", ())))
+        model = restore_model(saved, (params, state, "state/statistics"), like, setup)
     return SavedRun(
         **tables,
         best_epoch=outcome["best_epoch"],
@@ -90,19 +91,22 @@ def load(run_dir: str | os.PathLike[str], like: Trainer | Model | None = None) -
 
 
 def restore_model(
-    saved: Checkpoint, places: tuple[str, str, str], like: Trainer | Model, preprocessed: bool
+    saved: Checkpoint, places: tuple[str, str, str], like: Trainer | Model, facts: Mapping[str, Any]
 ) -> Model:
     """``places`` locates the parameters, the model's state and the fitted statistics."""
     if not isinstance(like, Trainer | Model):
         raise TypeError(f"Pass a jt.Trainer or a jt.Model to load into, not {type(like).__name__}.")
     model = like if isinstance(like, Model) else like.model
+    preprocessed = facts["preprocess"]
     if preprocessed != (like.preprocess_fn is not None):
         raise RunDirectoryError(
             f"The saved model was trained {'with' if preprocessed else 'without'} preprocess=. "
             f"Load it with a trainer that is the same in this."
         )
+    stored_like = widen(model.params) if places[0] == _PLACES["average"][0] else model.params
     return model.replace(
-        params=saved.restore(places[0], model.params),
+        params=cast_like(saved.restore(places[0], stored_like), as_arrays(model.params)),
+        columns=as_columns(facts.get("columns", ())),
         state=saved.restore(places[1], model.state),
         statistics=jax.device_put(saved.under(places[2])),
         preprocess_fn=like.preprocess_fn,

@@ -202,7 +202,9 @@ class Loop:
             judged = self.validator.is_due_at_step(self._step)
             values = None if judged else self.validator.measure(self._model(), self.state)
             row = self._row(self.tables["validations"][-1] if judged else values or {})
-            selection = self._judge(self._row({}) if judged else row)
+            # A training mean over a few batches must not displace that of a whole epoch.
+            fair = {} if selection.best else self._row({})
+            selection = self._judge(fair | (values or {}))
         self._save(reason, selection)
         if values:
             self._record("validations", {"epoch": position.epoch, "step": self._step} | values)
@@ -316,7 +318,7 @@ class Loop:
         rows = {row["epoch"]: row for row in self.tables["history"]}
         chosen = rows.get(selection.best_epoch) or self._latest_row()
         return Result(
-            model=(selection.best or self._model()).replace(columns=self.feed.columns),
+            model=selection.best or self._model(),
             state=self.state,
             history=as_table(self.columns["history"], self.tables["history"]),
             validations=as_table(self.columns["validations"], self.tables["validations"]),

@@ -45,6 +45,10 @@ def explain(trainer: Trainer, state: TrainState, batch: Batch, in_a_row: int) ->
     if faults:
         term, part = faults[0]
         cause = f"the {part} of the term {term!r} was not finite"
+        if groups := terms[term].groups:
+            repair = f"If the run has met more than groups={groups} labels, raise that. {repair}"
+        elif trainer.augment and term == "task":
+            repair = f"Check that augment leaves valid labels (mixup needs classes=). {repair}"
     if finite:
         term, cause = None, "the optimizer made the parameters non-finite from a finite gradient"
     elif trainer.on_nonfinite == "raise":

@@ -30,14 +30,18 @@ def first_state(
 ) -> tuple[TrainState, Batch]:
     """The state to start from, or to restore into, and an example batch. This checks the data."""
     if isinstance(feed, ArrayFeed):
-        state = start.start(trainer, key, feed.data | sources, mean_weight, previous, TRAINING)
+        state = start.start(
+            trainer, key, feed.data | sources, mean_weight, previous, TRAINING, feed.batch_size
+        )
         return state, take(feed.data, slice(feed.batch_size))
 
     if mean_weight is None:
         mean_weight = 1.0 if previous is None else previous.mean_weight
     packed = feed.peek(position.next_epoch, position.batches, position.bookmark)
     with feed.locating(packed):
-        state = start.start(trainer, key, packed.rows | sources, mean_weight, previous, TRAINING)
+        state = start.start(
+            trainer, key, packed.rows | sources, mean_weight, previous, TRAINING, packed.batch_size
+        )
     model = trainer.model_at(state)
     feed.check = lambda rows: inspection.check_for_terms(trainer, model, rows, TRAINING, True)
     return state, take(packed.rows, slice(packed.batch_size))

@@ -6,8 +6,9 @@ the model answers mu is unknown, so three guards adapt the law:
 
 - Each crossing of the limit lowers a gain: the proportional one if crossings come quickly (ringing,
   or the noise of small batches), otherwise the integral one. Both recover slowly.
-- A slow optimizer lags for thousands of steps, and the integral would wind up meanwhile. So mu is
-  kept near the ratio of the gradient norms: beyond that, more mu does not change the direction.
+- A slow optimizer lags for thousands of steps, and the integral would wind up meanwhile. So while
+  the term falls, mu does not rise far past the ratio of the gradient norms, where more of it would
+  hardly change the direction. If the term stalls there, that cap is raised.
 - A fast optimizer diverges once mu is too large for its step, which raises the term and so mu.
   So mu is halved, and held down for a while, when the loss rises faster and faster.
 """
@@ -36,10 +37,14 @@ class TargetMemory(NamedTuple):
     unit: jax.Array  # the excess that counts as 1
     noise: jax.Array  # how much the term jumps about from step to step
     ratio: jax.Array  # of the gradient norms
+    stretch: jax.Array  # the factor on the top of the window
+    levels: jax.Array  # the smoothed excess, now and at the last measurement
     ceiling: jax.Array
     gains: jax.Array  # the shares in use of the proportional and the integral gain
     push: jax.Array  # the proportional part of log mu
-    last: jax.Array  # the task and the term in the step before
+    last: (
+        jax.Array
+    )  # of the step before: the rest of the loss, the term's mean, the term as reduced
     last_change: jax.Array
     since_crossing: jax.Array
     rising: jax.Array  # steps in a row in which the loss rose faster
@@ -63,11 +68,12 @@ def target(
     check_number("tolerance", tolerance, least=0)
     check_number("rate", rate, 0, 1)
 
-    def read(signals: Signals) -> jax.Array:
-        return jnp.stack([signals.terms["task"], signals.terms[signals.name]])
+    def read(signals: Signals, mu: Scalar) -> jax.Array:
+        rest = sum(part for name, part in signals.parts.items() if name != signals.name)
+        return jnp.stack([rest, signals.terms[signals.name], signals.parts[signals.name] / mu])
 
     def init(signals: Signals) -> tuple[jax.Array, TargetMemory]:
-        task, term = values = read(signals)
+        task, term, values = signals.terms["task"], signals.terms[signals.name], read(signals, 1)
         unit = jnp.where(limit != 0, jnp.abs(limit), jnp.where(term != 0, jnp.abs(term), 1))
         by_value = jnp.where(task != 0, jnp.abs(task), 1) / jnp.maximum(jnp.abs(term), unit)
         ratio = gradient_ratio(signals, jnp.clip(by_value, *BOUNDS))
@@ -76,6 +82,8 @@ def target(
             unit=unit,
             noise=zero,
             ratio=ratio,
+            stretch=zero + 1,
+            levels=jnp.full(2, term - limit),
             ceiling=zero + BOUNDS[1],
             gains=jnp.ones(2),
             push=_DAMPING * jnp.tanh((term - limit) / unit),
@@ -89,12 +97,21 @@ def target(
     def measure(
         mu: jax.Array, memory: TargetMemory, signals: Signals
     ) -> tuple[jax.Array, TargetMemory]:
-        return mu, memory._replace(ratio=gradient_ratio(signals, memory.ratio))
+        now, before = memory.levels
+        capped = mu >= 0.5 * _WINDOW[1] * memory.stretch * memory.ratio
+        stalled = (now > 0) & (now > 0.998 * before)
+        stretch = memory.stretch * jnp.where(capped, jnp.where(stalled, 3, 1), 0.9)
+        return mu, memory._replace(
+            ratio=gradient_ratio(signals, memory.ratio),
+            stretch=jnp.clip(stretch, 1, BOUNDS[1]),
+            levels=jnp.full(2, now),
+        )
 
     def update(
         mu: jax.Array, memory: TargetMemory, signals: Signals
     ) -> tuple[jax.Array, TargetMemory]:
-        values = read(signals)
+        mu = jnp.clip(mu, *BOUNDS)  # one that was set to 0 could never rise
+        values = read(signals, mu)
         change, unit = values - memory.last, jnp.maximum(memory.unit, memory.noise)
         error = (values[1] - limit) / unit
 
@@ -104,10 +121,12 @@ def target(
         gains = jnp.clip(gains * memory.gains, jnp.array(_LEAST_GAINS), 1)
         push = gains[0] * _DAMPING * jnp.tanh(error)
         push = jnp.clip(push, memory.push - _SLEW, memory.push + _SLEW)
-        moved = mu * jnp.exp(gains[1] * rate * jnp.clip(error, -5, 5) + push - memory.push)
-        moved = jnp.clip(moved, _WINDOW[0] * memory.ratio, _WINDOW[1] * memory.ratio)
+        moved = mu * jnp.exp(gains[1] * rate * jnp.clip(error, -3, 3) + push - memory.push)
+        # The window stops mu but never drags it, since one batch's ratio may be far off.
+        bottom, top = _WINDOW[0] * memory.ratio, _WINDOW[1] * memory.stretch * memory.ratio
+        moved = jnp.clip(moved, jnp.minimum(mu, bottom), jnp.maximum(mu, top))
 
-        rise, rise_before = (c[0] + mu * c[1] for c in (change, memory.last_change))
+        rise, rise_before = (c[0] + mu * c[2] for c in (change, memory.last_change))
         faster = (rise_before > 0) & (rise > 1.1 * rise_before) & (change[1] > 1e-4 * unit)
         rising = jnp.where(faster, memory.rising + 1, 0)
         recovered = jnp.minimum(memory.ceiling * jnp.exp(_RECOVERY), BOUNDS[1])
@@ -116,6 +135,7 @@ def target(
 
         return jnp.clip(jnp.minimum(moved, ceiling), *BOUNDS), memory._replace(
             noise=0.99 * memory.noise + 0.01 * jnp.abs(change[1] - memory.last_change[1]),
+            levels=memory.levels.at[0].add(0.05 * (values[1] - limit - memory.levels[0])),
             ceiling=ceiling,
             gains=gains,
             push=push,

@@ -36,9 +36,10 @@ def mhof(
     mu is multiplied by exp(gain * (term - setpoint)), smoothed and limited, and stays within 1e-6
     and 1e4. Setpoints begin 1% below the untrained terms, and move down when the task is at its
     best and all terms under ``mhof`` have met theirs. Without ``gain``, the first move of log mu
-    is ``5 * gain_ratio``. A term may be negative, or cross zero.
+    is ``5 * gain_ratio``. A term may be negative, or cross zero. One that must grow for the task
+    to be learnt, as logits do, never meets its setpoint, and mu then swings: use ``target``.
 
-    >>> objective = objective.add("sd", jt.penalties.spectral_decoupling(), jt.mu.mhof(every=100))
+    >>> objective = objective.add("size", jt.penalties.l1(), jt.mu.mhof(every=100))
     """
     check_number("every", every, least=1)
     check_number("start", start, 1e-6, 1e4)

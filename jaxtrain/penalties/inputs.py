@@ -10,8 +10,10 @@ import optax
 from jaxtrain import targets
 from jaxtrain.augment import symmetric_beta
 from jaxtrain.core.arguments import check_choice, check_count, check_number
-from jaxtrain.core.batch import take
+from jaxtrain.core.batch import Batch, take
+from jaxtrain.core.checks import require_rows
 from jaxtrain.core.context import Context
+from jaxtrain.core.inspection import is_traced
 from jaxtrain.core.term import Term
 from jaxtrain.core.trees import PyTree, Scalar, is_float
 from jaxtrain.penalties.groups import group_term, has_rows, task_rows
@@ -102,7 +104,14 @@ def adversarial(
             floats = jax.tree.map(moved, clean, floats, jax.grad(harm)(floats))
         return task_rows(ctx, ctx.apply(rebuild(jax.lax.stop_gradient(floats))))
 
-    return Term(value)
+    def check(batch: Batch, output: PyTree, train: bool) -> None:
+        if bounds is not None and not is_traced(bounds):
+            problem = f"is outside the attack's bounds, {bounds}. Give them in the units of 'x'."
+            for x in jax.tree.leaves(batch["x"]):
+                if is_float(x) or x.dtype == "uint8":
+                    require_rows((x >= bounds[0]) & (x <= bounds[1]), "x", x, problem)
+
+    return Term(value, check=check)
 
 
 def input_gradient(of: Literal["task", "output"] = "task") -> Term:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxtrain import targets
 from jaxtrain.core.arguments import check_number
 from jaxtrain.core.context import Context
 from jaxtrain.core.term import Term
@@ -74,7 +75,7 @@ def fishr(groups: int, features: str | FeaturesFn, ema: Scalar = 0.95) -> Term:
     check_number("ema", ema, 0, 1 - 1e-6)
 
     def variances(ctx: Context, member: jax.Array) -> jax.Array:
-        slope = jax.grad(lambda output: task_rows(ctx, output).sum())(ctx.output)
+        slope = jax.grad(lambda output: task_rows(ctx, output).sum())(targets.single(ctx.output))
         slope, inputs = (
             slope.reshape(len(slope), -1),
             jnp.pad(read(ctx), [(0, 0), (0, 1)], constant_values=1),

@@ -17,7 +17,7 @@ def spectral_decoupling() -> Term:
 
     >>> objective = objective.add("sd", jt.penalties.spectral_decoupling(), mu=0.1)
     """
-    return Term(lambda ctx: targets.row_mean(ctx.output**2))
+    return Term(lambda ctx: targets.row_mean(targets.single(ctx.output) ** 2))
 
 
 def activation(features: str | FeaturesFn, power: int = 2) -> Term:
@@ -52,7 +52,7 @@ def distillation(teacher: Model, temperature: Scalar | None = 2.0) -> Term:
         check_number("temperature", temperature, least=1e-6)
 
     def value(ctx: Context) -> jax.Array:
-        taught, output = widen(ctx.frozen(ctx.batch["x"])), ctx.output
+        taught, output = map(targets.single, (widen(ctx.frozen(ctx.batch["x"])), ctx.output))
         if jnp.squeeze(taught).shape != jnp.squeeze(output).shape:
             raise ValueError(
                 f"The teacher's output is {taught.shape} and the model's {output.shape}. Give them "

@@ -93,6 +93,11 @@ class RunDirectory:
 
     def begin(self, saved: Checkpoint | None) -> None:
         """Clear away what was written after ``saved``, once the run is known to be the same."""
+        for journal in self.journals.values():
+            if saved is None and journal.is_foreign():
+                raise RunDirectoryError(
+                    f"{journal.path} is not from a jaxtrain run. Move it, or use another run_dir."
+                )
         with self.writing():
             for name, journal in self.journals.items():
                 journal.rewind(saved.record["journals"][name] if saved else [0, 0])

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -36,6 +37,12 @@ class Journal:
             except ValueError:  # cut short by a kill, or still being written
                 break
         return rows
+
+    def is_foreign(self) -> bool:
+        start = self.path.read_bytes()[:1024] if self.path.exists() else b""
+        return bool(start) and not re.match(
+            rb'{"epoch": \d+, "step": \d+, "(seconds"|[^"]*/)', start
+        )
 
     def rewind(self, mark: list[int]) -> None:
         """Drop the rows after ``mark``: the run is about to make them again."""

@@ -162,3 +162,60 @@ def test_missing_pieces_are_explained():
         jt.from_linen(LinenNet(), in_linen()[0].params)
     with pytest.raises(TypeError, match="from_function"):
         jt.Model(lambda params, state, x, key, train: x, {})(np.ones((2, 2)))
+
+
+class ByContext(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        x = linen.BatchNorm(not self.is_mutable_collection("batch_stats"))(linen.Dense(3)(x))
+        self.sow("losses", "size", (x**2).mean())
+        return linen.Dropout(0.5, deterministic=not self.has_rng("dropout"))(x)
+
+
+class Merging(linen.Module):
+    deterministic: bool | None = None
+
+    @linen.compact
+    def __call__(self, x, deterministic=None):
+        mode = linen.merge_param("deterministic", self.deterministic, deterministic)
+        self.sow("losses", "size", (x**2).mean())
+        return linen.Dropout(0.5, deterministic=mode)(linen.Dense(3)(x))
+
+
+@pytest.mark.parametrize("net", [ByContext(), Merging(deterministic=True)])
+def test_linens_other_idioms(net):
+    data = s.classes()
+    model = jt.from_linen(net, net.init(s.KEY, data["x"]))
+    metrics = {
+        "dropped": lambda ctx: (ctx.output == 0).mean(),
+        "size": lambda ctx: ctx.features["losses/size"],
+    }
+    result = s.fit(s.classifier(model, metrics=metrics), data)
+    assert min(result.history["train/dropped"]) > 0.3
+    assert min(result.history["train/size"]) > 0.5
+    s.assert_close(result.model(data["x"]), net.apply(result.model.unwrap(), data["x"]))
+
+
+def test_a_function_whose_optional_key_is_its_mode_gets_none_in_evaluation():
+    model = jt.from_function(lambda p, x, key=None: p * x + (key is not None), 1.0)
+    assert [model.forward(np.zeros(1), s.KEY, train=train)[0] for train in (True, False)] == [1, 0]
+
+
+def test_a_model_that_squeezes_its_output_takes_a_last_batch_of_one_row():
+    squeezed = jt.from_function(lambda p, x: s.affine(p, x).squeeze(), s.linear(1).params)
+    data = s.amounts(33)
+    found, expected = (
+        s.fit(s.regressor().replace(model=m), data, valid=data, batch_size=16)
+        for m in (squeezed, s.linear(1))
+    )
+    s.assert_close(s.untimed(found.history), s.untimed(expected.history))
+
+
+def test_equinoxs_ema_batch_norm_is_refused_in_bfloat16():
+    def build():
+        layers = [eqx.nn.Linear(4, 3, key=s.KEY), eqx.nn.BatchNorm(3, "batch", mode="ema")]
+        return eqx.nn.Sequential(layers)
+
+    model = jt.from_equinox(*eqx.nn.make_with_state(build)())
+    with pytest.raises(ValueError, match="mode='batch'"):
+        s.fit(s.classifier(model, precision="bfloat16"), s.classes())

@@ -24,6 +24,16 @@ def test_parts_add_up_to_the_whole_batch(seed, reduction):
     s.assert_close((state.params, info), (expected_state.params, expected_info), atol=1e-5)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_term_that_reduces_its_own_rows_adds_up_too(reduction):
+    data = s.amounts(23) | {"weight": s.weights(23)}
+    by_row = s.regressor().replace(objective=jt.Objective(jt.losses.huber(), reduction=reduction))
+    reduced = jt.Objective(lambda ctx: ctx.reduce(jt.losses.huber()(ctx)), reduction=reduction)
+    state, info = s.step_once(by_row.replace(objective=reduced, accumulate=3), data)
+    expected_state, expected_info = s.step_once(by_row, data)
+    s.assert_close((state.params, info.loss), (expected_state.params, expected_info.loss))
+
+
 def test_batch_statistics_see_each_part_in_turn():
     data, trainer = s.classes(9), s.classifier(s.noisy(), accumulate=2)
     hidden = np.tanh(data["x"] @ trainer.model.params["in"])

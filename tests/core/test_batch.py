@@ -116,7 +116,8 @@ def test_a_bad_row_far_into_large_data_keeps_its_number():
 
 def test_columns_in_another_order_are_refused_wherever_they_turn_up(tmp_path):
     swapped = FRAME[list("bacd")]
-    model = s.fit(TRAINER, (FRAME, Y), valid=(X, Y), run_dir=tmp_path).model
+    result = s.fit(TRAINER, (FRAME, Y), valid=(X, Y), run_dir=tmp_path)
+    model = result.model
     for use in (
         lambda: s.fit(TRAINER, (FRAME, Y), valid=(swapped, Y)),
         lambda: s.fit(TRAINER, [(FRAME, Y), (swapped, Y)]),
@@ -126,8 +127,16 @@ def test_columns_in_another_order_are_refused_wherever_they_turn_up(tmp_path):
         lambda: jt.evaluate(TRAINER, model, (swapped, Y)),
         lambda: jt.predict(model, swapped),
         lambda: model(swapped),
+        lambda: jt.evaluate(TRAINER, result.state, (swapped, Y)),
+        lambda: s.fit(TRAINER, (swapped, Y), state=result.state),
+        lambda: TRAINER.model_at(TRAINER.init(s.KEY, (FRAME, Y)))(swapped),
         lambda: jt.load(tmp_path, TRAINER).model(swapped),
     ):
         with pytest.raises(ValueError, match=r"column.*\['a', 'b', 'c', 'd'\]"):
             use()
     s.assert_same(jt.predict(model, FRAME), jt.predict(model, X))
+
+
+def test_a_row_number_within_a_sample_says_so():
+    with pytest.raises(jt.DataError, match="sample that max_rows took of the training data"):
+        s.fit(TRAINER, (X, Y - 1), max_rows=10)

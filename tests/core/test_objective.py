@@ -56,14 +56,17 @@ def test_names_are_unique(name):
         (lambda ctx: ctx.output[:3, 0], r"'odd' returned shape \(3,\)"),
         (lambda ctx: None, "'odd' returned NoneType"),
         (lambda ctx: ((ctx.output - ctx.batch["y"]) ** 2).mean(), "'odd' combines shapes"),
+        (lambda ctx: (ctx.apply(ctx.batch["x"]) - ctx.batch["y"]).mean(), "'odd' combines"),
+        (lambda ctx: (ctx.output * jnp.ones(1) - ctx.batch["y"]).mean(), "'odd' combines"),
         (lambda ctx: ctx.batch["age"], "'odd' needs the key 'age'"),
     ],
 )
 def test_a_bad_term_is_named_before_training(term, message):
     trainer = s.regressor()
     trainer = trainer.replace(objective=trainer.objective.add("odd", term))
-    with pytest.raises((ValueError, TypeError), match=message):
-        trainer.init(s.KEY, s.amounts())
+    for _ in range(2):  # as in a notebook, where JAX's caches are warm the second time
+        with pytest.raises((ValueError, TypeError), match=message):
+            trainer.init(s.KEY, s.amounts())
 
 
 @pytest.mark.parametrize(

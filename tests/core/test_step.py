@@ -158,3 +158,11 @@ def test_float64_survives_training_saving_and_loading(x64, tmp_path):
     model = jt.load(tmp_path, trainer).model
     np.testing.assert_allclose(model.params["w"][:, 0], truth, rtol=0, atol=1e-13)
     assert jt.predict(model, x).dtype == np.float64
+
+
+def test_a_zero_weight_row_may_hold_a_missing_value():
+    x, y = s.amounts().values()
+    objective = jt.Objective(lambda ctx: (ctx.output[:, 0] - ctx.batch["aux"]) ** 2)
+    data = {"x": x, "aux": np.where(y > 0, y, np.nan), "weight": y > 0}
+    found = s.loss_and_gradient(s.regressor().replace(objective=objective), data)[1]
+    s.assert_close(found, s.loss_and_gradient(s.regressor(), (x[y > 0], y[y > 0]))[1])

@@ -294,3 +294,13 @@ def test_evaluate_repeats_itself_and_agrees_with_the_history():
     result = s.fit(trainer, DATA, valid=VALID, batch_size=16)
     first, second = (jt.evaluate(trainer, result.model, VALID, 16) for _ in range(2))
     assert first == second == {name: result.history[f"valid/{name}"][-1] for name in first}
+
+
+def test_a_few_training_batches_do_not_displace_the_best_epoch():
+    result = s.fit(WALKER, GOAL, batch_size=1, epochs=9, max_steps=5, stop=jt.EarlyStopping())
+    assert (result.best_epoch, result.model.params) == (2, 4)
+
+
+def test_a_sound_run_passes_under_debug_nans():
+    with jax.debug_nans(True):
+        assert s.fit(WALKER.replace(), GOAL, valid=GOAL, stop=jt.EarlyStopping()).best_epoch == 2

@@ -91,7 +91,7 @@ def test_target_lets_go_of_a_slack_limit_and_reports_an_impossible_one(optimizer
 
 @pytest.mark.parametrize(
     ("terms", "best"),
-    [([9, 8, 7, 6, 5, 4], 6), ([9, 1, 0.5, 1.01, 3, 2], 4), ([0, 5, 4, 3, 0, 0], 1)],
+    [([9, 8, 7, 6, 5, 4], 6), ([9, 1, 0.5, 1.01, 3, 2], 4), ([0, 5, 4, 3, 0, 2], 5)],
 )
 def test_an_epoch_that_meets_its_target_beats_one_that_does_not(terms, best):
     objective = jt.Objective(lambda ctx: -1.0 * ctx.step)
@@ -173,3 +173,44 @@ def test_all_resume_exactly_and_steer_a_convolution_as_your_own_loop_does(tmp_pa
     for batch in jt.batches(data, 2):
         state, _ = step(state, batch)
     s.assert_close(whole.state, state, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("how", ["task_weight", "sum", "ally"])
+def test_target_outweighs_all_that_pulls_against_it(how):
+    def task(ctx):
+        return ((ctx.params - np.array([3, 4])) ** 2).sum() + ctx.output
+
+    objective = {
+        "task_weight": jt.Objective(task, task_weight=64.0),
+        "sum": jt.Objective(task, reduction="sum"),
+        "ally": jt.Objective(task).add("ally", task, mu=63.0),
+    }[how].add("term", size, jt.mu.target(1.0))
+    trainer = jt.Trainer(
+        jt.from_function(lambda p, x: x, np.array([-4.0, 5])), objective, optax.adam(0.01)
+    )
+    result = s.fit(trainer, {"x": np.zeros(64_000)}, batch_size=64, epochs=8)
+    assert result.state.mu["term"] == pytest.approx(64 * 4, rel=0.02)
+
+
+def test_target_holds_a_lasso_whose_gradient_is_mostly_chatter():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1024, 200))
+    objective = jt.Objective(jt.losses.squared_error()).add(
+        "l1", jt.penalties.l1(), jt.mu.target(2.0)
+    )
+    trainer = jt.Trainer(
+        jt.from_function(lambda w, x: x @ w, np.zeros(200)), objective, optax.adam(1e-3)
+    )
+    result = s.fit(trainer, (x, 3 * x[:, 0] - 2 * x[:, 1]), batch_size=32, epochs=300)
+    assert np.mean(result.history["train/l1"][-50:]) == pytest.approx(2, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"), [({"task_weight": 0.0}, 5), ({"reduction": "sum"}, 40)]
+)
+def test_balance_weighs_the_task_as_it_is_reduced_whatever_its_weight(options, expected):
+    objective = jt.Objective(lambda ctx: 5 * ctx.output, **options)
+    objective = objective.add("term", lambda ctx: ctx.params, jt.mu.balance(every=2))
+    trainer = jt.Trainer(jt.from_function(lambda p, x: p + x, 0.0), objective, optax.sgd(0.1))
+    history = s.fit(trainer, {"x": np.zeros(32)}, batch_size=8).history
+    s.assert_close(history["mu/term"], [expected] * 2)

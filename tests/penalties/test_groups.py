@@ -36,7 +36,7 @@ def history(group, stream=False):
 )
 @pytest.mark.parametrize("stream", [False, True])
 def test_any_labels_train_as_numbers_do(group, stream):
-    s.assert_close(history(group, stream), history(NUMBERS))
+    s.assert_close(history(group, stream), history(NUMBERS, stream))
 
 
 @pytest.mark.parametrize(
@@ -83,6 +83,7 @@ def test_fit_takes_balanced_batches_and_resumes_them(batch_size, tmp_path):
     [
         (jt.penalties.mmd(3, lambda ctx: ctx.output), 20_000, "at most 16384.*batch_size"),
         (jt.penalties.coral(3, lambda ctx: ctx.output.repeat(9000, 1)), 6, "Pool the features"),
+        (jt.penalties.adversarial(0.1, bounds=(0, 1)), 6, "outside the attack's bounds"),
         (jt.penalties.coral(3, "hidden"), 6, r"needs the key 'hidden'.*features are \[\]"),
         (jt.penalties.coral(3, lambda ctx: ctx.output.T), 6, r"features has shape \(3, 6\)"),
     ],
@@ -91,3 +92,25 @@ def test_limits_and_bad_features_are_refused(term, rows, message):
     trainer = TRAINER.replace(objective=OBJECTIVE.add("term", term))
     with pytest.raises(ValueError, match=message):
         s.fit(trainer, s.classes(rows) | {"group": np.arange(rows) % 3})
+
+
+def test_validation_rows_stored_by_group_meet_in_batches():
+    data = s.classes(600) | {"group": np.arange(600) // 200}
+    data["x"][:200] *= 9
+    whole, batched = (jt.evaluate(TRAINER, TRAINER.model, data, size) for size in (None, 200))
+    assert batched["vrex"] == pytest.approx(whole["vrex"], rel=0.2)
+
+
+def test_relative_measures_a_group_penalty_at_the_batch_size():
+    data = s.classes(2048) | {"group": np.arange(2048) % 3}
+    coral = jt.penalties.coral(3, lambda ctx: ctx.output)
+    objective = jt.Objective(jt.losses.cross_entropy()).add("coral", coral, jt.mu.relative(0.1))
+    history = s.fit(jt.Trainer(s.linear(), objective, optax.sgd(0.0)), data, batch_size=32).history
+    share = history["train/loss"][0] / history["train/task"][0] - 1
+    assert 0.05 < share < 0.2
+
+
+def test_a_stream_with_too_many_groups_in_all_is_told_so():
+    stream = [DATA | {"group": NUMBERS}, s.classes(3) | {"group": [1, 2, 3]}]
+    with pytest.raises(ValueError, match="more than groups=3"):
+        s.fit(TRAINER, stream)

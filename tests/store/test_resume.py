@@ -201,3 +201,19 @@ def test_a_full_disk_loses_nothing(run_dir, monkeypatch):
 def test_sigkill_at_random_moments():
     command = [sys.executable, s.ROOT / "scripts" / "kill_and_resume.py", "--kills", "2"]
     assert "identical" in subprocess.check_output(command, text=True)
+
+
+def test_a_state_that_would_be_ignored_is_refused(run_dir):
+    with pytest.raises(jt.RunDirectoryError, match="state="):
+        fit(run_dir, state=fit(max_steps=3).state)
+
+
+def test_only_its_own_history_is_cleared_from_a_directory_without_a_run(run_dir):
+    shutil.rmtree(run_dir / "checkpoints")
+    (run_dir / "run.json").unlink()
+    own = (run_dir / "history.jsonl").read_text()
+    (run_dir / "history.jsonl").write_text('{"epoch": 1, "loss": 0.5}')
+    with pytest.raises(jt.RunDirectoryError, match="not from a jaxtrain run"):
+        fit(run_dir)
+    (run_dir / "history.jsonl").write_text(own)
+    s.assert_same_run(fit(run_dir), fit())
