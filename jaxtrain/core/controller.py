@@ -21,8 +21,9 @@ class Signals:
         step: The step that will use the new mu.
         terms: Every unweighted term, ``task`` among them, as means over the step just taken.
         parts: What each term added to that step's loss. In ``init``, the same as ``terms``.
-        grad_norm: ``grad_norm(name)`` is the norm of that unweighted term's gradient. Each call
-            costs a backward pass; call it in ``periodic`` to pay only now and then.
+        grad_norm: ``grad_norm(name)`` is the norm of that unweighted term's gradient, on that
+            step's batch and at the updated parameters. Each call costs a pass; call it in
+            ``periodic`` to pay only now and then.
         settings: Every controller's ``settings``, by its term's name.
 
     >>> def share(signals):

@@ -63,7 +63,8 @@ def train_step(
     if guard:
         new = select(info.applied, new, state)
 
-    grad_norm = grad_norm_fn(trainer, state, batch, key)
+    # At the new parameters: keeping the old ones for a cond would copy them in every step.
+    grad_norm = grad_norm_fn(trainer, state.replace(params=new.params), batch, key)
     new = dataclasses.replace(new, step=state.step + 1)
     return update_mu(trainer, new, totals.means, totals.parts, grad_norm, info.applied, due), info
 

@@ -1,5 +1,6 @@
 """Pack batches from the host into blocks, so that they too run many steps to a dispatch."""
 
+import contextlib
 import dataclasses
 import mmap
 import threading
@@ -16,7 +17,7 @@ from jaxtrain.data.block import Block, Bookmark
 
 # A block's capacity follows from the batch's shape alone, so a batch meets the same compiled
 # program wherever the blocks happen to be cut.
-_BLOCK_BYTES = 2**23
+_BLOCK_BYTES = 2**25
 _BLOCK_BATCHES = 256
 _BLOCK_SECONDS = 0.25  # a slow loader's blocks leave part full
 
@@ -102,5 +103,7 @@ def _pages(rows: int, like: Any) -> np.ndarray:
     They go back to the system when freed, whereas malloc hoards what short-lived threads used.
     """
     size = rows * like.nbytes // len(like)
-    memory = np.frombuffer(mmap.mmap(-1, max(1, size), access=mmap.ACCESS_COPY), np.uint8)
-    return memory[:size].view(like.dtype).reshape(rows, *like.shape[1:])
+    pages = mmap.mmap(-1, max(1, size), access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):  # a hint for Linux: far fewer page faults
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)[:size].view(like.dtype).reshape(rows, *like.shape[1:])

@@ -12,7 +12,15 @@ from jaxtrain.core.context import Context
 from jaxtrain.core.term import Term
 from jaxtrain.core.trees import PyTree, Scalar
 from jaxtrain.penalties.features import FeaturesFn, reader
-from jaxtrain.penalties.groups import Roster, group_term, has_rows, or_nan, shares, spread
+from jaxtrain.penalties.groups import (
+    Roster,
+    group_term,
+    has_rows,
+    mean_where,
+    or_nan,
+    shares,
+    spread,
+)
 
 MAX_COVARIANCE_ENTRIES = 2**30
 MAX_MMD_ROWS = 16_384
@@ -30,19 +38,26 @@ def coral(groups: int, features: str | FeaturesFn) -> Term:
 
     def value(ctx: Context, member: jax.Array) -> jax.Array:
         f, share, present = read(ctx), shares(member), has_rows(member, 2)
-        if groups * f.shape[1] ** 2 > MAX_COVARIANCE_ENTRIES:
+        (rows, width), count = f.shape, present.sum()
+        if min(rows**2, groups * rows * width) > MAX_COVARIANCE_ENTRIES:
             raise ValueError(
-                f"coral would hold {groups} covariances of {f.shape[1]} features, more than "
-                f"{MAX_COVARIANCE_ENTRIES} numbers. Pool the features, or use a later layer."
+                f"coral on {rows} rows of {width} features would hold more than "
+                f"{MAX_COVARIANCE_ENTRIES} numbers. Pool the features, or use smaller batches."
             )
         means = share @ f
         centred = f - (member > 0).T.astype(f.dtype) @ means
         freedom = 1 - (share**2).sum(1, keepdims=True)  # (n - 1) / n for equal weights
         share = share / jnp.where(freedom > 0, freedom, 1)
-        covariances = jnp.einsum("gnd,ne->gde", share[:, :, None] * centred[None], centred)
-        count = present.sum()
-        to_pairs = 2 * count / jnp.maximum(count - 1, 1)
-        return to_pairs * (spread(means, present) + spread(covariances, present))
+        # With these weights, a sum of outer products is a covariance less the groups' mean one.
+        gaps = present[:, None] * (share - mean_where(share, present)[None])
+        if rows <= groups * width:  # the same sum of squares, from the smaller array
+            products = jnp.matmul(centred, centred.T, precision="highest")
+            squares = (jnp.matmul(gaps, products**2, precision="highest") * gaps).sum()
+        else:
+            squares = (
+                jnp.einsum("gnd,ne->gde", gaps[:, :, None] * centred[None], centred) ** 2
+            ).sum()
+        return 2 * (count * spread(means, present) + squares / width**2) / jnp.maximum(count - 1, 1)
 
     return group_term(groups, value)
 

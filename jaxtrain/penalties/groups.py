@@ -32,14 +32,15 @@ class Roster(NamedTuple):
     def joined(self, ctx: Context) -> "Roster":
         """With the batch's new labels in the free slots, in rising order."""
         places = jnp.arange(len(self.labels))
-        fresh, found = _smallest(_labels(ctx), ~self.slots(ctx).any(0), len(places))
+        fresh, slots, _ = _smallest(_labels(ctx), ~self.slots(ctx).any(0), len(places))
+        found = slots.any(1)
         labels = jnp.where(places < self.filled, self.labels, fresh[places - self.filled])
         return Roster(labels, jnp.minimum(len(places), self.filled + found.sum(dtype=jnp.int32)))
 
     def membership(self, ctx: Context) -> jax.Array:
         """As ``membership``, by slot. Evaluation leaves out groups that have none."""
         slots = self.slots(ctx)
-        return _weighted(ctx, slots) if ctx.train else slots * ctx.weight[None, :]
+        return jnp.where(ctx.train & ~slots.any(0).all(), jnp.nan, slots * ctx.weight[None, :])
 
 
 def membership(ctx: Context, groups: int) -> jax.Array:
@@ -50,17 +51,16 @@ def membership(ctx: Context, groups: int) -> jax.Array:
 
     >>> sizes = jt.Term(lambda ctx: jt.penalties.membership(ctx, 3).sum(1).std(), groups=3)
     """
-    labels = _labels(ctx)
-    distinct, found = _smallest(labels, jnp.ones(len(labels), bool), groups)
-    return _weighted(ctx, found[:, None] & (distinct[:, None] == labels[None, :]))
+    member, too_many = _members(ctx, groups)
+    return jnp.where(too_many, jnp.nan, member)
 
 
 def group_term(groups: int, value: Callable[[Context, jax.Array], jax.Array]) -> Term:
     """A term ``value(ctx, membership)`` that remembers nothing."""
 
     def checked(ctx: Context) -> jax.Array:
-        member = membership(ctx, groups)
-        return or_nan(member, value(ctx, member))
+        member, too_many = _members(ctx, groups)
+        return jnp.where(too_many, jnp.nan, value(ctx, member))
 
     return Term(checked, groups=groups, couples_rows=True)
 
@@ -111,15 +111,17 @@ def _labels(ctx: Context) -> jax.Array:
     return ctx.batch["group"].astype(jnp.int32)
 
 
-def _smallest(labels: jax.Array, among: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """The first distinct labels, and whether there were so many. It is cheaper than sorting."""
+def _members(ctx: Context, groups: int) -> tuple[jax.Array, jax.Array]:
+    _, slots, left = _smallest(_labels(ctx), jnp.ones(row_count(ctx.batch), bool), groups)
+    return slots * ctx.weight[None, :], left.any()
+
+
+def _smallest(labels: jax.Array, among: jax.Array, count: int) -> tuple[jax.Array, ...]:
+    """The first distinct labels, the rows of each, and the rows left. Cheaper than sorting."""
 
     def take(left: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         label = jnp.where(left, labels, _NO_LABEL).min()
-        return left & (labels != label), (label, left.any())
+        return left & (labels != label), (label, left & (labels == label))
 
-    return jax.lax.scan(take, among, length=count, unroll=count <= 8)[1]
-
-
-def _weighted(ctx: Context, slots: jax.Array) -> jax.Array:
-    return jnp.where(slots.any(0).all(), slots * ctx.weight[None, :], jnp.nan)
+    left, (distinct, slots) = jax.lax.scan(take, among, length=count, unroll=count <= 8)
+    return distinct, slots, left

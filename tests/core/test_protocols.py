@@ -49,7 +49,9 @@ def test_a_controller_can_ask_for_gradient_norms():
     task = np.linalg.norm(np.vstack([data["x"].T @ error, error.sum(0)]))
     expected = task / np.linalg.norm(2 * np.vstack([params["w"], params["b"]]))
     state, info = s.step_once(trainer, data)
-    s.assert_close((info.mu["l2"], state.mu["l2"]), (expected, expected))
+    s.assert_close(info.mu["l2"], expected)
+    moved = trainer.replace(model=trainer.model_at(state))
+    s.assert_close(state.mu["l2"], moved.init(s.KEY, data).mu["l2"])
 
 
 def test_a_term_checks_its_data_on_the_host():

@@ -82,7 +82,7 @@ def test_fit_takes_balanced_batches_and_resumes_them(batch_size, tmp_path):
     ("term", "rows", "message"),
     [
         (jt.penalties.mmd(3, lambda ctx: ctx.output), 20_000, "at most 16384.*batch_size"),
-        (jt.penalties.coral(3, lambda ctx: ctx.output.repeat(9000, 1)), 6, "Pool the features"),
+        (jt.penalties.coral(3, lambda ctx: ctx.output.repeat(4000, 1)), 40_000, "Pool the"),
         (jt.penalties.adversarial(0.1, bounds=(0, 1)), 6, "outside the attack's bounds"),
         (jt.penalties.coral(3, "hidden"), 6, r"needs the key 'hidden'.*features are \[\]"),
         (jt.penalties.coral(3, lambda ctx: ctx.output.T), 6, r"features has shape \(3, 6\)"),

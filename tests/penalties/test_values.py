@@ -109,7 +109,7 @@ def alone(term, model, task=None):
     return jt.Trainer(model, objective, optax.sgd(1.0))
 
 
-@pytest.mark.parametrize("groups", [3, 4])
+@pytest.mark.parametrize("groups", [3, 5])  # coral has a formula for each
 @pytest.mark.parametrize(
     ("name", "factory"), [("coral", jt.penalties.coral), ("mmd_gaussian", jt.penalties.mmd)]
 )
