@@ -1,5 +1,10 @@
+import os
+
 import jax
 import pytest
+
+# The suite's time is mostly compilation. The kill-and-resume test runs without this.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -198,7 +198,8 @@ def test_a_full_disk_loses_nothing(run_dir, monkeypatch):
     s.assert_same_run(fit(run_dir), fit())
 
 
-def test_sigkill_at_random_moments():
+def test_sigkill_at_random_moments(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
     command = [sys.executable, s.ROOT / "scripts" / "kill_and_resume.py", "--kills", "2"]
     assert "identical" in subprocess.check_output(command, text=True)
 
