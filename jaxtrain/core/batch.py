@@ -83,6 +83,11 @@ def take(batch: Batch, rows: Any) -> Batch:
     return jax.tree.map(lambda a: a[rows], batch)
 
 
+def with_row_axis(output: jax.Array, rows: int) -> jax.Array:
+    """Undo a model's squeezing of its output, on a last batch of one row."""
+    return output[None] if rows == 1 and output.shape[:1] != (1,) else output
+
+
 def scattered(batch: Batch, size: int) -> Batch:
     """At most ``size`` rows, always the same: the first rows of sorted data hold one class."""
     rows = row_count(batch)

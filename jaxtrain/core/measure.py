@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxtrain.core.batch import Batch, row_count, split_sources
+from jaxtrain.core.batch import Batch, row_count, split_sources, with_row_axis
 from jaxtrain.core.context import Context, weighted_sum
 from jaxtrain.core.keys import derive
 from jaxtrain.core.model import Model
@@ -159,8 +159,7 @@ def call(name: str, fn: Callable[[Context], PyTree], ctx: Context) -> PyTree:
 def _by_row(batch: Batch, output: jax.Array) -> jax.Array:
     """Restore the row axis of a squeezed single row, and cut the gradient of zero-weight rows."""
     rows = row_count(batch)
-    if rows == 1 and output.shape[:1] != (1,):
-        output = output[None]
+    output = with_row_axis(output, rows)
     if "weight" not in batch or output.shape[:1] != (rows,):
         return output
     counts = (batch["weight"] != 0).reshape(-1, *[1] * (output.ndim - 1))

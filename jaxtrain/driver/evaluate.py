@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain.core import inspection, start, step
-from jaxtrain.core.batch import Batch, take
+from jaxtrain.core.batch import Batch, take, with_row_axis
 from jaxtrain.core.model import Model
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.trainer import Trainer
@@ -148,11 +148,10 @@ def _predict(model: Model, x: PyTree) -> PyTree:
     output, rows = model(x), len(jax.tree.leaves(x)[0])
 
     def with_rows(leaf: jax.Array) -> jax.Array:
-        if leaf.shape[:1] == (rows,):
-            return leaf
-        if rows == 1:  # a model that squeezes its output, on a last batch of one row
-            return leaf[None]
-        raise ValueError(f"For {rows} rows the model returned {leaf.shape}, not [rows, ...].")
+        leaf = with_row_axis(leaf, rows)
+        if leaf.shape[:1] != (rows,):
+            raise ValueError(f"For {rows} rows the model returned {leaf.shape}, not [rows, ...].")
+        return leaf
 
     return jax.tree.map(with_rows, output)
 

@@ -139,17 +139,14 @@ class Loop:
 
             self._on_step(previous, taken)
             values = self._validate() if self.validator.is_due_at_step(self._step) else None
-            ends = block.last and start == block.stop
-            if ends:
+            if block.last and start == block.stop:
                 self._close_epoch(values)
             elif values:
                 self.selection = self._judge(values)
-            if ends and self._reason() is None:
-                self._save_if_due()
-            if ends or self._reason() is not None:
+            if self._reason() is not None:
                 return False
             self._save_if_due()
-        return True
+        return not block.last
 
     def _steps_until_due(self, most: int) -> int:
         """Runs of steps end exactly where something is due."""
@@ -227,6 +224,8 @@ class Loop:
         return values
 
     def _judge(self, values: Row) -> Selection:
+        if self.selection.stop is None:
+            return self.selection
         position, training = self.position, self.training
         violation = goals.violation(training.trainer.objective, training.means(position.sums))
         return self.selection.judge(values, position.epoch, violation, self._model())

@@ -42,9 +42,7 @@ class TargetMemory(NamedTuple):
     ceiling: jax.Array
     gains: jax.Array  # the shares in use of the proportional and the integral gain
     push: jax.Array  # the proportional part of log mu
-    last: (
-        jax.Array
-    )  # of the step before: the rest of the loss, the term's mean, the term as reduced
+    last: jax.Array  # the step before's rest of the loss, mean term and reduced term
     last_change: jax.Array
     since_crossing: jax.Array
     rising: jax.Array  # steps in a row in which the loss rose faster
