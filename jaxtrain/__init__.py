@@ -1,6 +1,17 @@
 """Train JAX models on a task loss plus mu-weighted regularizers."""
 
-from jaxtrain import augment, averages, losses, metrics, mu, optimizers, penalties, preprocess
+from jaxtrain import (
+    augment,
+    averages,
+    boosting,
+    losses,
+    metrics,
+    mu,
+    optimizers,
+    penalties,
+    preprocess,
+    reweighting,
+)
 from jaxtrain.adapters.equinox import from_equinox
 from jaxtrain.adapters.function import from_function
 from jaxtrain.adapters.linen import from_linen
@@ -14,15 +25,17 @@ from jaxtrain.core.state import StepInfo, TrainState
 from jaxtrain.core.stopping import EarlyStopping, StoppingState
 from jaxtrain.core.term import Metric, Term
 from jaxtrain.core.trainer import Trainer
+from jaxtrain.data.hosts import PeerError
 from jaxtrain.data.order import batches
 from jaxtrain.data.sources import Source
 from jaxtrain.driver import callbacks
-from jaxtrain.driver.evaluate import evaluate, predict
+from jaxtrain.driver.evaluate import evaluate, expected, row_losses
 from jaxtrain.driver.events import Callback, Event, Stop
 from jaxtrain.driver.fit import fit
 from jaxtrain.driver.goals import TargetReport
 from jaxtrain.driver.load import SavedRun, load
 from jaxtrain.driver.nonfinite import NonFiniteError
+from jaxtrain.driver.predict import predict
 from jaxtrain.driver.result import Result, StopReason
 from jaxtrain.driver.validation import Validation
 from jaxtrain.store.errors import RunDirectoryError, SaveError
@@ -38,6 +51,7 @@ __all__ = [
     "Model",
     "NonFiniteError",
     "Objective",
+    "PeerError",
     "Preprocess",
     "Result",
     "RunDirectoryError",
@@ -57,8 +71,10 @@ __all__ = [
     "augment",
     "averages",
     "batches",
+    "boosting",
     "callbacks",
     "evaluate",
+    "expected",
     "fit",
     "from_equinox",
     "from_function",
@@ -73,4 +89,6 @@ __all__ = [
     "predict",
     "preprocess",
     "require_rows",
+    "reweighting",
+    "row_losses",
 ]

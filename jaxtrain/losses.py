@@ -1,16 +1,34 @@
 """Task losses. Each gives one value a row, and adds the batch's ``offset`` to the output."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from numpy.typing import ArrayLike
 
 from jaxtrain import targets
 from jaxtrain.core.arguments import check_number
+from jaxtrain.core.batch import Batch, as_array_tree
+from jaxtrain.core.checks import require_rows
 from jaxtrain.core.context import Context
+from jaxtrain.core.inspection import is_traced
 from jaxtrain.core.term import Term
-from jaxtrain.core.trees import Scalar
+from jaxtrain.core.trees import PyTree, Scalar
 
-__all__ = ["binary_cross_entropy", "cross_entropy", "huber", "poisson", "squared_error"]
+__all__ = [
+    "bernoulli",
+    "binary_cross_entropy",
+    "cross_entropy",
+    "gamma",
+    "huber",
+    "poisson",
+    "reconstruction",
+    "softened",
+    "squared_error",
+    "tweedie",
+]
 
 
 def cross_entropy(smoothing: Scalar = 0.0) -> Term:
@@ -36,7 +54,11 @@ def cross_entropy(smoothing: Scalar = 0.0) -> Term:
             loss = (1 - smoothing) * loss - smoothing * log_p.mean(-1)
         return targets.row_mean(loss)
 
-    return Term(value, check=targets.check_classes)
+    return Term(
+        value,
+        check=targets.check_classes,
+        expected=lambda ctx: jax.nn.softmax(targets.prediction(ctx)),
+    )
 
 
 def binary_cross_entropy(smoothing: Scalar = 0.0) -> Term:
@@ -53,7 +75,11 @@ def binary_cross_entropy(smoothing: Scalar = 0.0) -> Term:
         y = (1 - smoothing) * y + smoothing / 2
         return targets.row_mean(optax.losses.sigmoid_binary_cross_entropy(logits, y))
 
-    return Term(value, check=targets.check_binary)
+    return Term(
+        value,
+        check=targets.check_binary,
+        expected=lambda ctx: jax.nn.sigmoid(targets.prediction(ctx)),
+    )
 
 
 def squared_error() -> Term:
@@ -65,7 +91,7 @@ def squared_error() -> Term:
     def value(ctx: Context) -> jax.Array:
         return targets.row_mean(optax.losses.squared_error(*targets.paired(ctx)))
 
-    return Term(value, check=targets.check_paired)
+    return Term(value, check=targets.check_paired, expected=targets.prediction)
 
 
 def huber(delta: Scalar = 1.0) -> Term:
@@ -78,7 +104,7 @@ def huber(delta: Scalar = 1.0) -> Term:
     def value(ctx: Context) -> jax.Array:
         return targets.row_mean(optax.losses.huber_loss(*targets.paired(ctx), delta=delta))
 
-    return Term(value, check=targets.check_paired)
+    return Term(value, check=targets.check_paired, expected=targets.prediction)
 
 
 def poisson() -> Term:
@@ -88,11 +114,133 @@ def poisson() -> Term:
     """
 
     def value(ctx: Context) -> jax.Array:
-        log_mean, y = targets.paired(ctx)
-        if "exposure" in ctx.batch:
-            log_mean += jnp.log(ctx.batch["exposure"]).reshape(-1, *[1] * (y.ndim - 1))
-        return 2 * targets.row_mean(
-            y * (jnp.log(jnp.where(y > 0, y, 1)) - log_mean) - y + jnp.exp(log_mean)
-        )
+        log_mean, y = targets.exposed(ctx), targets.paired(ctx)[1]
+        return 2 * targets.row_mean(y * (_log(y) - log_mean) - y + jnp.exp(log_mean))
 
-    return Term(value, check=targets.check_counts)
+    return Term(value, check=targets.check_counts, expected=_exposed_mean)
+
+
+def gamma() -> Term:
+    """The Gamma deviance of positive amounts: ``tweedie`` at a power of 2.
+
+    For severity, ``y`` is the total of a row's claims and ``exposure`` their number.
+
+    >>> objective = jt.Objective(jt.losses.gamma())
+    """
+
+    def value(ctx: Context) -> jax.Array:
+        log_ratio = jnp.log(targets.paired(ctx)[1]) - targets.exposed(ctx)
+        return 2 * targets.row_mean(targets.exposure(ctx) * (jnp.expm1(log_ratio) - log_ratio))
+
+    def check(batch: Batch, output: PyTree, train: bool) -> None:
+        targets.check_paired(batch, output, train)
+        problem = "is not a positive amount. Drop the row, or use tweedie(), which takes zeros."
+        require_rows(batch["y"] > 0, "y", batch["y"], problem)
+        targets.check_exposure(batch, output, train)
+
+    return Term(value, check=check, expected=_exposed_mean)
+
+
+def tweedie(power: Scalar = 1.5) -> Term:
+    """The Tweedie deviance of amounts that may be 0, for a power between 1 and 2.
+
+    ``y`` is the total over a row's ``exposure`` e, and the output its log rate. The loss is
+    e * d(y / e, exp(output)), the same as that of rates weighted by exposure.
+
+    >>> objective = jt.Objective(jt.losses.tweedie(power=1.6))
+    """
+    check_number("power (for 1 use poisson, for 2 gamma)", power, 1.001, 1.999)
+
+    def value(ctx: Context) -> jax.Array:
+        (log_rate, y), exposure = targets.paired(ctx), targets.exposure(ctx)
+        rate, q = y / exposure, 2 - power
+        log_ratio = _log(rate) - log_rate
+        # Its three powers nearly cancel close to the optimum, which expm1 can bear.
+        excess = (jnp.expm1(log_ratio) - jnp.expm1(q * log_ratio) / q) / (power - 1)
+        deviance = 2 * jnp.exp(q * log_rate) * jnp.where(rate > 0, excess, 1 / q)
+        return targets.row_mean(exposure * deviance)
+
+    return Term(value, check=targets.check_counts, expected=_exposed_mean)
+
+
+def bernoulli() -> Term:
+    """The cross-entropy of ``y`` in [0, 1] against p = sigmoid(output + log(exposure)).
+
+    Exposure multiplies the odds of an event. Without it, this is ``binary_cross_entropy``.
+
+    >>> objective = jt.Objective(jt.losses.bernoulli())
+    """
+
+    def value(ctx: Context) -> jax.Array:
+        logits, y = targets.exposed(ctx), targets.paired(ctx)[1]
+        return targets.row_mean(optax.losses.sigmoid_binary_cross_entropy(logits, y))
+
+    def check(batch: Batch, output: PyTree, train: bool) -> None:
+        targets.check_binary(batch, output, train)
+        targets.check_exposure(batch, output, train)
+
+    return Term(value, check=check, expected=lambda ctx: jax.nn.sigmoid(targets.exposed(ctx)))
+
+
+def reconstruction(scale: ArrayLike = 1.0) -> Term:
+    """The mean of ((output - y) / scale)^2 over a row's targets that are not NaN; 0 if all are.
+
+    ``scale`` is a number, or each feature's standard deviation on the training rows, ``[d]``.
+    ``jt.row_losses`` then gives each row's anomaly score.
+
+    >>> objective = jt.Objective(jt.losses.reconstruction(np.nanstd(data["x"], axis=0)))
+    """
+    spread = as_array_tree(scale, "scale")
+    if not is_traced(spread) and not (np.isfinite(spread) & (spread > 0)).all():
+        raise ValueError(f"scale must be positive, got {spread}. Use 1 for a constant feature.")
+
+    def value(ctx: Context) -> jax.Array:
+        output, y = targets.paired(ctx)
+        known = ~jnp.isnan(y)
+        errors = jnp.where(known, output - jnp.where(known, y, 0), 0)
+        errors /= jnp.broadcast_to(ctx.frozen, y.shape)
+        return (errors**2).reshape(len(y), -1).sum(1) / known.reshape(len(y), -1).sum(1).clip(1)
+
+    def check(batch: Batch, output: PyTree, train: bool) -> None:
+        y = batch["y"]
+        require_rows(~np.isinf(y), "y", y, "is infinite. Mark a missing target with NaN.")
+        if spread.ndim and spread.shape != targets.single(output).shape[1:][-spread.ndim :]:
+            raise ValueError(
+                f"scale has shape {spread.shape}, but a row's output {output.shape[1:]}. Give one "
+                f"number, or one for each feature."
+            )
+
+    return Term(
+        value, frozen=spread, check=check, expected=targets.prediction, missing_targets=True
+    )
+
+
+def softened(loss: Term, keep: Scalar = 0.9) -> Term:
+    """``loss``, trained on the targets keep * y + (1 - keep) * the model's own expected values.
+
+    The value that is reported is still that against ``y``. No gradient flows through the targets.
+
+    >>> objective = jt.Objective(jt.losses.softened(jt.losses.bernoulli(), keep=0.8))
+    """
+    check_number("keep", keep, 0, 1)
+    if not isinstance(loss, Term) or (expected := loss.expected) is None:
+        raise TypeError("softened needs a loss from jt.losses, or a jt.Term with expected=.")
+
+    def value(ctx: Context) -> jax.Array:
+        if not ctx.train:
+            return loss(ctx)
+        own, y = jax.lax.stop_gradient(expected(ctx)), ctx.batch["y"]
+        y = y.reshape(own.shape) if y.size == own.size else targets.label_mask(y, own)
+        soft = loss(ctx.replace(batch=ctx.batch | {"y": keep * y + (1 - keep) * own}))
+        return jax.lax.stop_gradient(loss(ctx)) + (soft - jax.lax.stop_gradient(soft))
+
+    return dataclasses.replace(loss, value=value, exact_gradient=False)
+
+
+def _exposed_mean(ctx: Context) -> jax.Array:
+    return targets.exposure(ctx) * jnp.exp(targets.prediction(ctx))
+
+
+def _log(amounts: jax.Array) -> jax.Array:
+    """The logarithm, with 0 in the place of log(0)."""
+    return jnp.log(jnp.where(amounts > 0, amounts, 1))

@@ -9,8 +9,20 @@ from jaxtrain.core.batch import Batch
 from jaxtrain.core.context import Context
 from jaxtrain.core.term import Metric
 from jaxtrain.core.trees import PyTree
+from jaxtrain.ranking import auc, gini, lift, lift_curve
 
-__all__ = ["accuracy", "binary_accuracy", "mae", "rmse", "top_k_accuracy"]
+__all__ = [
+    "accuracy",
+    "actual_over_expected",
+    "auc",
+    "binary_accuracy",
+    "gini",
+    "lift",
+    "lift_curve",
+    "mae",
+    "rmse",
+    "top_k_accuracy",
+]
 
 
 def accuracy() -> Metric:
@@ -83,6 +95,18 @@ def rmse() -> Metric:
     >>> metrics = {"rmse": jt.metrics.rmse()}
     """
     return Metric(losses.squared_error(), finish=lambda mean: mean**0.5, check=targets.check_paired)
+
+
+def actual_over_expected() -> Metric:
+    """The pass's total of ``y`` over that of the task's expected values; 1 when calibrated.
+
+    >>> metrics = {"a/e": jt.metrics.actual_over_expected()}
+    """
+
+    def value(ctx: Context) -> tuple[jax.Array, jax.Array]:
+        return targets.row_mean(targets.paired(ctx)[1]), targets.row_mean(ctx.expected())
+
+    return Metric(value, finish=lambda means: means[0] / means[1], check=targets.check_paired)
 
 
 def _is_single_logit(output: PyTree) -> bool:

@@ -34,6 +34,18 @@ def prediction(ctx: Context) -> jax.Array:
     return ctx.output + offset.reshape(shape)
 
 
+def exposure(ctx: Context) -> jax.Array:
+    """Each row's exposure, shaped to meet the output; ones if the batch has none."""
+    output = single(ctx.output)
+    each = ctx.batch.get("exposure", jnp.ones(len(output), output.dtype))
+    return each.astype(jnp.result_type(output, each)).reshape(-1, *[1] * (output.ndim - 1))
+
+
+def exposed(ctx: Context) -> jax.Array:
+    """The prediction plus the logarithm of the exposure."""
+    return prediction(ctx) + jnp.log(exposure(ctx)) if "exposure" in ctx.batch else prediction(ctx)
+
+
 def paired(ctx: Context) -> tuple[jax.Array, jax.Array]:
     """The prediction, and ``y`` in the same shape as floats."""
     output, y = prediction(ctx), ctx.batch["y"]
@@ -77,7 +89,10 @@ def label_mask(y: jax.Array, logits: jax.Array) -> jax.Array:
 
 
 def check_paired(batch: Batch, output: PyTree, train: bool) -> None:
-    _require_same("y", batch["y"].shape, _shape(output))
+    y = batch["y"]
+    _require_same("y", y.shape, _shape(output))
+    problem = "is missing, and only reconstruction skips missing targets. Drop this term or metric."
+    require_rows(y == y, "y", y, problem)
 
 
 def check_binary(batch: Batch, output: PyTree, train: bool) -> None:
@@ -92,9 +107,14 @@ def check_counts(batch: Batch, output: PyTree, train: bool) -> None:
     require_rows(
         batch["y"] >= 0, "y", batch["y"], "is a negative count. Correct it, or drop the row."
     )
+    check_exposure(batch, output, train)
+
+
+def check_exposure(batch: Batch, output: PyTree, train: bool) -> None:
     if "exposure" in batch:
         problem = "is not a positive exposure. Drop the row."
-        require_rows(batch["exposure"] > 0, "exposure", batch["exposure"], problem)
+        least = np.finfo(jax.dtypes.canonicalize_dtype(float)).tiny
+        require_rows(batch["exposure"] >= np.float64(least), "exposure", batch["exposure"], problem)
 
 
 def check_classes(batch: Batch, output: PyTree, train: bool) -> None:

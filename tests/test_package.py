@@ -18,6 +18,8 @@ from tests import support as s
 
 # Imports point down this list, never up.
 LAYERS = [
+    {"diagnose"},
+    {"boosting", "study"},
     {"driver"},
     {"store"},
     {"data"},
@@ -31,7 +33,9 @@ LAYERS = [
         "averages",
         "preprocess",
         "adapters",
+        "reweighting",
     },
+    {"ranking"},
     {"targets"},
     {"core"},
 ]

@@ -33,8 +33,8 @@ _MISSPELLINGS = {
 }
 
 
-def as_batch(data: Any, sources: Collection[str] = ()) -> Batch:
-    """Accept a mapping or ``(x, y)``. The keys in ``sources`` hold batches of their own."""
+def as_mapping(data: Any) -> dict[str, Any]:
+    """Accept a mapping or ``(x, y)``, and leave the values as they are."""
     if isinstance(data, tuple) and len(data) == 2:
         data = {"x": data[0], "y": data[1]}
     if not isinstance(data, Mapping):
@@ -48,10 +48,15 @@ def as_batch(data: Any, sources: Collection[str] = ()) -> Batch:
     for wrong, right in _MISSPELLINGS.items():
         if wrong in data and right not in data:
             raise ValueError(f"The key {wrong!r} would have no effect. Rename it to {right!r}.")
+    return dict(data)
 
+
+def as_batch(data: Any, sources: Collection[str] = ()) -> Batch:
+    """Convert every value. The keys in ``sources`` hold batches of their own."""
+    data = as_mapping(data)
     own = {key: value for key, value in data.items() if key not in sources and value is not None}
     if not all(type(value) is np.ndarray for value in own.values()):
-        _check_pandas_alignment(own)
+        check_pandas_alignment(own)
     if "group" in own:
         own["group"] = groups.encode(own["group"])
     batch = {key: as_array_tree(value, key) for key, value in own.items()}
@@ -174,7 +179,7 @@ def _check_lengths(batch: Batch) -> None:
         raise ValueError(f"Arrays may hold at most {MAX_COUNT} rows. Pass a stream of batches.")
 
 
-def _check_pandas_alignment(data: Mapping[str, Any]) -> None:
+def check_pandas_alignment(data: Mapping[str, Any]) -> None:
     """Rows pair up by position. Refuse indexes which say that they should pair otherwise."""
     leaves = jax.tree.leaves_with_path(dict(data), is_leaf=_is_list)
     indexed = [(path_name(path), leaf.index) for path, leaf in leaves if hasattr(leaf, "iloc")]

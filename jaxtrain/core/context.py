@@ -48,6 +48,7 @@ class Context:
     _model_key: jax.Array
     _dtype: jax.typing.DTypeLike | None
     _task_fn: Callable[["Context"], jax.Array]
+    _expected_fn: Callable[["Context"], jax.Array]
     _divisor: Scalar
 
     def apply(
@@ -71,6 +72,10 @@ class Context:
     def task(self, output: PyTree = None) -> jax.Array:
         """The task's loss, ``[rows]``, for this output or another."""
         return self._task_fn(self if output is None else self.replace(output=output))
+
+    def expected(self) -> jax.Array:
+        """The mean of ``y`` that the output stands for: expected counts, or probabilities."""
+        return self._expected_fn(self)
 
     @property
     def weight(self) -> jax.Array:

@@ -39,15 +39,16 @@ def chunks(batch: Batch) -> Iterator[tuple[int, Batch]]:
         yield start, take(batch, slice(start, start + size))
 
 
-def check_data(batch: Batch, place: str) -> None:
+def check_data(batch: Batch, place: str, missing_targets: bool = False) -> None:
     """The checks of a whole data set that need no model."""
     if row_count(batch) == 0:
         raise ValueError(f"In {place}, 'x' has no rows. Pass at least one; is a filter too strict?")
     if is_traced(batch):
         return
+    finite = tuple(key for key in KNOWN_KEYS if not (missing_targets and key == "y"))
     for start, chunk in chunks(batch):
         try:
-            check_values(chunk, finite=KNOWN_KEYS)
+            check_values(chunk, finite)
         except DataError as error:
             raise error.moved(start + error.row, place) from None
 

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxtrain.core.trees import is_key
+
 
 def as_key(key: Any) -> jax.Array:
     """Accept one typed key, or the raw pair that ``jax.random.PRNGKey`` makes."""
     if isinstance(key, jax.Array | np.ndarray):
-        if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        if isinstance(key, jax.Array) and is_key(key):
             if key.shape != ():
                 raise ValueError(f"key holds {key.size} keys. Pass one, such as key[0].")
             return key

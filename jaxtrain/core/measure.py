@@ -69,7 +69,7 @@ def measure(
             memory = call(name, term.update, ctx)
             memories[name] = conform(memory, ctx.memory, f"The memory of {name!r}")
             ctx = ctx.replace(memory=memories[name])
-        raw = _rows_or_scalar(name, term.value, ctx)
+        raw = rows_or_scalar(name, term.value, ctx)
         value = ctx.reduce(raw) if raw.ndim else raw
         summed = raw.ndim == 1 and train and objective.reduction == "sum"
         mean = scale * value / row_count(ctx.batch) if summed else value
@@ -84,7 +84,7 @@ def measure(
     parts = {name: _times(mus[name], values[name]) for name in values}
     loss = jnp.asarray(sum(parts.values()))
     sums["loss"] = sum(_times(mus[name], sums[name]) for name in values)
-    for name, metric in trainer.metrics.items():
+    for name, metric in trainer.step_metrics.items():
         sums[name] = _metric_sum(name, metric, context_of(name, own, state), weight)
     veto_count = jnp.array(vetoes, jnp.int32).sum()
     totals = Totals(loss, values, means, parts, sums, weight, veto_count, term_grads)
@@ -92,7 +92,14 @@ def measure(
 
 
 def forward(
-    trainer: Trainer, model: Model, state: TrainState, batch: Batch, key: jax.Array, *, train: bool
+    trainer: Trainer,
+    model: Model,
+    state: TrainState,
+    batch: Batch,
+    key: jax.Array,
+    *,
+    train: bool,
+    with_sources: bool = True,
 ) -> tuple[dict[str | None, Context], PyTree]:
     """Run the model on the batch's own rows (under None) and on each source.
 
@@ -103,10 +110,18 @@ def forward(
 
     def task_fn(ctx: Context) -> jax.Array:
         ctx = context_of("task", ctx.replace(key=key), state)
-        return _rows_or_scalar("task", objective.terms["task"].value, ctx)
+        return rows_or_scalar("task", objective.terms["task"].value, ctx)
+
+    def expected_fn(ctx: Context) -> jax.Array:
+        if (expected := objective.terms["task"].expected) is None:
+            raise ValueError(
+                "The task does not say which mean of 'y' an output stands for. Use a loss from "
+                "jt.losses, or wrap yours as jt.Term(loss, expected=lambda ctx: ...)."
+            )
+        return call("task", expected, context_of("task", ctx.replace(key=key), state))
 
     def run(rows: Batch, stream: str, mean_weight: jax.Array) -> tuple[Context, PyTree]:
-        model_key = derive(key, stream)
+        rows, model_key = trainer.placement.rows(rows), derive(key, stream)
         output, model_state, features = model.forward(
             rows["x"], model_key, train=train, dtype=dtype, batch=rows
         )
@@ -124,16 +139,23 @@ def forward(
             _model_key=model_key,
             _dtype=dtype,
             _task_fn=task_fn,
+            _expected_fn=expected_fn,
             _divisor=_divisor(rows, mean_weight, objective.reduction, train),
         )
         return ctx, model_state
 
-    own_rows, sources = split_sources(batch, objective.sources)
+    own_rows, sources = split_sources(batch, objective.sources if with_sources else ())
     own, model_state = run(own_rows, "model", state.mean_weight)
     contexts: dict[str | None, Context] = {None: own}
     for name, rows in sources.items():
         contexts[name] = run(rows, f"model/{name}", state.source_mean_weights[name])[0]
     return contexts, model_state
+
+
+def own_context(trainer: Trainer, model: Model, state: TrainState, rows: Batch) -> Context:
+    """The context of rows that come without sources, in evaluation mode."""
+    key = jax.random.key(0)
+    return forward(trainer, model, state, rows, key, train=False, with_sources=False)[0][None]
 
 
 def context_of(name: str, ctx: Context, state: TrainState) -> Context:
@@ -197,7 +219,7 @@ def _as_float(value: PyTree) -> jax.Array:
     return value.astype(jnp.promote_types(value.dtype, jnp.float32))
 
 
-def _rows_or_scalar(name: str, fn: Callable[[Context], PyTree], ctx: Context) -> jax.Array:
+def rows_or_scalar(name: str, fn: Callable[[Context], PyTree], ctx: Context) -> jax.Array:
     value, rows = call(name, fn, ctx), row_count(ctx.batch)
     if not (hasattr(value, "shape") or isinstance(value, int | float)):
         raise TypeError(
@@ -214,7 +236,7 @@ def _rows_or_scalar(name: str, fn: Callable[[Context], PyTree], ctx: Context) ->
 
 def _own_gradient(name: str, fn: Callable[[Context], PyTree], ctx: Context, part: float) -> PyTree:
     def value_at(params: PyTree) -> jax.Array:
-        raw = _rows_or_scalar(name, fn, ctx.replace(term_params=params))
+        raw = rows_or_scalar(name, fn, ctx.replace(term_params=params))
         return part * (ctx.reduce(raw) if raw.ndim else raw)
 
     return jax.grad(value_at)(ctx.term_params)
@@ -222,12 +244,16 @@ def _own_gradient(name: str, fn: Callable[[Context], PyTree], ctx: Context, part
 
 def _metric_sum(name: str, metric: Metric, ctx: Context, weight: jax.Array) -> PyTree:
     if metric.finish is None:
-        raw = _rows_or_scalar(name, metric.value, ctx)
+        raw = rows_or_scalar(name, metric.value, ctx)
         return weighted_sum(ctx.batch, raw) if raw.ndim else _times(weight, raw)
-    raw = jax.tree.map(_as_float, call(name, metric.value, ctx))
+    return jax.tree.map(functools.partial(weighted_sum, ctx.batch), row_arrays(name, metric, ctx))
+
+
+def row_arrays(name: str, fn: Callable[[Context], PyTree], ctx: Context) -> PyTree:
+    raw = jax.tree.map(_as_float, call(name, fn, ctx))
     if any(leaf.shape[:1] != (row_count(ctx.batch),) for leaf in jax.tree.leaves(raw)):
         raise ValueError(
-            f"{name!r} returned shapes {jax.tree.map(jnp.shape, raw)}. A metric with finish= must "
-            f"return arrays of shape [rows, ...]."
+            f"{name!r} returned shapes {jax.tree.map(jnp.shape, raw)}. Here it must return arrays "
+            f"of shape [rows, ...]."
         )
-    return jax.tree.map(functools.partial(weighted_sum, ctx.batch), raw)
+    return raw

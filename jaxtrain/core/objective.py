@@ -72,6 +72,10 @@ class Objective:
         return tuple(dict.fromkeys(self.on.values()))
 
     @property
+    def missing_targets(self) -> bool:
+        return self.terms["task"].missing_targets
+
+    @property
     def settings(self) -> dict[str, Mapping[str, Scalar]]:
         return {name: controller.settings for name, controller in self.controllers.items()}
 

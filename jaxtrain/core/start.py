@@ -40,7 +40,7 @@ def start(
     """Check ``data`` and build a state, keeping from ``previous`` whatever still applies."""
     names = trainer.objective.sources
     own, sources = split_sources(as_batch(data, names), names)
-    inspection.check_data(own, place)
+    inspection.check_data(own, place, trainer.objective.missing_targets)
     model = _starting_model(trainer, own, previous)
     seen = inspection.check_for_terms(trainer, model, own, place, train=True)
     weight = inspection.mean_weight(seen, place) if mean_weight is None else mean_weight
@@ -104,7 +104,9 @@ def first_state(
     """A state for ``model``; without ``train``, only the parts that evaluation needs."""
     frozen = {name: term.frozen for name, term in trainer.objective.terms.items()}
     build = trainer.compiled(_build, train=train, batch_size=batch_size)
-    return build(model, frozen, key, first_step, data, mean_weight, source_weights)
+    placement = trainer.placement
+    rest = frozen, key, first_step, data, mean_weight, source_weights
+    return placement.state(build(placement.state(model), *placement.arguments(rest)))
 
 
 def _build(
@@ -158,7 +160,7 @@ def _build(
             raise ValueError(f"mu of {name!r} has shape {jnp.shape(mu)}. Give a single number.")
         settings = jax.tree.map(_real, dict(controller.settings))
         mus[name], controllers[name] = _real(mu), ControllerState(settings, as_arrays(memory))
-    return dataclasses.replace(
+    state = dataclasses.replace(
         state,
         opt_state=as_arrays(trainer.optimizer.init(state.params)),
         mu=mus,
@@ -167,6 +169,7 @@ def _build(
         if trainer.average
         else None,
     )
+    return trainer.placement.state(state)  # here too, so that no device ever holds all of it
 
 
 def _real(value: Any) -> jax.Array:

@@ -93,7 +93,7 @@ class StepInfo:
         loss: The total that was differentiated.
         terms: The unweighted terms as they entered it, ``task`` among them.
         mu: The weights used.
-        metrics: Each metric on this batch.
+        metrics: Each metric on this batch, but for those that need a whole pass.
         finite: Whether the loss, its gradient and the new model state were finite.
         applied: Whether the update was made: finite, and not vetoed.
         sums, weight: sum(w * value) for ``loss``, each term and each metric, and sum(w). Add

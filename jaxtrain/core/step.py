@@ -86,17 +86,17 @@ def eval_step(trainer: Trainer, model: Model, state: TrainState, data: Any) -> S
 
 
 def device_batch(trainer: Trainer, model: Model, data: Any) -> Batch:
-    """``data`` as terms see it: JAX arrays, with images and weights as floats."""
-
-    def convert(rows: Batch) -> Batch:
-        rows = jax.tree.map(jnp.asarray, rows) | {"x": model.inputs(rows["x"])}
-        if "weight" in rows:
-            rows["weight"] = widen(rows["weight"] * 1.0)
-        return rows
-
     names = trainer.objective.sources
     own, sources = split_sources(as_batch(data, names), names)
-    return convert(own) | {name: convert(rows) for name, rows in sources.items()}
+    return device_rows(model, own) | {n: device_rows(model, rows) for n, rows in sources.items()}
+
+
+def device_rows(model: Model, rows: Batch) -> Batch:
+    """``rows`` as terms see them: JAX arrays, with images and weights as floats."""
+    rows = jax.tree.map(jnp.asarray, rows) | {"x": model.inputs(rows["x"])}
+    if "weight" in rows:
+        rows["weight"] = widen(rows["weight"] * 1.0)
+    return rows
 
 
 def training_batch(trainer: Trainer, state: TrainState, data: Any) -> tuple[Batch, jax.Array]:
@@ -179,7 +179,7 @@ def report(trainer: Trainer, state: TrainState, totals: Totals, finite: jax.Arra
         loss=totals.loss,
         terms=totals.values,
         mu=state.mu,
-        metrics={name: summary[name] for name in trainer.metrics},
+        metrics={name: summary[name] for name in trainer.step_metrics},
         finite=finite,
         applied=finite & (totals.vetoes == 0),
         sums=totals.sums,

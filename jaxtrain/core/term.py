@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 import optax
 
 from jaxtrain.core.arguments import check_count
@@ -38,6 +39,10 @@ class Term:
         veto: ``ctx -> bool[]``. When true, the step updates nothing.
         couples_rows: Whether the value needs the whole batch, so that ``accumulate`` refuses it.
         groups: The most distinct labels in ``batch["group"]``, which is then checked on the host.
+        exact_gradient: False if the gradient is reversed, stopped or otherwise not that of the
+            value, on purpose. ``jt.check`` then does not compare the two.
+        expected: For a task, ``ctx -> the mean of y`` that the output stands for.
+        missing_targets: For a task, whether ``y`` may hold NaN.
 
     >>> drift = jt.Term(
     ...     lambda ctx: ((ctx.params["w"] - ctx.memory) ** 2).sum(),
@@ -56,6 +61,9 @@ class Term:
     veto: TermFn | None = None
     couples_rows: bool = False
     groups: int | None = None
+    exact_gradient: bool = True
+    expected: TermFn | None = None
+    missing_targets: bool = False
 
     def __post_init__(self) -> None:
         if self.groups is not None:
@@ -74,8 +82,11 @@ class Metric:
     """A metric that is not a plain weighted mean of rows, or that checks the data.
 
     Attributes:
-        value: ``ctx -> [rows]`` or ``[]``; with ``finish``, any pytree of ``[rows, ...]``.
+        value: ``ctx -> [rows]`` or ``[]``; with ``finish`` or ``over_pass``, any pytree of
+            ``[rows, ...]``.
         finish: Turns the weighted means of ``value`` over a whole pass into one number.
+        over_pass: ``over_pass(values, weight) -> number``, in NumPy, from every row of a pass at
+            once, as ranking needs. Steps do not report such a metric.
         check, groups: As for ``jt.Term``.
 
     >>> bias_ratio = jt.Metric(
@@ -86,8 +97,13 @@ class Metric:
     value: Callable[[Context], PyTree]
     _: dataclasses.KW_ONLY
     finish: Callable[[PyTree], Any] | None = None
+    over_pass: Callable[[PyTree, np.ndarray], Any] | None = None
     check: CheckFn | None = None
     groups: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.finish and self.over_pass:
+            raise ValueError("A Metric takes finish= or over_pass=, not both.")
 
     def __call__(self, ctx: Context) -> PyTree:
         return self.value(ctx)

@@ -1,10 +1,10 @@
 """The trainer: everything that happens within a step, and nothing that happens between."""
 
+import copy
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ from jaxtrain.core.controller import Schedule
 from jaxtrain.core.keys import as_key
 from jaxtrain.core.model import Model, Preprocess, PreprocessFn, Statistics
 from jaxtrain.core.objective import Objective
+from jaxtrain.core.placement import Placement
+from jaxtrain.core.programs import Programs
 from jaxtrain.core.state import StepInfo, TrainState
 from jaxtrain.core.term import Metric, Term, TermFn, as_metric
 from jaxtrain.core.trees import PyTree, Scalar, cast_like, named_leaves
@@ -61,6 +63,10 @@ class Trainer:
     precision: str | None
     on_nonfinite: str
     max_skips: int
+    # No arguments, so no fields: the driver sets these through ``variant``.
+    placement: ClassVar[Placement]
+    programs: ClassVar[Programs]
+    changes: ClassVar[dict[str, Any]]
 
     def __init__(
         self,
@@ -99,6 +105,9 @@ class Trainer:
             precision=_as_precision(precision),
             on_nonfinite=on_nonfinite,
             max_skips=int(max_skips),
+            placement=Placement(),
+            programs=Programs(),
+            changes={},
         )
 
     def init(
@@ -146,9 +155,9 @@ class Trainer:
 
     def summarize(self, sums: Mapping[str, PyTree], weight: Any) -> dict[str, Any]:
         """Turn added-up ``info.sums`` and ``info.weight`` into the loss, terms and metrics."""
-        names = ["loss", *self.objective.terms, *self.metrics]
+        names = ["loss", *self.objective.terms, *self.step_metrics]
         means = {name: jax.tree.map(lambda total: total / weight, sums[name]) for name in names}
-        for name, metric in self.metrics.items():
+        for name, metric in self.step_metrics.items():
             if metric.finish:
                 means[name] = metric.finish(means[name])
         return means
@@ -161,18 +170,31 @@ class Trainer:
     def preprocess_fn(self) -> PreprocessFn | None:
         return self.preprocess.apply if self.preprocess else self.model.preprocess_fn
 
-    @functools.cached_property
-    def unaugmented(self) -> "Trainer":
-        """Kept, so that what it compiles is kept too."""
-        return self.replace(augment=None)
+    @property
+    def step_metrics(self) -> dict[str, Metric]:
+        return {name: metric for name, metric in self.metrics.items() if not metric.over_pass}
 
-    def compiled(self, fn: Callable[..., Any], **static: Any) -> Any:
+    @property
+    def unaugmented(self) -> Self:
+        return self.variant(augment=None)
+
+    def variant(self, **changes: Any) -> Self:
+        """For the driver: a copy with other attributes, which shares this trainer's programs."""
+        other = copy.copy(self)
+        changes = {name: new for name, new in changes.items() if new != getattr(self, name)}
+        vars(other).update(changes, changes=self.changes | changes)
+        other.changes.pop("programs", None)
+        return other
+
+    def compiled(self, fn: Callable[..., Any], /, **static: Any) -> Any:
         """``jit(partial(fn, self, **static))``, kept for as long as this trainer lives."""
-        cache = vars(self).setdefault("_compiled", {})
-        entry = (fn, *sorted(static.items()))
-        if entry not in cache:
-            cache[entry] = jax.jit(functools.partial(fn, self, **static))
-        return cache[entry]
+        return self.programs.get(self, fn, static)
+
+
+def as_trainer(trainer: Any) -> Trainer:
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"Pass a jt.Trainer first, not a {type(trainer).__name__}.")
+    return trainer
 
 
 def _check_pieces(model: Any, objective: Any, optimizer: Any) -> None:

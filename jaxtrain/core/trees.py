@@ -31,6 +31,10 @@ def is_float(leaf: Any) -> bool:
     return jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def cast_floats(tree: T, dtype: jax.typing.DTypeLike) -> T:
     return jax.tree.map(lambda a: a.astype(dtype) if is_float(a) else a, tree)
 

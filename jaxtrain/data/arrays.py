@@ -1,7 +1,9 @@
 """Feed rows that are held in arrays."""
 
+import copy
 import threading
 from collections.abc import Generator, Iterator
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -12,6 +14,7 @@ from jaxtrain.data.block import Block, Bookmark
 from jaxtrain.data.order import clamp_batch_size, row_order
 from jaxtrain.data.packing import Numbered, pack
 from jaxtrain.data.prefetch import prefetch
+from jaxtrain.data.site import Site
 
 # Arrays stay on the device up to this share of its memory, or on a CPU, up to this size.
 _DEVICE_SHARE = 0.25
@@ -19,21 +22,28 @@ _CPU_BYTES = 2**31
 
 
 class ArrayFeed:
-    """Keeps the arrays on the device if they fit, and otherwise sends a block at a time."""
+    """Keeps the arrays on the device if they fit, and otherwise sends a block at a time.
+
+    Each of several devices keeps them all, so that it finds its part of any batch by itself.
+    """
 
     def __init__(
         self,
         data: Batch,
+        place: str,
         columns: Columns,
+        site: Site,
         batch_size: int | None,
         key: jax.Array | None,
         on_device: bool | None,
         balanced: bool,
     ) -> None:
-        self.data, self.columns, self.key, self.rows = data, columns, key, row_count(data)
+        self.place, self.columns, self.site, self.key = place, columns, site, key
+        self.data, self.own_rows = site.hosts.pool(data, place)
+        self.rows = row_count(self.data)
         self.batch_size = clamp_batch_size(batch_size, self.rows)
         self.steps: int | None = -(-self.rows // self.batch_size)
-        self._on_device = self.steps == 1 or (_fits(data) if on_device is None else on_device)
+        self._on_device = self.steps == 1 or (_fits(self.data) if on_device is None else on_device)
         self._balanced = balanced
         self._resident: Batch | None = None
 
@@ -41,30 +51,64 @@ class ArrayFeed:
         self, epoch: int = 1, step: int = 0, done: int = 0, bookmark: Bookmark | None = None
     ) -> Generator[Block, None, None]:
         """The pass that began at ``step``, less its first ``done`` batches."""
-        if self._on_device and self._resident is None:
-            self._resident = jax.device_put(self.data)
-        if self._resident is not None and self.steps == 1 and not self._balanced:
-            yield Block(self._resident, None, 0, 1, last=True)
-            return
-        order = row_order(self.data, self.batch_size, self.key, step, self._balanced)
-        if self._resident is None:
+        if not self._on_device:
+            order = self.order(step)
             yield from prefetch(lambda closed: self._from_host(order, done, closed))
             return
-        full, short = divmod(self.rows, self.batch_size)
+        if self._is_one_batch:
+            yield Block(self.resident, None, 0, 1, last=True)
+            return
+        order, (full, short) = self.order(step), divmod(self.rows, self.batch_size)
         if done < full:
-            index = order[: self.rows - short].reshape(full, -1)
-            yield Block(self._resident, jax.device_put(index), done, full, last=not short)
+            index = self.site.placement.rows(order[: self.rows - short].reshape(full, -1), axis=1)
+            yield Block(self.resident, index, done, full, last=not short)
         if short:
-            yield Block(self._resident, jax.device_put(order[None, -short:]), 0, 1, last=True)
+            index = self.site.placement.rows(order[None, -short:], axis=1)
+            yield Block(self.resident, index, 0, 1, last=True)
+
+    def order(self, step: int) -> np.ndarray:
+        """The row numbers of the pass that began at ``step``."""
+        return row_order(self.data, self.batch_size, self.key, step, self._balanced)
+
+    def in_order(self) -> Self:
+        """A feed of the same arrays, each row once and unshuffled."""
+        feed = copy.copy(self)
+        feed.key, feed._balanced = None, False
+        if self._on_device:
+            feed._resident = dict(self.resident)
+        return feed
+
+    def revise(self, **arrays: Any) -> None:
+        """Put other arrays under some keys. A block on the device has them from its next step."""
+        if self._on_device:
+            self.resident.update(self._put(arrays))
+        self.data = self.data | arrays
+
+    @property
+    def resident(self) -> Batch:
+        if self._resident is None:
+            shared = {} if self.site.residents is None else self.site.residents
+            rows = shared.get(self.place) or shared.setdefault(self.place, self._put(self.data))
+            self._resident = dict(rows)
+        return self._resident
 
     def close(self) -> None:
         self._resident = None
+
+    @property
+    def _is_one_batch(self) -> bool:
+        return self.steps == 1 and not self._balanced
+
+    def _put(self, rows: Batch) -> Batch:
+        placement = self.site.placement
+        return placement.rows(rows) if self._is_one_batch else placement.whole(rows)
 
     def _from_host(self, order: np.ndarray, done: int, closed: threading.Event) -> Iterator[Block]:
         size, data = self.batch_size, jax.tree.map(np.asarray, self.data)
         starts = range(done * size, self.rows, size)
         batches = (Numbered(at // size, take(data, order[at : at + size])) for at in starts)
-        return (packed.to_device() for packed in pack(batches, closed))
+        packs = pack(batches, closed, timed=self.site.hosts.size == 1)
+        return (packed.to_device(self.site.placement) for packed in packs)
 
 
 def _fits(data: Batch) -> bool:

@@ -16,7 +16,8 @@ class Block:
 
     Attributes:
         rows: Arrays on the device.
-        index: ``[capacity, batch_size]`` row numbers; None if ``rows`` is just one batch.
+        index: ``[capacity, batch_size]`` row numbers, or ``[capacity]`` batch numbers if ``rows``
+            is ``[capacity, batch_size, ...]``. None if ``rows`` is just one batch.
         last: Whether the pass ends with this block.
         bookmark: How a stream finds its way back here.
     """

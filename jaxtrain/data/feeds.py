@@ -8,6 +8,8 @@ from jaxtrain.core.batch import as_batch, scattered
 from jaxtrain.core.checks import DataError
 from jaxtrain.core.columns import Columns, matching_columns
 from jaxtrain.data.arrays import ArrayFeed
+from jaxtrain.data.joint_stream import JointStreamFeed
+from jaxtrain.data.site import Site
 from jaxtrain.data.stream import StreamFeed, is_stream
 
 Feed: TypeAlias = ArrayFeed | StreamFeed
@@ -18,7 +20,9 @@ def open_feed(
     place: str,
     batch_size: int | None,
     columns: Columns,
+    site: Site,
     *,
+    missing_targets: bool = False,
     key: jax.Array | None = None,
     max_rows: int | None = None,
     on_device: bool | None = None,
@@ -26,7 +30,8 @@ def open_feed(
 ) -> Feed:
     """``place`` names the data in messages. Arrays are shuffled by ``key``, if there is one."""
     if is_stream(data):
-        return StreamFeed(data, place, columns)
+        kind = StreamFeed if site.hosts.size == 1 else JointStreamFeed
+        return kind(data, place, columns, site, missing_targets)
     try:
         rows = as_batch(data)
         columns = matching_columns(data, columns)
@@ -35,5 +40,5 @@ def open_feed(
     except (TypeError, ValueError) as error:
         error.add_note(f"This is in {place}.")
         raise
-    rows = rows if max_rows is None else scattered(rows, max_rows)
-    return ArrayFeed(rows, columns, batch_size, key, on_device, balanced)
+    rows = rows if max_rows is None else scattered(rows, -(-max_rows // site.hosts.size))
+    return ArrayFeed(rows, place, columns, site, batch_size, key, on_device, balanced)

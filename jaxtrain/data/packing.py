@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxtrain.core.batch import Batch, take
+from jaxtrain.core.placement import Placement
 from jaxtrain.core.start import SAMPLE_ROWS
 from jaxtrain.data.block import Block, Bookmark
 
@@ -51,6 +52,16 @@ class Pack:
         return take(jax.tree.unflatten(self.layout[0], self.buffers), filled)
 
     @property
+    def index(self) -> np.ndarray:
+        return np.arange(len(self.buffers[0]) // self.batch_size, dtype=np.int32)
+
+    @property
+    def batches(self) -> Batch:
+        """All of the buffers, as ``[capacity, batch_size, ...]``."""
+        shaped = [a.reshape(len(self.index), self.batch_size, *a.shape[1:]) for a in self.buffers]
+        return jax.tree.unflatten(self.layout[0], shaped)
+
+    @property
     def is_full(self) -> bool:
         return self.count * self.batch_size == len(self.buffers[0])
 
@@ -60,14 +71,12 @@ class Pack:
             buffer[start : start + self.batch_size] = leaf
         self.count += 1
 
-    def to_device(self, bookmark: Bookmark | None = None) -> Block:
-        rows = jax.tree.unflatten(self.layout[0], self.buffers)
-        index = np.arange(len(self.buffers[0]), dtype=np.int32).reshape(-1, self.batch_size)
-        rows, numbers = jax.device_put((rows, index if len(index) > 1 else None))
-        return Block(rows, numbers, 0, self.count, self.last, bookmark)
+    def to_device(self, placement: Placement, bookmark: Bookmark | None = None) -> Block:
+        rows, index = placement.rows(self.batches, axis=1), placement.whole(self.index)
+        return Block(rows, index, 0, self.count, self.last, bookmark)
 
 
-def pack(batches: Iterator[Numbered], closed: threading.Event) -> Iterator[Pack]:
+def pack(batches: Iterator[Numbered], closed: threading.Event, timed: bool) -> Iterator[Pack]:
     """Group batches. The first pack is what ``init`` sees, so no clock decides its size."""
     current, is_first, opened = None, True, 0.0
     while not closed.is_set():
@@ -88,7 +97,7 @@ def pack(batches: Iterator[Numbered], closed: threading.Event) -> Iterator[Pack]
             if is_first:
                 enough = current.count * current.batch_size >= SAMPLE_ROWS
             else:
-                enough = time.perf_counter() - opened > _BLOCK_SECONDS
+                enough = timed and time.perf_counter() - opened > _BLOCK_SECONDS
             if enough or current.is_full or layout != current.layout:
                 yield current
                 current, is_first = None, False

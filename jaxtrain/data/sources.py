@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtrain.core.arguments import check_count
 from jaxtrain.core.batch import Batch, as_batch, row_count, scattered, take
 from jaxtrain.core.keys import derive, host_generator
+from jaxtrain.data.site import Site
 
 _EVALUATED_ROWS = 4096
 
@@ -60,32 +61,33 @@ class Supply:
         entry = jax.random.randint(jax.random.fold_in(key, cycle), (), -rows, 0)
         return take(self.rows, (entry + number * size + jnp.arange(size)) % rows)
 
-    def ready(self, key: jax.Array, name: str) -> "Supply":
+    def ready(self, key: jax.Array, name: str, site: Site) -> "Supply":
         """On the device, and shuffled if steps take it in parts. Call it after the checks."""
         rows = self.rows
         if rows is not None and self.batch_size is not None:
             rows = take(rows, host_generator(key, f"source/{name}", 0).permutation(row_count(rows)))
-        return dataclasses.replace(self, rows=jax.device_put(rows))
+        return dataclasses.replace(self, rows=site.placement.whole(rows))
 
 
-def as_supplies(sources: Mapping[str, Any] | None, needed: Collection[str]) -> dict[str, Supply]:
+def as_supplies(
+    sources: Mapping[str, Any] | None, needed: Collection[str], site: Site
+) -> dict[str, Supply]:
     sources = sources or {}
     if set(sources) != set(needed):
         raise ValueError(
             f"sources= names {sorted(sources)}, but the objective's terms are on={sorted(needed)}. "
             f"Give exactly those, each as arrays or a function key -> batch."
         )
-    return {name: _as_supply(source) for name, source in sources.items()}
+    return {name: _as_supply(name, sources[name], site) for name in needed}
 
 
 def draw_all(supplies: dict[str, Supply], key: jax.Array, step: jax.Array) -> dict[str, Batch]:
     return {name: s.draw(derive(key, f"source/{name}"), step) for name, s in supplies.items()}
 
 
-def _as_supply(source: Any) -> Supply:
+def _as_supply(name: str, source: Any, site: Site) -> Supply:
     if callable(source):
         return Supply(None, draw_fn=source)
-    if not isinstance(source, Source):
-        return Supply(as_batch(source))
-    rows = as_batch(source.data)
-    return Supply(rows, source.batch_size if source.batch_size < row_count(rows) else None)
+    data, size = (source.data, source.batch_size) if isinstance(source, Source) else (source, None)
+    rows, _ = site.hosts.pool(as_batch(data), f"the source {name!r}")
+    return Supply(rows, size if size and size < row_count(rows) else None)

@@ -18,8 +18,9 @@ from jaxtrain.core.inspection import check_data
 from jaxtrain.data.block import Block, Bookmark
 from jaxtrain.data.packing import Numbered, Pack, pack
 from jaxtrain.data.prefetch import prefetch
+from jaxtrain.data.site import Site
 
-_Item = tuple[Pack, Block]
+Item = tuple[Pack, Block]
 
 
 def is_stream(data: Any) -> bool:
@@ -33,17 +34,26 @@ class StreamFeed:
 
     rows = batch_size = None
 
-    def __init__(self, stream: Iterable[Any], place: str, columns: Columns) -> None:
-        self.stream, self.place, self.columns = stream, place, columns
+    def __init__(
+        self, stream: Iterable[Any], place: str, columns: Columns, site: Site, missing_targets: bool
+    ) -> None:
+        self.stream, self.place, self.columns, self.site = stream, place, columns, site
+        self._missing_targets = missing_targets
         self.steps: int | None = None  # known after a pass
         self.check: Callable[[Batch], Any] = lambda rows: None
         self._structure: Any = None
-        self._peeked: tuple[_Item, Generator[_Item, None, None]] | None = None
+        self._peeked: tuple[Item, Generator[Item, None, None]] | None = None
 
     def peek(self, epoch: int = 1, done: int = 0, bookmark: Bookmark | None = None) -> Pack:
         """Open a pass and show its first batches. The next call of ``blocks`` continues it."""
         if self._peeked is None:
-            items = prefetch(lambda closed: self._produce(epoch, done, bookmark, closed))
+            shares = len(bookmark.get("processes", [0])) if bookmark else self.site.hosts.size
+            if shares != self.site.hosts.size:
+                raise ValueError(
+                    f"The run stopped within an epoch of a stream that {shares} processes read. "
+                    f"Finish that epoch with as many; after it, their number may change."
+                )
+            items = self._items(epoch, done, bookmark)
             self._peeked = next(items), items
         return self._peeked[0][0]
 
@@ -53,7 +63,7 @@ class StreamFeed:
         """Pass number ``epoch``, less its first ``done`` batches."""
         self.peek(epoch, done, bookmark)
         assert self._peeked is not None
-        item: _Item | None
+        item: Item | None
         (item, items), self._peeked = self._peeked, None
         with contextlib.closing(items):
             while item:
@@ -81,18 +91,28 @@ class StreamFeed:
                 raise
             raise error.moved(row, self._batch_place(packed.first.number + number)) from None
 
-    def _produce(
-        self, epoch: int, done: int, bookmark: Bookmark | None, closed: threading.Event
-    ) -> Iterator[_Item]:
-        for packed in pack(self._read(epoch, done, bookmark, closed), closed):
+    def _items(
+        self, epoch: int, done: int, bookmark: Bookmark | None
+    ) -> Generator[Item, None, None]:
+        return prefetch(
+            lambda closed: (
+                (packed, packed.to_device(self.site.placement, mark))
+                for packed, mark in self._packs(epoch, done, bookmark, closed, timed=True)
+            )
+        )
+
+    def _packs(
+        self, epoch: int, done: int, bookmark: Bookmark | None, closed: threading.Event, timed: bool
+    ) -> Iterator[tuple[Pack, Bookmark]]:
+        for packed in pack(self._read(epoch, done, bookmark, closed), closed, timed):
             with self.locating(packed):
-                check_data(packed.rows, self.place)
+                check_data(packed.rows, self.place, self._missing_targets)
             mark = {
                 "batch": packed.first.number,
                 "checksum": _checksum(packed.rows),
                 "loader": _to_json(packed.first.loader_state),
             }
-            yield packed, packed.to_device(mark)
+            yield packed, mark
 
     def _read(
         self, epoch: int, done: int, bookmark: Bookmark | None, closed: threading.Event

@@ -36,7 +36,8 @@ Statistics = dict[str, dict[str, float]]
 
 
 def _to_stderr(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+    if jax.process_index() == 0:
+        print(line, file=sys.stderr, flush=True)
 
 
 def log_periods(every: int = 100, write: Callable[[str], Any] = _to_stderr) -> Callback:
@@ -160,7 +161,9 @@ def snapshots(
         for old in list(_snapshot_paths(directory).values())[:-keep] if keep else ():
             shutil.rmtree(old)
 
-    return Callback(on_train_begin=on_train_begin, on_epoch_end=on_epoch_end, name="snapshots")
+    return Callback(
+        on_train_begin=on_train_begin, on_epoch_end=on_epoch_end, name="snapshots", writes=True
+    )
 
 
 def load_snapshots(directory: str | os.PathLike[str], like: Trainer | Model) -> dict[int, Model]:
@@ -217,7 +220,10 @@ def csv_log(path: str | os.PathLike[str]) -> Callback:
         append([event.logs[name] for name in event.columns], event)
 
     return Callback(
-        on_train_begin=on_train_begin, on_epoch_end=on_epoch_end, name=f"csv_log {file.name}"
+        on_train_begin=on_train_begin,
+        on_epoch_end=on_epoch_end,
+        name=f"csv_log {file.name}",
+        writes=True,
     )
 
 
@@ -255,4 +261,5 @@ def tensorboard(directory: str | os.PathLike[str], every: int | None = None) -> 
         on_train_end=close,
         every=1 if every is None else every,
         name="tensorboard",
+        writes=True,
     )

@@ -3,29 +3,43 @@
 import dataclasses
 import json
 import time
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 from jaxtrain.core.model import Model
 from jaxtrain.core.state import TrainState
+from jaxtrain.core.trees import PyTree
+from jaxtrain.data.site import Site
 from jaxtrain.driver import events
 from jaxtrain.driver.position import Position
 from jaxtrain.driver.selection import Selection
+from jaxtrain.store.checkpoint import Checkpoint
 from jaxtrain.store.directory import RunDirectory
 from jaxtrain.store.errors import RunDirectoryError
 from jaxtrain.store.journal import Row
 
+T = TypeVar("T")
+
 
 class Checkpoints:
-    """Keeps a run in a locked run directory."""
+    """Keeps a run in a run directory. Every process reads it; the first locks and writes it."""
 
     def __init__(
-        self, directory: RunDirectory, setup: dict[str, Any], steps: int | None, seconds: float
+        self,
+        directory: RunDirectory,
+        site: Site,
+        setup: dict[str, Any],
+        steps: int | None,
+        seconds: float,
     ) -> None:
+        self._site, self._writes = site, site.hosts.leads
         self.directory, self.every_steps, self._every_seconds = directory, steps, seconds
         self._setup: dict[str, Any] = {}
         self._saved_setup = directory.setup()
+        if self._saved_setup is not None:
+            self._saved_setup.setdefault("interludes", {})
         self.require(setup)
         self._saved = None if self._saved_setup is None else directory.latest()
         self.resumed = self._saved is not None
@@ -34,6 +48,10 @@ class Checkpoints:
             k: self._saved.record[k] for k in ("position", "outcome")
         }
         self._last_time = time.perf_counter()
+        site.hosts.require_same(
+            {f"the step saved in {directory.path.name}": self._saved and self.position.steps},
+            "Put run_dir on a file system that they share.",
+        )
 
     def require(self, setup: dict[str, Any]) -> None:
         """Add facts to the set-up, and refuse any that differ from the saved run's."""
@@ -49,38 +67,66 @@ class Checkpoints:
 
     def restore(
         self, state: TrainState, selection: Selection, model: Model
-    ) -> tuple[TrainState, Selection, dict[str, list[Row]]]:
+    ) -> tuple[TrainState, Selection, dict[str, list[Row]], Checkpoint | None]:
         """The saved run in the form of a new one. Only once all of it fits is anything written."""
         saved, self._saved = self._saved, None
+
+        def restored(prefix: str, like: T) -> T:
+            assert saved is not None
+            tree = saved.restore(prefix, like)
+            return placement.state(tree) if placement.mesh else jax.device_put(tree)
+
+        placement = self._site.placement
         tables: dict[str, list[Row]] = {name: [] for name in self.directory.journals}
         if saved is not None:
-            state = saved.restore("state", state)
-            stopping = jax.device_get(saved.restore("stopping", selection.state))
+            state = restored("state", state)
+            stopping = saved.restore("stopping", selection.state)
             selection = dataclasses.replace(selection, state=stopping)
             if selection.best_epoch:
-                selection = dataclasses.replace(selection, best=saved.restore("best", model))
+                selection = dataclasses.replace(selection, best=restored("best", model))
             for name, journal in self.directory.journals.items():
                 tables[name] = journal.read(saved.record["journals"][name])
-        self.directory.begin(saved)
-        return state, selection, tables
+        self._site.hosts.exchange()
+        if self._writes:
+            self.directory.begin(saved)
+        return state, selection, tables, saved
 
     def append(self, table: str, row: Row) -> None:
-        with self.directory.writing():
-            self.directory.journals[table].append(row)
+        if self._writes:
+            with self.directory.writing():
+                self.directory.journals[table].append(row)
 
     def is_due(self, step: int) -> bool:
         self.directory.wait(block=False)
         on_step = self.every_steps is not None and step % self.every_steps == 0
-        return on_step or time.perf_counter() - self._last_time >= self._every_seconds
+        late = time.perf_counter() - self._last_time >= self._every_seconds
+        return any(self._site.hosts.exchange(on_step or late))
 
-    def save(self, state: TrainState, selection: Selection, outcome: dict[str, Any]) -> None:
+    @property
+    def needs_all_hosts(self) -> bool:
+        """Whether the first process lacks some of the state."""
+        return self._site.hosts.size > 1 and bool(self._site.placement.split)
+
+    def save(
+        self, state: TrainState, selection: Selection, kept: PyTree, outcome: dict[str, Any]
+    ) -> None:
         """``outcome`` tells ``jt.load`` how the run ended and which model is its result."""
         events.check_memories(self.position.memories)
         record = {"position": dataclasses.asdict(self.position), "outcome": outcome}
-        if _untimed(record) != _untimed(self._last_record):  # else a finished run, called again
-            tree = {"state": state, "stopping": selection.state, "best": selection.best}
-            self.directory.save(tree, record, self._setup)
+        tree = {"state": state, "stopping": selection.state, "best": selection.best}
+        if self.needs_all_hosts:
+            self._site.hosts.exchange()
+            tree = jax.tree.map(self._fetched, tree)
+        # A finished run that is called again has nothing new.
+        if self._writes and _untimed(record) != _untimed(self._last_record):
+            self.directory.save(self._site.local(tree) | {"interludes": kept}, record, self._setup)
         self._last_record, self._last_time = record, time.perf_counter()
+
+    def _fetched(self, leaf: Any) -> Any:
+        """One array at a time, so that no device holds them all."""
+        if getattr(leaf, "is_fully_replicated", True):
+            return leaf
+        return np.asarray(self._site.placement.whole(leaf))
 
 
 def _untimed(record: dict[str, Any] | None) -> str:

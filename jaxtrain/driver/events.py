@@ -106,6 +106,7 @@ class Callback:
         memory: The first value of ``event.memory``. It is checkpointed, so it holds only what
             JSON does: numbers, text, lists, and dicts with text keys.
         name: Finds the memory again on resuming. By default, the name of the first function.
+        writes: Whether it only writes files or logs. Of several processes, only the first calls it.
 
     >>> halve = jt.Callback(
     ...     on_epoch_end=lambda event: event.state.replace(mu={"l2": event.state.mu["l2"] / 2})
@@ -120,6 +121,7 @@ class Callback:
     every: int = 1
     memory: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     name: str | None = None
+    writes: bool = False
 
     def __post_init__(self) -> None:
         check_count("every", self.every)

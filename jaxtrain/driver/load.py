@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxtrain.core.columns import as_columns
 from jaxtrain.core.model import Model
+from jaxtrain.core.placement import Placement
 from jaxtrain.core.trainer import Trainer
 from jaxtrain.core.trees import as_arrays, cast_like, widen
 from jaxtrain.driver.result import StopReason, Table, as_table
@@ -30,7 +31,7 @@ class SavedRun:
     """What ``jt.load`` found, for a finished, a killed or a running run.
 
     Attributes:
-        history, validations, best_epoch, stop_message: As in ``jt.Result``.
+        history, validations, best_epoch, stop_message, setup: As in ``jt.Result``.
         stop_reason: None unless the last checkpoint ended a call of ``fit``.
         step: The step of the last checkpoint. The history may reach further.
         params: The result's parameters as NumPy arrays by path, which needs no model code.
@@ -48,7 +49,8 @@ class SavedRun:
     stop_message: str
     step: int
     params: dict[str, np.ndarray] = dataclasses.field(repr=False)
-    _model: Model | None = dataclasses.field(repr=False)
+    _model: Any = dataclasses.field(repr=False)
+    setup: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def model(self) -> Model:
@@ -65,7 +67,16 @@ def load(run_dir: str | os.PathLike[str], like: Trainer | Model | None = None) -
     >>> saved.history["epoch"], saved.model(data["x"]).shape
     ([1, 2], (64, 3))
     """
-    directory = RunDirectory(run_dir)
+    run, _ = read_run(RunDirectory(run_dir), like)
+    for name, facts in run.setup.get("interludes", {}).items():
+        if like is not None and "opened by" in facts:
+            raise RunDirectoryError(
+                f"The model in {run_dir} also has {name}. Open it with {facts['opened by']}."
+            )
+    return run
+
+
+def read_run(directory: RunDirectory, like: Trainer | Model | None) -> tuple[SavedRun, Checkpoint]:
     setup = directory.setup()
     if setup is None:
         raise RunDirectoryError(f"{directory.path} holds no run. Pass the run_dir given to fit.")
@@ -79,7 +90,7 @@ def load(run_dir: str | os.PathLike[str], like: Trainer | Model | None = None) -
     model = None
     if like is not None:
         model = restore_model(saved, (params, state, "state/statistics"), like, setup)
-    return SavedRun(
+    run = SavedRun(
         **tables,
         best_epoch=outcome["best_epoch"],
         stop_reason=outcome["stop_reason"] and StopReason(outcome["stop_reason"]),
@@ -87,7 +98,9 @@ def load(run_dir: str | os.PathLike[str], like: Trainer | Model | None = None) -
         step=int(saved.arrays["state/step"]),
         params=saved.under(params),
         _model=model,
+        setup=setup,
     )
+    return run, saved
 
 
 def restore_model(
@@ -104,10 +117,12 @@ def restore_model(
             f"Load it with a trainer that is the same in this."
         )
     stored_like = widen(model.params) if places[0] == _PLACES["average"][0] else model.params
-    return model.replace(
+    model = model.replace(
         params=cast_like(saved.restore(places[0], stored_like), as_arrays(model.params)),
         columns=as_columns(facts.get("columns", ())),
         state=saved.restore(places[1], model.state),
-        statistics=jax.device_put(saved.under(places[2])),
+        statistics=saved.under(places[2]),
         preprocess_fn=like.preprocess_fn,
     )
+    placement = Placement.of(None, (like if isinstance(like, Model) else like.model).params)
+    return jax.device_put(placement.state(model))

@@ -44,7 +44,9 @@ class Layout:
         """The loss, terms and metrics of a sum of rows; NaN if it holds no weight."""
         row = np.array(total or [])
         if total is None or not self.read(row, "weight") > 0:
-            return dict.fromkeys(["loss", *trainer.objective.terms, *trainer.metrics], math.nan)
+            return dict.fromkeys(
+                ["loss", *trainer.objective.terms, *trainer.step_metrics], math.nan
+            )
         with np.errstate(all="ignore"):
             summary = trainer.summarize(self.read(row, "sums"), self.read(row, "weight"))
         return {name: float(value) for name, value in summary.items()}

@@ -1,8 +1,8 @@
 """The loop of epochs, and the order of all that happens between steps.
 
-After a run of steps: ``on_step``, validation by steps, the end of the epoch (validation, early
-stopping, the history row, ``on_epoch_end``), and last a checkpoint. So a checkpoint never falls
-between two of these, and a resumed run neither repeats nor misses one.
+After a run of steps: ``on_step``, interludes, validation by steps, the end of the epoch
+(validation, early stopping, the history row, ``on_epoch_end``), and last a checkpoint. So a
+checkpoint never falls between two of these, and a resumed run neither repeats nor misses one.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import dataclasses
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxtrain.core.inspection import check_some_weight
@@ -22,6 +22,7 @@ from jaxtrain.data.feeds import Feed
 from jaxtrain.driver import events, goals
 from jaxtrain.driver.checkpoints import Checkpoints
 from jaxtrain.driver.events import Callback, Event
+from jaxtrain.driver.interludes import Interlude
 from jaxtrain.driver.logs import prefixed
 from jaxtrain.driver.nonfinite import NonFiniteError
 from jaxtrain.driver.position import Position
@@ -53,14 +54,16 @@ class Loop:
     feed: Feed
     validator: Validator
     callbacks: dict[str, Callback]
+    interludes: Sequence[Interlude]
     checkpoints: Checkpoints | None
     progress: Progress
     limits: Limits
+    setup: dict[str, Any]
 
     def __post_init__(self) -> None:
         self._step = int(self.state.step)
         self._resumed = self.checkpoints is not None and self.checkpoints.resumed
-        self._lap = time.perf_counter()
+        self._lap, self._site = time.perf_counter(), self.feed.site
 
     def run(self) -> Result:
         try:
@@ -73,14 +76,22 @@ class Loop:
             raise
 
     def _reason(self) -> StopReason | None:
+        """What any process has met, all have."""
         position, limits = self.position, self.limits
+        own = (
+            position.stop_message,
+            limits.interrupt.is_set(),
+            time.perf_counter() >= limits.deadline,
+        )
+        messages, interrupted, late = zip(*self._site.hosts.exchange(own), strict=True)
+        position.stop_message = next((text for text in messages if text is not None), None)
         reasons = {
             StopReason.EARLY_STOPPING: self.selection.stopped,
             StopReason.CALLBACK: position.stop_message is not None,
             StopReason.EPOCHS: position.epochs_done >= limits.epochs,
             StopReason.MAX_STEPS: position.steps >= limits.steps,
-            StopReason.INTERRUPTED: limits.interrupt.is_set(),
-            StopReason.MAX_SECONDS: time.perf_counter() >= limits.deadline,
+            StopReason.INTERRUPTED: any(interrupted),
+            StopReason.MAX_SECONDS: any(late),
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
@@ -109,7 +120,7 @@ class Loop:
         if not position.epoch_is_open:
             position.open_epoch(self._step)
             self._call("on_epoch_begin")
-            if position.stop_message is not None:
+            if self._reason() == StopReason.CALLBACK:
                 return
         blocks = self.feed.blocks(
             position.epoch, position.order_step, position.batches, position.bookmark
@@ -138,8 +149,12 @@ class Loop:
             self.progress.steps(position.steps, position.epoch, position.batches, self.feed.steps)
 
             self._on_step(previous, taken)
+            epoch_ends = block.last and start == block.stop
+            for interlude in self.interludes:
+                self._site.hosts.exchange()
+                interlude.after_steps(self, previous, taken, epoch_ends)
             values = self._validate() if self.validator.is_due_at_step(self._step) else None
-            if block.last and start == block.stop:
+            if epoch_ends:
                 self._close_epoch(values)
             elif values:
                 self.selection = self._judge(values)
@@ -157,6 +172,7 @@ class Loop:
         ):
             if every:
                 most = min(most, every - self._step % every)
+        most = min([most, *(part.steps_until_due(self) for part in self.interludes)])
         for name in self.position.periods:
             # The step before an on_step runs alone, so that the event knows the state before it.
             every = self.callbacks[name].every
@@ -239,6 +255,8 @@ class Loop:
         }
         row |= self.training.means(position.sums) | prefixed("mu", position.mu) | values
         row["step"] = self._step
+        for interlude in self.interludes:
+            row |= interlude.row(self)
         return {name: row[name] for name in self.columns["history"] if name in row}
 
     def _latest_row(self) -> Row:
@@ -266,6 +284,10 @@ class Loop:
                 self._call_one(name, hook, logs or {}, **details)
 
     def _call_one(self, name: str, hook: str, logs: Row, **details: Any) -> None:
+        hosts = self._site.hosts
+        hosts.exchange()
+        if self.callbacks[name].writes and not hosts.leads:
+            return
         event = Event(
             state=self.state,
             epoch=self.position.epoch,
@@ -279,7 +301,7 @@ class Loop:
         )
         state, stop = events.call(getattr(self.callbacks[name], hook), event, f"{hook} of {name!r}")
         if state is not self.state:
-            self.state, self._step = state, int(state.step)
+            self.state, self._step = self._site.placement.state(state), int(state.step)
         if stop is not None and self.position.stop_message is None and hook != "on_train_end":
             self.position.stop_message = str(stop.reason)
 
@@ -299,7 +321,8 @@ class Loop:
             "model": "best" if is_kept_best else "average" if self.state.average else "live",
             "columns": self.columns,
         }
-        self.checkpoints.save(self.state, self.selection, outcome)
+        kept = {interlude.name: interlude.arrays(self) for interlude in self.interludes}
+        self.checkpoints.save(self.state, self.selection, kept, outcome)
 
     @contextlib.contextmanager
     def _saving_on_error(self) -> Iterator[None]:
@@ -308,7 +331,8 @@ class Loop:
             yield
         except Exception as error:
             try:
-                self._save()
+                if not (self.checkpoints and self.checkpoints.needs_all_hosts):
+                    self._save()
             except SaveError as failure:
                 error.add_note(str(failure))
             raise
@@ -317,8 +341,8 @@ class Loop:
         rows = {row["epoch"]: row for row in self.tables["history"]}
         chosen = rows.get(selection.best_epoch) or self._latest_row()
         return Result(
-            model=selection.best or self._model(),
-            state=self.state,
+            model=self._site.local(selection.best or self._model()),
+            state=self._site.local(self.state),
             history=as_table(self.columns["history"], self.tables["history"]),
             validations=as_table(self.columns["validations"], self.tables["validations"]),
             best_epoch=selection.best_epoch,
@@ -326,4 +350,5 @@ class Loop:
             stop_message=self.position.stop_message or "",
             predictions=predictions,
             targets=goals.reports(self.training.trainer.objective, chosen),
+            setup=self.setup,
         )

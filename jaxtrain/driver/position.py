@@ -24,6 +24,7 @@ class Position:
     train_seconds: float = 0.0
     periods: dict[str, list[float] | None] = dataclasses.field(default_factory=dict)
     memories: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)  # by interlude, of this epoch
     stop_message: str | None = None  # set once a callback has stopped the run
 
     @property
@@ -41,3 +42,4 @@ class Position:
     def close_epoch(self) -> None:
         self.epoch_is_open, self.batches, self.bookmark, self.sums = False, 0, None, None
         self.skipped, self.seconds, self.train_seconds = 0, 0.0, 0.0
+        self.notes = {}

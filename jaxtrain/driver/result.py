@@ -3,14 +3,14 @@
 import dataclasses
 import enum
 from collections.abc import Iterable
-from typing import TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
-from jaxtrain.core.model import Model
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.trees import PyTree
 from jaxtrain.driver.goals import TargetReport
 
 Table: TypeAlias = dict[str, list[float]]
+M = TypeVar("M")
 
 
 class StopReason(enum.StrEnum):
@@ -30,11 +30,11 @@ class StopReason(enum.StrEnum):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Result:
+class Result(Generic[M]):
     """The outcome of ``fit``.
 
     Attributes:
-        model: The best that ``stop`` found, however the run ended; else the last.
+        model: A ``jt.Model``: the best that ``stop`` found, however the run ended; else the last.
         state: The last state.
         history: Equal-length columns with one row an epoch, as ``pandas.DataFrame`` takes.
         validations: Likewise, with one row a validation.
@@ -43,12 +43,13 @@ class Result:
         stop_message: What a callback's ``jt.Stop`` said.
         predictions: ``model``'s outputs on each validation set, if asked to keep them.
         targets: For each term under ``jt.mu.target``, how it stood in ``model``'s epoch.
+        setup: The key, batch size, terms and other facts of the call, as ``run.json`` has them.
 
     >>> jt.fit(trainer, data, key=key, epochs=2, progress=False)
     Result(stop_reason='epochs', epochs=2, steps=2, best_epoch=0)
     """
 
-    model: Model
+    model: M
     state: TrainState
     history: Table
     validations: Table
@@ -57,6 +58,7 @@ class Result:
     stop_message: str
     predictions: dict[str, PyTree]
     targets: dict[str, TargetReport]
+    setup: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         missed = [name for name, report in self.targets.items() if not report.met]

@@ -1,5 +1,6 @@
 """Describe a call of ``fit``: its first state, its columns, and the facts a resume must match."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,6 +13,8 @@ from jaxtrain.core.trainer import Trainer
 from jaxtrain.core.trees import Scalar, named_leaves
 from jaxtrain.data.arrays import ArrayFeed
 from jaxtrain.data.feeds import Feed
+from jaxtrain.driver.interludes import Interlude
+from jaxtrain.driver.options import Options
 from jaxtrain.driver.position import Position
 from jaxtrain.driver.selection import Selection
 from jaxtrain.driver.training import can_skip
@@ -47,7 +50,7 @@ def first_state(
     return state, take(packed.rows, slice(packed.batch_size))
 
 
-def columns_of(trainer: Trainer, sets: list[str]) -> dict[str, tuple[str, ...]]:
+def columns_of(trainer: Trainer, sets: list[str], more: list[str]) -> dict[str, tuple[str, ...]]:
     names = [*trainer.objective.terms, *trainer.metrics]
     valid = [f"{prefix}/{name}" for prefix in sets for name in names]
     history = (
@@ -56,6 +59,7 @@ def columns_of(trainer: Trainer, sets: list[str]) -> dict[str, tuple[str, ...]]:
         *(f"train/{name}" for name in ["loss", *names]),
         *valid,
         *(f"mu/{name}" for name in trainer.objective.controllers),
+        *more,
     )
     if len(set(history)) < len(history):
         raise ValueError(f"Two of the columns {history} coincide. Take '/' out of the sets' names.")
@@ -63,15 +67,17 @@ def columns_of(trainer: Trainer, sets: list[str]) -> dict[str, tuple[str, ...]]:
 
 
 def facts_of(
-    trainer: Trainer, key: jax.Array, feed: Feed, shuffle: bool, sets: list[str], stop: Selection
+    trainer: Trainer, options: Options, feed: Feed, stop: Selection, parts: Sequence[Interlude]
 ) -> dict[str, Any]:
     """What is known before the data is read. The names are part of the run directory's format."""
     objective = trainer.objective
     return {
-        "key": np.asarray(jax.random.key_data(key)).tolist(),
+        "key": np.asarray(jax.random.key_data(options.key)).tolist(),
         "row count": feed.rows,
         "batch_size": feed.batch_size,
-        "shuffle": bool(shuffle),
+        "shuffle": bool(options.shuffle),
+        "balanced": bool(options.balanced),
+        "interludes": {part.name: part.facts for part in parts if part.facts is not None},
         "terms": list(objective.terms),
         "sources": dict(objective.on),
         "mu": {
@@ -88,7 +94,7 @@ def facts_of(
         "average": trainer.average is not None,
         "accumulate": trainer.accumulate,
         "precision": trainer.precision,
-        "validation sets": sets,
+        "validation sets": list(options.valid.sets),
         "stop (monitor, mode, smoothing)": stop.stop
         and [stop.monitor, stop.stop.mode or "min", float(stop.stop.smoothing)],
     }

@@ -68,7 +68,7 @@ def _single(
     step_fn: StepFn,
 ) -> tuple[PyTree, jax.Array, jax.Array]:
     new, log = trainer.compiled(step_fn)(carry, fixed, gather(rows, index, number))
-    return new, as_row(log), _stayed_finite(new, carry)
+    return _placed(trainer, new, as_row(log), carry)
 
 
 def _loop(
@@ -83,7 +83,7 @@ def _loop(
 ) -> tuple[PyTree, jax.Array, jax.Array]:
     def step(carry: PyTree, number: int) -> tuple[PyTree, jax.Array]:
         carry, log = trainer.compiled(step_fn)(carry, fixed, gather(rows, index, start + number))
-        return carry, as_row(log)
+        return trainer.placement.state(carry), as_row(log)
 
     def body(number: int, both: tuple[PyTree, jax.Array]) -> tuple[PyTree, jax.Array]:
         carry, row = step(both[0], number)
@@ -95,8 +95,12 @@ def _loop(
     row = jax.eval_shape(step, carry, 0)[1]
     logs = jnp.zeros((min(MAX_RUN, len(index)), row.size), row.dtype)
     new, logs = jax.lax.fori_loop(0, count, body, (carry, logs))
-    return new, logs, _stayed_finite(new, carry)
+    return _placed(trainer, new, logs, carry)
 
 
-def _stayed_finite(new: TrainState | None, old: TrainState | None) -> jax.Array:
-    return stayed_finite(new and new.params, old and old.params)
+def _placed(
+    trainer: Trainer, new: TrainState | None, logs: jax.Array, old: TrainState | None
+) -> tuple[PyTree, jax.Array, jax.Array]:
+    finite = stayed_finite(new and new.params, old and old.params)
+    placement = trainer.placement
+    return placement.state(new), placement.whole(logs), placement.whole(finite)

@@ -1,5 +1,6 @@
 """Take runs of training steps, and keep their account."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable
@@ -12,7 +13,9 @@ from jaxtrain.core.batch import Batch
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.trainer import Trainer
 from jaxtrain.core.trees import PyTree
+from jaxtrain.data.arrays import ArrayFeed
 from jaxtrain.data.block import Block
+from jaxtrain.data.feeds import Feed
 from jaxtrain.data.sources import Supply, draw_all
 from jaxtrain.driver import nonfinite
 from jaxtrain.driver.logs import add_rows, prefixed
@@ -36,9 +39,14 @@ class Taken(NamedTuple):
 
 class Training:
     def __init__(
-        self, trainer: Trainer, state: TrainState, supplies: dict[str, Supply], example: Batch
+        self,
+        trainer: Trainer,
+        state: TrainState,
+        supplies: dict[str, Supply],
+        example: Batch,
+        feed: Feed,
     ) -> None:
-        self.trainer, self._supplies = trainer, supplies
+        self.trainer, self._supplies, self._feed = trainer, supplies, feed
         self._stepper = Stepper(trainer, _step, state, (supplies, None), example)
         self._layout, self._example = self._stepper.layout, example
         self._pace, self._replaying = 1, False
@@ -46,22 +54,26 @@ class Training:
     def without_augmentation(self, state: TrainState) -> "Training":
         if self.trainer.augment is None:
             return self
-        return Training(self.trainer.unaugmented, state, self._supplies, self._example)
+        return Training(self.trainer.unaugmented, state, self._supplies, self._example, self._feed)
 
     def take(
         self, state: TrainState, block: Block, start: int, most: int, position: Position
     ) -> Taken:
         """Take up to ``most`` steps: as many as fit in a moment."""
-        began = time.perf_counter()
+        began, site = time.perf_counter(), self._feed.site
+        self._pace = site.agree(self._pace)
         count = 1 if self._replaying else min(most, self._pace)
-        count, due = (count, None) if self._stepper.fused else self._periodic(state, count)
+        has_cond = self._stepper.fused and site.least is None  # under vmap, both branches would run
+        count, due = (count, None) if has_cond else self._periodic(state, count)
         new, rows, finite = self._stepper.run(state, (self._supplies, due), block, start, count)
         in_a_row = _runs_of_zeros(self._layout.read(rows, "finite"), position.nonfinite_in_a_row)
         limit = self.trainer.max_skips if self.trainer.on_nonfinite == "skip" else 1
-        batch_fn = functools.partial(self._batch, state, block, start)
+        as_it_is = dataclasses.replace(block, rows=dict(block.rows))  # the feed may be revised
+        batch_fn = functools.partial(self._batch, state, as_it_is, start)
         if in_a_row.max() >= limit or not finite:
             if count == 1:
-                raise nonfinite.explain(self.trainer, state, batch_fn(), int(in_a_row[0]))
+                numbers = self._row_numbers(position)
+                raise nonfinite.explain(self.trainer, state, batch_fn(), numbers, int(in_a_row[0]))
             self._replaying = True  # steps repeat exactly, so going singly finds the bad one
             return self.take(state, block, start, most, position)
 
@@ -92,6 +104,12 @@ class Training:
         waits = {name: -(step + 1) % c.every for name, c in controllers.items() if c.periodic}
         due = {name: None for name, wait in waits.items() if wait == 0}
         return (1, due) if due else (int(min([count, *waits.values()])), None if not waits else {})
+
+    def _row_numbers(self, position: Position) -> np.ndarray | None:
+        """Where the rows of the next batch are in the training data, if that is arrays."""
+        if not isinstance(feed := self._feed, ArrayFeed):
+            return None
+        return feed.order(position.order_step)[position.batches * feed.batch_size :]
 
     def _batch(self, state: TrainState, block: Block, number: int) -> Batch:
         return block.batch(number) | draw_all(self._supplies, state.key, state.step)

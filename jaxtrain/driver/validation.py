@@ -12,7 +12,7 @@ from jaxtrain.core.trainer import Trainer
 from jaxtrain.core.trees import PyTree
 from jaxtrain.data.feeds import Feed
 from jaxtrain.data.stream import is_stream
-from jaxtrain.driver.evaluate import Evaluator, outputs
+from jaxtrain.driver.evaluator import Evaluator
 from jaxtrain.driver.logs import prefixed
 
 
@@ -74,13 +74,13 @@ class Validator:
         state: TrainState,
         sources: dict[str, Batch],
     ) -> None:
-        self.plan, model = plan, trainer.model_at(state)
+        self.plan, self.feeds, model = plan, feeds, trainer.model_at(state)
         self._evaluators = {
-            name: Evaluator(trainer, model, feed, place_of(name), sources)
-            for name, feed in feeds.items()
+            name: Evaluator(trainer, model, feed, sources) for name, feed in feeds.items()
         }
         for evaluator in self._evaluators.values():
             evaluator.prepare(model, state)
+        self.keys = {name: set(each.example) for name, each in self._evaluators.items()}
 
     def is_due_at_step(self, step: int) -> bool:
         every = self.plan.every_steps
@@ -97,7 +97,7 @@ class Validator:
 
     def predictions(self, model: Model) -> dict[str, PyTree]:
         kept = self._evaluators if self.plan.keep_predictions else {}
-        return {name: outputs(model, evaluator.feed) for name, evaluator in kept.items()}
+        return {name: evaluator.outputs(model) for name, evaluator in kept.items()}
 
 
 def place_of(name: str) -> str:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain.core.trees import PyTree, named_leaves
+from jaxtrain.core.trees import PyTree, is_key, named_leaves
 from jaxtrain.store.errors import RunDirectoryError
 
 FORMAT = 1
@@ -29,7 +29,7 @@ class Checkpoint(NamedTuple):
         }
 
     def restore(self, prefix: str, template: PyTree) -> PyTree:
-        """``template`` with the saved values. Other names, shapes or types are refused."""
+        """``template`` with the saved values, on the host. Another layout is refused."""
         saved, leaves = self.under(prefix), named_leaves(template)
         wanted = {name: jax.eval_shape(_plain, leaf) for name, leaf in leaves.items()}
         for name in {**saved, **wanted}:
@@ -42,8 +42,8 @@ class Checkpoint(NamedTuple):
                 )
         values = [
             jax.random.wrap_key_data(jnp.asarray(saved[name]), impl=jax.random.key_impl(leaf))
-            if _is_key(leaf)
-            else jax.device_put(saved[name])
+            if is_key(leaf)
+            else saved[name]
             for name, leaf in leaves.items()
         ]
         return jax.tree.unflatten(jax.tree.structure(template), values)
@@ -58,7 +58,8 @@ def write(path: Path, tree: PyTree, record: Mapping[str, Any]) -> None:
     # Orbax sees numbers, since users' names are no safe paths, and it refuses empty arrays.
     stored = {str(number): a for number, a in enumerate(arrays.values()) if a.size}
     stored["index"] = np.frombuffer(zlib.crc32(text).to_bytes(4, "little") + text, np.uint8)
-    ocp.save(path.absolute(), stored)
+    with _alone():
+        ocp.save(path.absolute(), stored)
 
 
 def read(path: Path, repair: str) -> Checkpoint:
@@ -66,9 +67,10 @@ def read(path: Path, repair: str) -> Checkpoint:
     from orbax.checkpoint import v1 as ocp
 
     try:
-        shapes = ocp.metadata(path.absolute()).metadata
-        template = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes)
-        stored = ocp.load(path.absolute(), template)
+        with _alone():
+            shapes = ocp.metadata(path.absolute()).metadata
+            template = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes)
+            stored = ocp.load(path.absolute(), template)
         raw = stored["index"].tobytes()
         if zlib.crc32(raw[4:]).to_bytes(4, "little") != raw[:4]:
             raise ValueError("its index fails its checksum")
@@ -95,12 +97,18 @@ def check_format(version: int, path: Path) -> None:
         )
 
 
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+def _alone() -> Any:
+    """Without this, Orbax waits for every process under ``jax.distributed`` to join in."""
+    from orbax.checkpoint import v1 as ocp
+
+    context, process = ocp.Context(), jax.process_index()
+    context.multiprocessing.primary_host = process
+    context.multiprocessing.active_processes = {process}
+    return context
 
 
 def _plain(leaf: Any) -> Any:
-    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
 def _checksum(array: np.ndarray) -> int:

@@ -1,0 +1,90 @@
+"""The trees themselves. All XGBoost calls are here."""
+
+import dataclasses
+import json
+from typing import Any
+
+import numpy as np
+
+from jaxtrain.boosting.table import Schema
+from jaxtrain.boosting.trees import Trees
+
+_SCHEMA = "jaxtrain_schema"
+
+
+def _xgboost() -> Any:
+    try:
+        import xgboost
+    except ImportError as error:
+        raise ImportError("Boosting needs XGBoost: pip install xgboost") from error
+    return xgboost
+
+
+class Forest:
+    """A growing booster. XGBoost keeps the margins of these tables, and adds only new trees."""
+
+    def __init__(self, trees: Trees, schema: Schema, tables: list[np.ndarray], seed: int) -> None:
+        xgboost, options = _xgboost(), {"feature_types": schema.kinds, "enable_categorical": True}
+        self._params = dict(trees.params) | {
+            "num_target": trees.columns,
+            "base_score": [0.0] * trees.columns,
+            "seed": seed,
+            "seed_per_iteration": True,
+        }
+        self._matrices = [xgboost.DMatrix(table, **options) for table in tables]
+        self._booster = xgboost.Booster(self._params, self._matrices)
+        self._booster.set_attr(**{_SCHEMA: json.dumps(dataclasses.asdict(schema))})
+        self._rate: float | None = None
+
+    @property
+    def rounds(self) -> int:
+        return self._booster.num_boosted_rounds()
+
+    def grow(self, gradient: np.ndarray, curvature: np.ndarray, rate: float) -> None:
+        """One tree for each column, on the first table. A row whose values are 0 is left out."""
+        if rate != self._rate:
+            self._booster.set_param("eta", rate)
+        self._rate = rate
+        self._booster.boost(self._matrices[0], self.rounds, grad=gradient, hess=curvature)
+
+    def margins(self, table: int) -> np.ndarray:
+        return _margins(self._booster, self._matrices[table])
+
+    def saved(self) -> np.ndarray:
+        return np.frombuffer(self._booster.save_raw("ubj"), np.uint8)
+
+    def restore(self, saved: np.ndarray) -> None:
+        self._booster = _xgboost().Booster(self._params, self._matrices, bytearray(saved))
+
+
+def opened(saved: np.ndarray, rounds: int | None) -> Any:
+    """A booster of the first so many rounds, or of all."""
+    booster = _xgboost().Booster(model_file=bytearray(saved))
+    if rounds is None or rounds == booster.num_boosted_rounds():
+        return booster
+    if rounds:
+        part = booster[:rounds]
+    else:  # a slice cannot be empty
+        document = json.loads(booster.save_raw("json"))
+        model = document["learner"]["gradient_booster"]["model"]
+        model.update(trees=[], tree_info=[], iteration_indptr=[0])
+        model["gbtree_model_param"]["num_trees"] = "0"
+        part = _xgboost().Booster(model_file=bytearray(json.dumps(document).encode()))
+    part.set_attr(**booster.attributes())
+    return part
+
+
+def schema_of(booster: Any) -> Schema:
+    return Schema(**json.loads(booster.attr(_SCHEMA)))
+
+
+def margins_of(booster: Any, x: Any) -> np.ndarray:
+    schema = schema_of(booster)
+    table = schema.encode(x, "the input")
+    return _margins(
+        booster, _xgboost().DMatrix(table, feature_types=schema.kinds, enable_categorical=True)
+    )
+
+
+def _margins(booster: Any, matrix: Any) -> np.ndarray:
+    return booster.predict(matrix, output_margin=True, validate_features=False, strict_shape=True)

@@ -1,0 +1,147 @@
+"""Train a network over trees, and open such a run again."""
+
+import dataclasses
+import os
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxtrain.boosting import forest
+from jaxtrain.boosting.grower import Grower, RoundReweigher
+from jaxtrain.boosting.model import BoostedModel
+from jaxtrain.boosting.table import Schema
+from jaxtrain.boosting.trees import Trees
+from jaxtrain.core.batch import as_mapping, check_pandas_alignment
+from jaxtrain.core.keys import host_generator
+from jaxtrain.core.model import Model
+from jaxtrain.core.trainer import Trainer, as_trainer
+from jaxtrain.data.order import clamp_batch_size
+from jaxtrain.data.site import Site
+from jaxtrain.data.stream import is_stream
+from jaxtrain.driver import assembly, interrupts
+from jaxtrain.driver.load import SavedRun, read_run
+from jaxtrain.driver.nonfinite import NonFiniteError
+from jaxtrain.driver.options import Options
+from jaxtrain.driver.result import Result
+from jaxtrain.driver.setup import TRAINING
+from jaxtrain.driver.validation import place_of
+from jaxtrain.store.directory import RunDirectory
+from jaxtrain.store.errors import RunDirectoryError, SaveError
+
+_NOT_OFFERED = {"sources", "balanced", "max_rows", "state", "keep_on_device", "devices"}
+
+
+def fit(
+    trainer: Trainer, train: Any, *, trees: Trees, key: jax.Array, epochs: int, **fit_options: Any
+) -> Result[BoostedModel]:
+    """Alternate between steps of the network and rounds of the trees that make its input.
+
+    ``trainer.model`` takes margins ``[rows, trees.columns]``: sums of trees, 0 at first. ``x`` is
+    a table, which may hold NaN, and as a pandas DataFrame also text and categories. The options are
+    those of ``jt.fit`` for arrays on one device. ``result.model`` is a ``BoostedModel``, and the
+    history has the column ``rounds``.
+
+    >>> network = jt.from_function(lambda w, margins: margins @ w, np.eye(2, 3))
+    >>> result = jt.boosting.fit(
+    ...     trainer.replace(model=network), data, trees=jt.boosting.Trees(columns=2, every=2),
+    ...     key=key, epochs=3, batch_size=16, progress=False,
+    ... )
+    >>> result.history["rounds"]
+    [2, 4, 6]
+    """
+    _check(as_trainer(trainer), trees, fit_options)
+    options = Options(key=key, epochs=epochs, keep_on_device=True, **fit_options)
+    places = [TRAINING, *map(place_of, options.valid.sets)]
+    sets = [_as_rows(data) for data in (train, *options.valid.sets.values())]
+    schema = Schema.of(sets[0]["x"])
+    tables = [schema.encode(data["x"], place) for data, place in zip(sets, places, strict=True)]
+    train, *valid = (
+        data | {"x": np.zeros((len(table), trees.columns), np.float32)}
+        for data, table in zip(sets, tables, strict=True)
+    )
+    seed = int(host_generator(options.key, "trees", 0).integers(2**20))
+    reweigher = RoundReweigher(options.reweight) if options.reweight else None
+    grower = Grower(trees, schema, forest.Forest(trees, schema, tables, seed), reweigher)
+    trainer = _warming_up(trainer, trees, len(tables[0]), options.batch_size)
+    del tables
+    named = dict(zip(options.valid.sets, valid, strict=True)) or None
+    plan = dataclasses.replace(options.valid, data=named)
+    options = dataclasses.replace(options, valid=plan, reweight=None)
+
+    def with_trees(result: Result) -> Result:
+        booster = forest.opened(grower.forest.saved(), grower.rounds_of(result.model))
+        return dataclasses.replace(result, model=BoostedModel.of(result.model, booster))
+
+    interludes = [grower, reweigher] if reweigher else [grower]
+    try:
+        with interrupts.deferred(options.run_dir is not None) as interrupt:
+            result = assembly.run(trainer, train, options, Site(), interrupt, interludes)
+    except (NonFiniteError, SaveError) as error:
+        error.result = error.result and with_trees(error.result)
+        raise
+    if grower.forest.rounds and not grower.has_pulled:
+        warnings.warn(
+            "The loss had no gradient by the margins, so every tree is 0. ReLU units without a "
+            "bias are flat at 0, where margins start: use tanh, or add the margins to the output.",
+            stacklevel=2,
+        )
+    return with_trees(result)
+
+
+def load(run_dir: str | os.PathLike[str], like: Trainer | Model) -> SavedRun:
+    """As ``jt.load``, with a ``BoostedModel`` for ``.model``. ``like`` has the run's network.
+
+    >>> small = trainer.replace(model=jt.from_function(lambda w, m: m @ w, np.ones((1, 3))))
+    >>> options = {"key": key, "epochs": 2, "run_dir": "runs/trees", "progress": False}
+    >>> _ = jt.boosting.fit(small, data, trees=jt.boosting.Trees(), **options)
+    >>> jt.boosting.load("runs/trees", small).model(data["x"]).shape
+    (64, 3)
+    """
+    run, saved = read_run(RunDirectory(run_dir), like)
+    kept = saved.under(f"interludes/{Grower.name}")
+    if not kept:
+        raise RunDirectoryError(f"The run in {run_dir} has no trees. Open it with jt.load.")
+    is_best = saved.record["outcome"]["model"] == "best"
+    booster = forest.opened(kept["booster"], int(kept["best_rounds"]) if is_best else None)
+    return dataclasses.replace(run, _model=BoostedModel.of(run.model, booster))
+
+
+def _check(trainer: Trainer, trees: Any, options: dict[str, Any]) -> None:
+    if not isinstance(trees, Trees):
+        raise TypeError(f"trees must be a jt.boosting.Trees(...), got {trees!r}.")
+    for name in sorted(options.keys() & _NOT_OFFERED):
+        raise TypeError(f"jt.boosting.fit takes no {name}=: it trains on all rows, on one device.")
+    if trainer.preprocess_fn or trainer.augment or trainer.objective.sources:
+        raise ValueError(
+            "The trees read 'x' as it is and the network sees only their margins, so preprocess=, "
+            "augment= and terms with on= do not apply. Leave them out."
+        )
+    margins = jax.ShapeDtypeStruct((2, trees.columns), jnp.float32)
+    try:
+        jax.eval_shape(trainer.model, margins)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"The network must take the trees' margins, [rows, {trees.columns}], not the raw "
+            f"features. Make its input as wide as Trees(columns=). It failed with: {error}"
+        ) from error
+
+
+def _as_rows(data: Any) -> dict[str, Any]:
+    if is_stream(data):
+        raise TypeError("Trees need all rows at once. Pass arrays or frames, as (x, y) or a dict.")
+    data = as_mapping(data)
+    check_pandas_alignment(data)
+    return data
+
+
+def _warming_up(trainer: Trainer, trees: Trees, rows: int, batch_size: int | None) -> Trainer:
+    if not trees.warmup_epochs:
+        return trainer
+    steps = trees.warmup_epochs * -(-rows // clamp_batch_size(batch_size, rows))
+    optimizer = optax.with_extra_args_support(trainer.optimizer)
+    held = optax.conditionally_mask(optimizer, lambda step: step >= steps)
+    return trainer.replace(optimizer=held)

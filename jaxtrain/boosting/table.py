@@ -1,0 +1,133 @@
+"""Raw rows as the trees take them: numbers, missing values and categories."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxtrain.core.checks import DataError, require_rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """The training table's columns. Plain JSON values, which are stored with the trees.
+
+    Attributes:
+        names: None if the table was an array.
+        categories: For each column its labels, in the order of their codes; None for numbers.
+    """
+
+    names: list[str] | None
+    categories: list[list[Any] | None]
+
+    @classmethod
+    def of(cls, x: Any) -> Schema:
+        if not hasattr(x, "iloc"):
+            return cls(None, [None] * _numbers(x).shape[1])
+        columns = _columns(x)
+        return cls(
+            list(columns),
+            [
+                _labels(c.astype("category")) if _is_categorical(c) else None
+                for c in columns.values()
+            ],
+        )
+
+    @property
+    def kinds(self) -> list[str]:
+        return ["q" if labels is None else "c" for labels in self.categories]
+
+    def encode(self, x: Any, place: str) -> np.ndarray:
+        """float32 ``[rows, features]``, with NaN where a value is missing."""
+        try:
+            named = self.names is not None and hasattr(x, "iloc")
+            table = self._by_name(x, place) if named else self._by_position(x, place)
+            problem = "is infinite as a float32. Mark a missing value with NaN."
+            require_rows(~np.isinf(table), "x", table, problem)
+        except DataError as error:
+            raise error.moved(error.row, place) from None
+        if not table.size:
+            raise ValueError(f"In {place}, 'x' has no rows or no columns. Is a filter too strict?")
+        return table
+
+    def _by_position(self, x: Any, place: str) -> np.ndarray:
+        if "c" in self.kinds:
+            raise TypeError(f"The trees read categories, so pass {place} as a pandas DataFrame.")
+        table = _numbers(x)
+        if table.shape[1] != len(self.kinds):
+            raise ValueError(
+                f"In {place}, 'x' has {table.shape[1]} columns, but the trees read "
+                f"{len(self.kinds)}. Pass those of training; one row is [[...]]."
+            )
+        return table
+
+    def _by_name(self, x: Any, place: str) -> np.ndarray:
+        columns, names = _columns(x), self.names or []
+        if absent := [name for name in names if name not in columns]:
+            raise ValueError(f"In {place}, 'x' lacks the columns {absent}. The trees read {names}.")
+        table = np.empty((len(x), len(names)), np.float32)
+        for number, (name, labels) in enumerate(zip(names, self.categories, strict=True)):
+            key, column = f"x/{name}", columns[name]
+            table[:, number] = (
+                _amounts(key, column) if labels is None else _codes(key, column, labels)
+            )
+        return table
+
+
+def _columns(frame: Any) -> dict[str, Any]:
+    frame = frame.to_frame() if frame.ndim == 1 else frame
+    columns = {str(name): column for name, column in frame.items()}
+    if len(columns) < frame.shape[1]:
+        raise ValueError(f"Two of the columns {list(frame.columns)} have one name. Rename one.")
+    return columns
+
+
+def _is_categorical(column: Any) -> bool:
+    return column.dtype.name == "category" or (
+        column.dtype.kind in "OSU" and all(isinstance(item, str) for item in column.dropna())
+    )
+
+
+def _labels(column: Any) -> list[Any]:
+    found = column.cat.categories.tolist()
+    return [label if isinstance(label, str | int | float) else str(label) for label in found]
+
+
+def _codes(key: str, column: Any, known: list[Any]) -> np.ndarray:
+    column, codes = column.astype("category"), {label: n for n, label in enumerate(known)}
+    translated = np.array([*(codes.get(label, -1) for label in _labels(column)), np.nan])
+    found = translated[column.cat.codes.to_numpy()]
+    if (found == -1).any():
+        row = int(np.argmax(found == -1))
+        problem = (
+            f"is no category of the training data, such as {known[:5]}. Correct it, set it to "
+            f"missing, or train on a column whose category dtype lists it."
+        )
+        raise DataError(key, row, column.iloc[row], problem)
+    return found
+
+
+def _amounts(key: str, column: Any) -> np.ndarray:
+    if column.dtype.kind not in "biuf":
+        for row, (item, missing) in enumerate(zip(column, column.isna(), strict=True)):
+            if not (missing or isinstance(item, int | float | np.number | np.bool_)):
+                problem = "is not a number. Convert the column to numbers, or to a category dtype."
+                raise DataError(key, row, item, problem)
+    with np.errstate(over="ignore"):
+        return column.astype("Float64").to_numpy(float, na_value=np.nan).astype(np.float32)
+
+
+def _numbers(x: Any) -> np.ndarray:
+    try:
+        with np.errstate(over="ignore"):
+            table = np.ma.filled(np.ma.asarray(x).astype(np.float32), np.nan)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"For trees, 'x' is a dense table of numbers, or a pandas DataFrame, which may hold "
+            f"text and categories; got {type(x).__name__} ({error})."
+        ) from None
+    if table.ndim not in (1, 2):
+        raise ValueError(f"For trees, 'x' is [rows, features], not {table.shape}. Reshape it.")
+    return table[:, None] if table.ndim == 1 else table

@@ -1,0 +1,78 @@
+"""A stream of which each process reads its own share. Their batches join, side by side."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Generator
+
+import jax
+import numpy as np
+
+from jaxtrain.data.block import Block, Bookmark
+from jaxtrain.data.hosts import checksum, stacked
+from jaxtrain.data.packing import Pack
+from jaxtrain.data.prefetch import prefetch
+from jaxtrain.data.stream import Item, StreamFeed
+
+
+class JointStreamFeed(StreamFeed):
+    def _items(
+        self, epoch: int, done: int, bookmark: Bookmark | None
+    ) -> Generator[Item, None, None]:
+        """Reading is in the background, but exchanges are here: they must keep their order."""
+        hosts, is_first = self.site.hosts, True
+        own = bookmark and bookmark["processes"][hosts.rank]
+        packs = prefetch(lambda closed: self._packs(epoch, done, own, closed, timed=False))
+        with contextlib.closing(packs):
+            for packed, mark in packs:
+                self._require_alike(packed)
+                block = self._joined(packed, {"processes": hosts.exchange(mark)})
+                if is_first and len(set(hosts.exchange(checksum(packed.rows)))) == 1:
+                    warnings.warn(
+                        f"Every process reads the same batches from {self.place}, so each row "
+                        f"counts {hosts.size} times. Give each its share, by jax.process_index().",
+                        stacklevel=1,
+                    )
+                # Whatever is measured before training is measured on the same rows everywhere.
+                yield _pooled(packed) if is_first else packed, block
+                is_first = False
+
+    def _require_alike(self, packed: Pack) -> None:
+        batches = f"{packed.first.number + packed.count} batches" + (" or more" * (not packed.last))
+        layout = [[*a.shape[1:], a.dtype.name] for a in packed.buffers]
+        self.site.hosts.require_same(
+            {
+                f"the length of {self.place}, or in where its batches change shape": batches,
+                f"the batch size of {self.place}": packed.batch_size,
+                f"the arrays of {self.place}": [str(packed.layout[0]), layout],
+            },
+            "Give every process as many batches as the others, of the same shapes: fill up a "
+            "short share with rows of weight 0, or pass arrays, whose shares may differ.",
+        )
+
+    def _joined(self, packed: Pack, bookmark: Bookmark) -> Block:
+        placement, size = self.site.placement, self.site.hosts.size
+        mesh, axis = placement.mesh, placement.axis
+        assert mesh is not None
+        here = mesh.local_mesh.shape[axis]
+        if here * size != mesh.shape[axis] or packed.batch_size % here:
+            return _pooled(packed).to_device(placement, bookmark)
+        sharding = jax.NamedSharding(mesh, jax.sharding.PartitionSpec(None, axis))
+
+        def join(own: np.ndarray) -> jax.Array:
+            shape = (len(own), size * packed.batch_size, *own.shape[2:])
+            return jax.make_array_from_process_local_data(sharding, own, shape)
+
+        rows, index = jax.tree.map(join, packed.batches), placement.whole(packed.index)
+        return Block(rows, index, 0, packed.count, packed.last, bookmark)
+
+
+def _pooled(packed: Pack) -> Pack:
+    """The joint batches, whole in every process."""
+    buffers = []
+    for own in jax.tree.leaves(packed.batches):
+        parts = stacked(own[: packed.count]).swapaxes(0, 1)  # [batches, processes, rows, ...]
+        batch_size = parts.shape[1] * packed.batch_size
+        buffers.append(np.zeros((len(own) * batch_size, *own.shape[2:]), own.dtype))
+        buffers[-1][: packed.count * batch_size] = parts.reshape(-1, *own.shape[2:])
+    return dataclasses.replace(packed, batch_size=batch_size, buffers=buffers)

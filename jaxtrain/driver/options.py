@@ -1,0 +1,93 @@
+"""The options of ``fit``, checked. Its docstring says what they mean."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxtrain.core.arguments import check_count, check_number
+from jaxtrain.core.keys import as_key
+from jaxtrain.core.state import TrainState
+from jaxtrain.core.stopping import EarlyStopping
+from jaxtrain.data.stream import is_stream
+from jaxtrain.driver.events import Callback
+from jaxtrain.driver.validation import Validation
+from jaxtrain.reweighting import Reweighting
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Options:
+    key: jax.Array
+    epochs: int
+    batch_size: int | None = None
+    valid: Any = None
+    sources: Mapping[str, Any] | None = None
+    shuffle: bool = True
+    balanced: bool = False
+    reweight: Reweighting | None = None
+    stop: EarlyStopping | None = None
+    max_steps: int | None = None
+    max_seconds: float | None = None
+    max_rows: int | None = None
+    callbacks: Sequence[Callback] = ()
+    gradients: bool | int = False
+    state: TrainState | None = None
+    run_dir: str | os.PathLike[str] | None = None
+    checkpoint_every: int | None = None
+    checkpoint_seconds: float = 60.0
+    mean_weight: float | None = None
+    keep_on_device: bool | None = None
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        vars(self)["key"] = as_key(self.key)
+        if not isinstance(self.valid, Validation):
+            vars(self)["valid"] = Validation(self.valid)
+        check_count("epochs", self.epochs, least=0, most=2**63)
+        for name, least in {"max_steps": 0, "max_rows": 1, "checkpoint_every": 1}.items():
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), least)
+        for name, bound in {
+            "max_seconds": 0,
+            "checkpoint_seconds": 0,
+            "mean_weight": 1e-30,
+        }.items():
+            if getattr(self, name) is not None and (bound or getattr(self, name) != math.inf):
+                check_number(name, getattr(self, name), bound)
+        if not isinstance(self.gradients, bool):
+            check_count("gradients", self.gradients)
+        if not isinstance(self.state, TrainState | None):
+            raise TypeError(
+                f"state must be a train state such as result.state, not a "
+                f"{type(self.state).__name__}. To continue from a model, use "
+                f"trainer.replace(model=result.model)."
+            )
+        if not isinstance(self.reweight, Reweighting | None):
+            raise TypeError(
+                "reweight must come from jt.reweighting. Wrap a function of your own as "
+                "jt.reweighting.by_function(lambda ctx, factors: ...)."
+            )
+        if self.checkpoint_every is not None and self.run_dir is None:
+            raise ValueError("checkpoint_every needs a run_dir to save to.")
+        if self.balanced and not self.shuffle:
+            raise ValueError("balanced=True samples rows, so it needs arrays and shuffle=True.")
+
+    def check_for(self, train: Any) -> None:
+        if not is_stream(train):
+            return
+        if (self.batch_size, self.max_rows) != (None, None):
+            raise ValueError(
+                f"A {type(train).__name__} is read as a stream, which makes its own batches. Leave "
+                f"out batch_size and max_rows (max_steps shortens a trial), or pass arrays as "
+                f"(x, y)."
+            )
+        if self.balanced:
+            raise ValueError("balanced=True samples rows, so it needs arrays and shuffle=True.")
+        if self.reweight:
+            raise ValueError(
+                "reweight keeps a factor for each row, so it needs arrays. For a stream, weigh the "
+                "rows within a term, by jax.lax.stop_gradient(ctx.expected())."
+            )

@@ -1,0 +1,150 @@
+"""Metrics that sort a whole pass by the model's score. None depends on the order of tied rows."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxtrain import targets
+from jaxtrain.core.arguments import check_count, check_number
+from jaxtrain.core.batch import Batch, as_batch
+from jaxtrain.core.context import Context
+from jaxtrain.core.inspection import check_data
+from jaxtrain.core.term import Metric
+from jaxtrain.core.trees import PyTree, Scalar
+
+Rows = tuple[np.ndarray, ...]
+
+
+def auc() -> Metric:
+    """The weighted chance that a row with an event outscores one without; a tie counts half.
+
+    The score is one output a row, or the difference of two logits, plus log(exposure). A count
+    above 1 is an event like any other. It is NaN unless the pass has rows of both kinds.
+
+    >>> metrics = {"auc": jt.metrics.auc()}
+    """
+
+    def value(ctx: Context) -> tuple[jax.Array, jax.Array]:
+        score, y, exposure = _rows(ctx)
+        return score + jnp.log(exposure), jnp.minimum(y, 1)
+
+    def over_pass(rows: Rows, weight: np.ndarray) -> float:
+        score, y = rows
+        return _Curve.of(score, weight * (1 - y), weight * y).area()
+
+    return Metric(value, over_pass=over_pass, check=_check)
+
+
+def gini() -> Metric:
+    """Twice the area between the lift curve and the diagonal: 0 for a constant, below 1 always.
+
+    The curve is that of ``lift_curve``, with straight lines from row to row. It is not divided by
+    the Gini of a perfect model.
+
+    >>> metrics = {"gini": jt.metrics.gini()}
+    """
+    return Metric(
+        _rows, over_pass=lambda rows, weight: 2 * _lorenz(rows, weight).area() - 1, check=_check
+    )
+
+
+def lift(share: Scalar = 0.1) -> Metric:
+    """The share of all ``y`` in the highest-rated rows that first exceed this share of exposure.
+
+    Rows are sorted by output plus offset. A model without skill gets ``share``.
+
+    >>> metrics = {"lift": jt.metrics.lift(0.2)}
+    """
+    check_number("share", share, 0, 1)
+
+    def over_pass(rows: Rows, weight: np.ndarray) -> float:
+        return float(_lorenz(rows, weight).at(np.asarray(share)))
+
+    return Metric(_rows, over_pass=over_pass, check=_check)
+
+
+def lift_curve(
+    score: ArrayLike,
+    y: ArrayLike,
+    exposure: ArrayLike | None = None,
+    weight: ArrayLike | None = None,
+    points: int = 101,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Evenly spaced shares of exposure from 0 to 1, and the ``lift`` at each; both ``[points]``.
+
+    The arguments are ``[rows]``. ``score`` is a rate or a raw output, not an expected count.
+
+    >>> jt.metrics.lift_curve([3, 2, 1, 0], [2, 1, 1, 0], points=3)[1].tolist()
+    [0.5, 1.0, 1.0]
+    """
+    check_count("points", points, least=2, most=10**6)
+    batch = as_batch({"x": score, "y": y, "exposure": exposure, "weight": weight})
+    check_data(batch, "lift_curve's arguments ('x' is the score)")
+    _check_one_score(batch["x"].shape, most=1)
+    targets.check_counts(batch, batch["x"], False)
+    *rows, weights = (
+        np.ravel(batch.get(key, np.ones(len(batch["x"])))).astype(float)
+        for key in ("x", "y", "exposure", "weight")
+    )
+    shares = np.arange(points) / (points - 1)
+    return shares, _lorenz(tuple(rows), weights).at(shares)
+
+
+class _Curve(NamedTuple):
+    """Running shares of two totals from 0 to 1, with a point for each distinct score, falling."""
+
+    along: np.ndarray
+    reached: np.ndarray
+    tied: np.ndarray
+
+    @classmethod
+    def of(cls, score: np.ndarray, along: np.ndarray, reached: np.ndarray) -> "_Curve":
+        counts = (along > 0) | (reached > 0)
+        if not (along.any() and reached.any()) or np.isnan(score[counts]).any():
+            return cls(np.array([0, 1]), np.full(2, math.nan), np.array([True]))
+        _, places, sizes = np.unique(-score[counts], return_inverse=True, return_counts=True)
+        totals = [np.cumsum(np.bincount(places, part[counts])) for part in (along, reached)]
+        along, reached = (np.append(0, total / total[-1]) for total in totals)
+        return cls(along, reached, sizes > 1)
+
+    def area(self) -> float:
+        return float(np.trapezoid(self.reached, self.along))
+
+    def at(self, shares: np.ndarray) -> np.ndarray:
+        """The row that crosses a share counts whole. Tied rows have no order, so count in part."""
+        crossing = np.searchsorted(self.along, shares, side="right").clip(max=len(self.tied))
+        in_part = np.interp(shares, self.along, self.reached)
+        return np.where(self.tied[crossing - 1], in_part, self.reached[crossing])
+
+
+def _lorenz(rows: Rows, weight: np.ndarray) -> _Curve:
+    score, y, exposure = rows
+    return _Curve.of(score, weight * exposure, weight * y)
+
+
+def _rows(ctx: Context) -> tuple[jax.Array, jax.Array, jax.Array]:
+    output, y = targets.prediction(ctx), ctx.batch["y"]
+    output, y = output.reshape(len(output), -1), y.reshape(len(y), -1)
+    score = output[:, 0] if output.shape[1] == 1 else output[:, 1] - output[:, 0]
+    return score, y[:, -1], targets.exposure(ctx).ravel()
+
+
+def _check(batch: Batch, output: PyTree, train: bool) -> None:
+    _check_one_score(targets.single(output).shape, most=2)
+    if output.shape[1:] != (2,):
+        targets.check_counts(batch, output, train)
+        return
+    targets.check_classes(batch, output, train)
+    targets.check_exposure(batch, output, train)
+
+
+def _check_one_score(shape: tuple[int, ...], most: int) -> None:
+    if math.prod(shape[1:]) > most:
+        raise ValueError(
+            f"Ranking needs one score a row, but the output has shape {shape}. Choose one, as in "
+            f"ctx.replace(output=ctx.output[:, 0])."
+        )

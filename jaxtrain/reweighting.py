@@ -1,0 +1,88 @@
+"""Rules for ``fit(reweight=)``. Each sets a factor for every row, which multiplies its weight.
+
+Factors start at 1 and are set anew after each epoch; in boosting, after each round. Your arrays
+and the validation weights stay as they are.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+
+import jax
+
+from jaxtrain import targets
+from jaxtrain.core.arguments import check_count, check_number
+from jaxtrain.core.context import Context
+
+__all__ = ["by_function", "by_label", "by_probability"]
+
+FactorsFn = Callable[[Context, jax.Array], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reweighting:
+    fn: FactorsFn
+    after_epoch: int
+    settings: Mapping[str, float]  # a run directory refuses a change to them
+
+    def __post_init__(self) -> None:
+        check_count("after_epoch", self.after_epoch, least=0)
+
+
+def by_function(fn: FactorsFn, *, after_epoch: int = 0) -> Reweighting:
+    """``fn(ctx, factors) -> factors``, both ``[rows]``, on each batch in evaluation mode.
+
+    ``ctx.weight`` holds your own weights. The first ``after_epoch`` epochs set no factors.
+
+    >>> hard_rows = jt.reweighting.by_function(lambda ctx, factors: 1 + ctx.task())
+    """
+    if not callable(fn):
+        raise TypeError(f"Pass a function (ctx, factors) -> factors, got {fn!r}.")
+    return Reweighting(fn, after_epoch, {})
+
+
+def by_probability(scale: float = 1.0, power: float = 1.0, *, after_epoch: int = 0) -> Reweighting:
+    """factor = scale * p^power, for the row's predicted probability or other expected value.
+
+    With several classes, p is the probability of the row's own label.
+
+    >>> reweight = jt.reweighting.by_probability(power=0.5, after_epoch=2)
+    """
+    check_number("scale", scale, least=1e-30)
+    check_number("power", power)
+    settings = {"scale": float(scale), "power": float(power)}
+    return Reweighting(_probability(**settings), after_epoch, settings)
+
+
+def by_label(increment: float = 1e-5, *, after_epoch: int = 0) -> Reweighting:
+    """factor += increment * y, so that rows with events weigh more and more.
+
+    >>> reweight = jt.reweighting.by_label(0.1)
+    """
+    check_number("increment", increment)
+    return Reweighting(_label(float(increment)), after_epoch, {"increment": float(increment)})
+
+
+@functools.lru_cache  # the same function for the same settings, so that it compiles once
+def _probability(scale: float, power: float) -> FactorsFn:
+    def factors(ctx: Context, old: jax.Array) -> jax.Array:
+        p, y = ctx.expected(), ctx.batch["y"]
+        if p.shape[1:] not in ((), (1,)) and y.size == len(y):
+            p = (p * targets.label_mask(y, p)).sum(-1)
+        return scale * _one_a_row(p, "expected value") ** power
+
+    return factors
+
+
+@functools.lru_cache
+def _label(increment: float) -> FactorsFn:
+    return lambda ctx, old: old + increment * _one_a_row(ctx.batch["y"], "'y'")
+
+
+def _one_a_row(values: jax.Array, what: str) -> jax.Array:
+    if values.size != len(values):
+        raise ValueError(
+            f"This rule needs one {what} a row, not {values.shape[1:]}. Say how they combine with "
+            f"jt.reweighting.by_function."
+        )
+    return values.ravel()
