@@ -39,6 +39,10 @@ from jaxtrain.driver.predict import predict
 from jaxtrain.driver.result import Result, StopReason
 from jaxtrain.driver.validation import Validation
 from jaxtrain.store.errors import RunDirectoryError, SaveError
+from jaxtrain.study.results import Member, Study
+from jaxtrain.study.sweep import sweep
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Callback",
@@ -47,6 +51,7 @@ __all__ = [
     "DataError",
     "EarlyStopping",
     "Event",
+    "Member",
     "Metric",
     "Model",
     "NonFiniteError",
@@ -63,6 +68,7 @@ __all__ = [
     "Stop",
     "StopReason",
     "StoppingState",
+    "Study",
     "TargetReport",
     "Term",
     "TrainState",
@@ -91,4 +97,5 @@ __all__ = [
     "require_rows",
     "reweighting",
     "row_losses",
+    "sweep",
 ]

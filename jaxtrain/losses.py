@@ -179,7 +179,10 @@ def bernoulli() -> Term:
         targets.check_binary(batch, output, train)
         targets.check_exposure(batch, output, train)
 
-    return Term(value, check=check, expected=lambda ctx: jax.nn.sigmoid(targets.exposed(ctx)))
+    def expected(ctx: Context) -> jax.Array:
+        return jax.nn.sigmoid(targets.exposed(ctx)).reshape(ctx.output.shape)
+
+    return Term(value, check=check, expected=expected)
 
 
 def reconstruction(scale: ArrayLike = 1.0) -> Term:
@@ -198,7 +201,7 @@ def reconstruction(scale: ArrayLike = 1.0) -> Term:
         output, y = targets.paired(ctx)
         known = ~jnp.isnan(y)
         errors = jnp.where(known, output - jnp.where(known, y, 0), 0)
-        errors /= jnp.broadcast_to(ctx.frozen, y.shape)
+        errors /= jnp.broadcast_to(ctx.frozen, ctx.output.shape).reshape(y.shape)
         return (errors**2).reshape(len(y), -1).sum(1) / known.reshape(len(y), -1).sum(1).clip(1)
 
     def check(batch: Batch, output: PyTree, train: bool) -> None:
@@ -238,7 +241,7 @@ def softened(loss: Term, keep: Scalar = 0.9) -> Term:
 
 
 def _exposed_mean(ctx: Context) -> jax.Array:
-    return targets.exposure(ctx) * jnp.exp(targets.prediction(ctx))
+    return jnp.exp(targets.exposed(ctx)).reshape(ctx.output.shape)
 
 
 def _log(amounts: jax.Array) -> jax.Array:

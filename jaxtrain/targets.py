@@ -35,21 +35,23 @@ def prediction(ctx: Context) -> jax.Array:
 
 
 def exposure(ctx: Context) -> jax.Array:
-    """Each row's exposure, shaped to meet the output; ones if the batch has none."""
-    output = single(ctx.output)
+    """Each row's exposure, shaped to meet ``paired``; ones if the batch has none."""
+    output = _narrow(single(ctx.output))
     each = ctx.batch.get("exposure", jnp.ones(len(output), output.dtype))
     return each.astype(jnp.result_type(output, each)).reshape(-1, *[1] * (output.ndim - 1))
 
 
 def exposed(ctx: Context) -> jax.Array:
-    """The prediction plus the logarithm of the exposure."""
-    return prediction(ctx) + jnp.log(exposure(ctx)) if "exposure" in ctx.batch else prediction(ctx)
+    """The prediction plus the logarithm of the exposure, shaped to meet ``paired``."""
+    output = _narrow(prediction(ctx))
+    return output + jnp.log(exposure(ctx)) if "exposure" in ctx.batch else output
 
 
 def paired(ctx: Context) -> tuple[jax.Array, jax.Array]:
-    """The prediction, and ``y`` in the same shape as floats."""
+    """The prediction, and ``y`` in the same shape as floats. ``[rows, 1]`` becomes ``[rows]``."""
     output, y = prediction(ctx), ctx.batch["y"]
     _require_same("y", y.shape, output.shape)
+    output = _narrow(output)
     return output, y.reshape(output.shape).astype(jnp.result_type(output, y, jnp.float32))
 
 
@@ -136,6 +138,11 @@ def check_classes(batch: Batch, output: PyTree, train: bool) -> None:
             "labels a row, use binary_cross_entropy() and binary_accuracy()."
         )
         require_rows(np.abs(totals - 1) <= 0.02, "y", totals, problem)
+
+
+def _narrow(output: jax.Array) -> jax.Array:
+    """XLA's CPU back end can be eight times slower on a last axis of length one."""
+    return output.reshape(_trimmed(output.shape))
 
 
 def _shape(output: PyTree) -> Shape:

@@ -38,7 +38,9 @@ def read_policies(path: Path) -> tuple[Splits, Splits]:
     rest = {"y": table.nclaims, "exposure": table.expo, "male": table.sex == "male"}
     parts = [(table.split == name).to_numpy() for name in Splits._fields]
     return tuple(
-        Splits(*({"x": x[rows]} | {k: v.to_numpy()[rows] for k, v in rest.items()} for rows in parts))
+        Splits(
+            *({"x": x[rows]} | {k: v.to_numpy()[rows] for k, v in rest.items()} for rows in parts)
+        )
         for x in (raw, coded)
     )
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -26,9 +25,6 @@ from jaxtrain.store.journal import Row
 
 if TYPE_CHECKING:
     from jaxtrain.driver.loop import Loop
-
-_LEAST_CURVATURE = 1e-8
-_LEAST_GRADIENT = 1e-36  # a column's mean; below it, dividing would overflow a float32
 
 
 class RoundReweigher(Reweigher):
@@ -52,6 +48,7 @@ class Grower(Interlude):
         settings["opened by"] = "jt.boosting.load"
         self.facts = json.loads(json.dumps(settings | dataclasses.asdict(schema), default=str))
         self._best: tuple[Model | None, int] = None, 0
+        self._order = 0, np.zeros(0, np.int32)  # of the latest epoch
         self.has_pulled = False  # whether any round has had a gradient to follow
 
     def begin(self, loop: Loop, saved: dict[str, np.ndarray]) -> None:
@@ -75,7 +72,7 @@ class Grower(Interlude):
         rate = (
             trees.warmup_rate if warming and trees.warmup_rate is not None else trees.learning_rate
         )
-        window = list(self._window(loop, (done - 1) // (trees.every or done) * (trees.every or 0)))
+        window = self._window(loop)
         for _ in range(1 if warming else trees.rounds):
             self.forest.grow(*self._slopes(loop, window), rate)
             self._refresh(range(1))
@@ -103,55 +100,38 @@ class Grower(Interlude):
         for table in tables:
             self._feeds[table].revise(x=self.forest.margins(table))
 
-    def _window(self, loop: Loop, first: int) -> Iterator[np.ndarray | None]:
-        """The row numbers of the batches since ``first``, by shape; None for all in one batch."""
-        feed, size = self._feeds[0], self._feeds[0].batch_size
+    def _window(self, loop: Loop) -> list[jax.Array] | None:
+        """The row numbers of the batches since trees were last grown, as ``slopes`` takes them."""
+        feed, done, every = self._feeds[0], loop.position.batches, self._trees.every
         if feed.steps == 1:
-            yield None
-            return
-        rows = feed.order(loop.position.order_step)[first * size : loop.position.batches * size]
-        full = len(rows) // size * size
-        if full:
-            yield rows[:full].reshape(-1, size)
-        if full < len(rows):
-            yield rows[None, full:]
+            return None
+        first, size = (done - 1) // every * every if every else 0, feed.batch_size
+        if self._order[0] != loop.position.epoch:
+            self._order = loop.position.epoch, feed.order(loop.position.order_step)
+        rows = self._order[1][first * size : done * size]
+        full, short = np.split(rows, [len(rows) // size * size])
+        return jax.device_put([a for a in (full.reshape(-1, size), short[None]) if a.size])
 
-    def _slopes(self, loop: Loop, window: list[Any]) -> tuple[np.ndarray, np.ndarray]:
-        trees, feed = self._trees, self._feeds[0]
-        compute = loop.training.trainer.compiled(slopes, curvature=trees.curvature)
-        parts = [compute(loop.state, feed.resident, index, self.forest.rounds) for index in window]
-        gradient, curvature = (
-            np.concatenate(part) for part in zip(*jax.device_get(parts), strict=True)
+    def _slopes(self, loop: Loop, window: list[jax.Array] | None) -> tuple[np.ndarray, np.ndarray]:
+        trees, rounds = self._trees, self.forest.rounds
+        compute = loop.training.trainer.compiled(
+            slopes, curvature=trees.curvature, rescale=trees.rescale
         )
-        rows = slice(None) if window[0] is None else np.concatenate(window, axis=None)
-
-        size = np.array([np.abs(column).mean() for column in gradient.T], np.float32)
-        if not np.isfinite([*size, curvature.max()]).all():
-            _refuse(self._spread(gradient + curvature, rows), self.forest.rounds)
-        pulls = size > _LEAST_GRADIENT
-        self.has_pulled |= bool(pulls.any())
-        if pulls.any() and not curvature.any():
+        found = compute(loop.state, self._feeds[0].resident, window, rounds)
+        gradient, curvature, sizes = map(np.asarray, found)
+        if not np.isfinite(sizes).all():
+            problem = (
+                f"is not finite, in round {rounds + 1}. Lower the learning rates, or limit a "
+                f"leaf's size with Trees(params={{'max_delta_step': 1}})."
+            )
+            with np.errstate(all="ignore"):
+                both = gradient + curvature
+            require_rows(np.isfinite(both), "the slope by the margins", both, problem)
+            raise ValueError(f"The mean slope by the margins {problem}")
+        if sizes[0] and not sizes[1]:
             raise ValueError(
                 "The loss has no curvature in the margins, so a Newton step has no length. Pass "
                 "Trees(curvature=False)."
             )
-        factor = 1 / np.where(pulls & trees.rescale, size, np.float32(1))
-        curvature = (curvature + np.float32(_LEAST_CURVATURE)) * factor
-        return self._spread(gradient * (pulls * factor), rows), self._spread(curvature, rows)
-
-    def _spread(self, values: np.ndarray, rows: slice | np.ndarray) -> np.ndarray:
-        """Over all training rows, with zeros outside the window."""
-        if isinstance(rows, slice):
-            return values
-        spread = np.zeros((self._feeds[0].rows, values.shape[1]), np.float32)
-        for column in range(values.shape[1]):  # several times quicker than by rows
-            spread[:, column][rows] = values[:, column]
-        return spread
-
-
-def _refuse(slopes: np.ndarray, rounds: int) -> None:
-    problem = (
-        f"is not finite, in round {rounds + 1}. Lower the learning rates, or limit a leaf's size "
-        f"with Trees(params={{'max_delta_step': 1}})."
-    )
-    require_rows(np.isfinite(slopes), "the slope by the margins", slopes, problem)
+        self.has_pulled |= bool(sizes[0])
+        return gradient, curvature

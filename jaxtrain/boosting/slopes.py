@@ -1,5 +1,7 @@
 """The gradient and the curvature of any objective by each row's margins."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
@@ -13,32 +15,57 @@ from jaxtrain.core.trainer import Trainer
 from jaxtrain.core.trees import PyTree, is_float
 from jaxtrain.data.block import gather
 
-_NUMBERS_AT_ONCE = 2**16  # rows times columns
+_NUMBERS_AT_ONCE = 2**19  # rows times columns
+_LEAST_CURVATURE = 1e-8
+_LEAST_GRADIENT = 1e-36  # a column's mean; below it, dividing would overflow a float32
+
+
+class Slopes(NamedTuple):
+    """What a round's trees are fitted to: ``[all rows, columns]``, 0 outside the window."""
+
+    gradient: jax.Array
+    curvature: jax.Array
+    sizes: jax.Array  # the largest column's mean absolute gradient, and the mean curvature
 
 
 def slopes(
     trainer: Trainer,
     state: TrainState,
     rows: Batch,
-    index: jax.Array | None,
+    window: list[jax.Array] | None,
     round_number: int,
     curvature: bool,
-) -> tuple[jax.Array, jax.Array]:
-    """Both ``[rows of index, columns]``, of the loss summed over rows with their weights.
+    rescale: bool,
+) -> Slopes:
+    """Of the loss summed over the window's rows, with their weights.
 
-    The rows meet in the batches that the network saw, so a term that compares rows is the same.
+    ``window`` holds row numbers ``[batches, batch_size]``; None is all rows in one batch. Rows meet
+    in the batches that the network saw, so a term that compares rows is the same term.
     """
     key = derive(state.key, "trees", round_number)
 
-    def of_batch(number: jax.Array) -> tuple[jax.Array, jax.Array]:
-        batch = gather(rows, index, number)
-        return _slopes(trainer, state, batch, jax.random.fold_in(key, number), curvature)
+    def of_batches(index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def one(number: jax.Array) -> tuple[jax.Array, jax.Array]:
+            own_key = jax.random.fold_in(key, index[number, 0])
+            return _slopes(trainer, state, gather(rows, index, number), own_key, curvature)
 
-    if index is None:
-        return of_batch(jnp.int32(0))
-    at_once = max(1, _NUMBERS_AT_ONCE // (index.shape[1] * rows["x"].shape[1]))
-    found = jax.lax.map(of_batch, jnp.arange(len(index)), batch_size=min(at_once, len(index)))
-    return jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), found)
+        at_once = max(1, _NUMBERS_AT_ONCE // (index.shape[1] * rows["x"].shape[1]))
+        found = jax.lax.map(one, jnp.arange(len(index)), batch_size=min(at_once, len(index)))
+        return jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), found)
+
+    if window is None:
+        first, second = _slopes(trainer, state, rows, key, curvature)
+    else:
+        first, second = (jnp.concatenate(p) for p in zip(*map(of_batches, window), strict=True))
+    size = jnp.stack([jnp.abs(column).mean() for column in first.T])
+    pulls, sizes = size > _LEAST_GRADIENT, jnp.stack([size.max(), second.ravel().mean()])
+    factor = 1 / jnp.where(pulls & jnp.isfinite(size) & rescale, size, 1)[None]
+    both = [first * (pulls[None] * factor), (second + _LEAST_CURVATURE) * factor]
+    if window is not None:
+        numbers = jnp.concatenate([index.ravel() for index in window])
+        blank = jnp.zeros(rows["x"].shape, first.dtype)
+        both = [blank.at[numbers].set(a, unique_indices=True) for a in both]
+    return Slopes(both[0], both[1], jnp.where(pulls.any() | jnp.isnan(sizes), sizes, 0))
 
 
 def _slopes(
@@ -84,6 +111,11 @@ def _straightened(apply: ApplyFn) -> ApplyFn:
             lambda x: apply(params, state, x, key, train)[::2], (here,), (x - here,)
         )
         output, features = jax.tree.map(lambda a, b: a + b if is_float(a) else a, values, changes)
+        if isinstance(output, jax.Array) and output.size == len(x):
+            # One backward pass then finds the slopes of all columns.
+            slope = jax.grad(lambda x: apply(params, state, x, key, train)[0].sum())(here)
+            change = sum(slope[:, k] * (x - here)[:, k] for k in range(x.shape[1]))
+            output = values[0] + jnp.reshape(change, output.shape)
         return output, state, features
 
     return linear

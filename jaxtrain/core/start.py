@@ -73,7 +73,7 @@ def sample(batch: Batch) -> Batch:
 
 
 def _starting_model(trainer: Trainer, data: Batch, previous: TrainState | None) -> Model:
-    model = trainer.model.replace(preprocess_fn=trainer.preprocess_fn)
+    model = trainer.placement.state(trainer.model).replace(preprocess_fn=trainer.preprocess_fn)
     if previous is not None:
         model = model.replace(
             params=conform(previous.params, model.params, "state.params, against the model,"),

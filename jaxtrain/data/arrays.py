@@ -60,10 +60,10 @@ class ArrayFeed:
             return
         order, (full, short) = self.order(step), divmod(self.rows, self.batch_size)
         if done < full:
-            index = self.site.placement.rows(order[: self.rows - short].reshape(full, -1), axis=1)
+            index = self.site.placement.whole(order[: self.rows - short].reshape(full, -1))
             yield Block(self.resident, index, done, full, last=not short)
         if short:
-            index = self.site.placement.rows(order[None, -short:], axis=1)
+            index = self.site.placement.whole(order[None, -short:])
             yield Block(self.resident, index, 0, 1, last=True)
 
     def order(self, step: int) -> np.ndarray:

@@ -79,8 +79,9 @@ class Hosts(NamedTuple):
             yield
             self.exchange()
         except BaseException as error:
-            if self.size > 1 and not isinstance(error, PeerError):
-                with contextlib.suppress(Exception):  # the error may be that a process has died
+            # The second kind is what a broken connection raises.
+            if self.size > 1 and not isinstance(error, PeerError | jax.errors.JaxRuntimeError):
+                with contextlib.suppress(jax.errors.JaxRuntimeError):
                     _all_messages({"error": f"{type(error).__name__}: {error}"[:2000]})
             raise
 

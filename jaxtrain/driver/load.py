@@ -34,6 +34,7 @@ class SavedRun:
         history, validations, best_epoch, stop_message, setup: As in ``jt.Result``.
         stop_reason: None unless the last checkpoint ended a call of ``fit``.
         step: The step of the last checkpoint. The history may reach further.
+        versions: Of the libraries that the run began with.
         params: The result's parameters as NumPy arrays by path, which needs no model code.
         model: The result's model, if ``load`` was given a trainer or a model.
 
@@ -51,6 +52,7 @@ class SavedRun:
     params: dict[str, np.ndarray] = dataclasses.field(repr=False)
     _model: Any = dataclasses.field(repr=False)
     setup: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    versions: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def model(self) -> Model:
@@ -99,6 +101,7 @@ def read_run(directory: RunDirectory, like: Trainer | Model | None) -> tuple[Sav
         params=saved.under(params),
         _model=model,
         setup=setup,
+        versions=directory.versions(),
     )
     return run, saved
 

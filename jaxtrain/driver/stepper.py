@@ -98,6 +98,9 @@ def _loop(
     return _placed(trainer, new, logs, carry)
 
 
+STEPPING = (_single, _loop)  # their arguments are the carry, fixed, rows, index, and then numbers
+
+
 def _placed(
     trainer: Trainer, new: TrainState | None, logs: jax.Array, old: TrainState | None
 ) -> tuple[PyTree, jax.Array, jax.Array]:

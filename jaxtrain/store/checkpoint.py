@@ -1,6 +1,7 @@
 """One checkpoint: named arrays and a JSON record, written atomically. All Orbax calls are here."""
 
 import json
+import threading
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +15,8 @@ from jaxtrain.core.trees import PyTree, is_key, named_leaves
 from jaxtrain.store.errors import RunDirectoryError
 
 FORMAT = 1
+
+_ORBAX = threading.Lock()  # it numbers its operations globally, and two at once get mixed up
 
 
 class Checkpoint(NamedTuple):
@@ -50,7 +53,7 @@ class Checkpoint(NamedTuple):
 
 
 def write(path: Path, tree: PyTree, record: Mapping[str, Any]) -> None:
-    from orbax.checkpoint import v1 as ocp
+    import orbax.checkpoint as ocp  # v1's save needs every process under jax.distributed
 
     arrays = {name: np.asarray(_plain(leaf)) for name, leaf in named_leaves(tree).items()}
     listing = [[name, a.dtype.name, a.shape, _checksum(a)] for name, a in arrays.items()]
@@ -58,16 +61,25 @@ def write(path: Path, tree: PyTree, record: Mapping[str, Any]) -> None:
     # Orbax sees numbers, since users' names are no safe paths, and it refuses empty arrays.
     stored = {str(number): a for number, a in enumerate(arrays.values()) if a.size}
     stored["index"] = np.frombuffer(zlib.crc32(text).to_bytes(4, "little") + text, np.uint8)
-    with _alone():
-        ocp.save(path.absolute(), stored)
+    alone = {"multiprocessing_options": ocp.options.MultiprocessingOptions(**_alone())}
+    handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    handlers.add("state", ocp.args.PyTreeSave, ocp.PyTreeCheckpointHandler(**alone))
+    options = ocp.CompositeOptions(**alone)
+    handler = ocp.CompositeCheckpointHandler(handler_registry=handlers, composite_options=options)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _ORBAX, ocp.Checkpointer(handler, **alone) as checkpointer:
+        checkpointer.save(path.absolute(), ocp.args.Composite(state=ocp.args.PyTreeSave(stored)))
 
 
 def read(path: Path, repair: str) -> Checkpoint:
     """Read and verify a checkpoint. ``repair`` ends the message if it is damaged."""
     from orbax.checkpoint import v1 as ocp
 
+    context = ocp.Context()
+    for name, value in _alone().items():
+        setattr(context.multiprocessing, name, value)
     try:
-        with _alone():
+        with _ORBAX, context:
             shapes = ocp.metadata(path.absolute()).metadata
             template = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes)
             stored = ocp.load(path.absolute(), template)
@@ -97,14 +109,9 @@ def check_format(version: int, path: Path) -> None:
         )
 
 
-def _alone() -> Any:
-    """Without this, Orbax waits for every process under ``jax.distributed`` to join in."""
-    from orbax.checkpoint import v1 as ocp
-
-    context, process = ocp.Context(), jax.process_index()
-    context.multiprocessing.primary_host = process
-    context.multiprocessing.active_processes = {process}
-    return context
+def _alone() -> dict[str, Any]:
+    """Without these options, Orbax waits for every process under ``jax.distributed``."""
+    return {"primary_host": jax.process_index(), "active_processes": {jax.process_index()}}
 
 
 def _plain(leaf: Any) -> Any:

@@ -10,6 +10,7 @@ training, and one with it but without a checkpoint is damaged.
 """
 
 import contextlib
+import importlib
 import json
 import os
 import shutil
@@ -17,10 +18,6 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
-
-import jax
-import numpy as np
-import optax
 
 from jaxtrain.core.trees import PyTree
 from jaxtrain.store import checkpoint
@@ -51,6 +48,8 @@ class RunDirectory:
 
         if self.path.is_file():
             raise RunDirectoryError(f"run_dir {self.path} is a file. Name a directory.")
+        if (self.path / "study.json").exists():
+            raise RunDirectoryError(f"{self.path} holds a study. Give this run another run_dir.")
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             held = filelock.FileLock(self.path / "lock").acquire(blocking=False)
@@ -81,6 +80,10 @@ class RunDirectory:
             raise RunDirectoryError(
                 f"{self._manifest} is damaged ({error}). Restore it, or use another run_dir."
             ) from error
+
+    def versions(self) -> dict[str, str]:
+        """Of the libraries that the run began with."""
+        return dict(json.loads(self._manifest.read_bytes()).get("versions", {}))
 
     def latest(self) -> Checkpoint:
         numbers = self._numbers()
@@ -145,13 +148,22 @@ class RunDirectory:
                 shutil.rmtree(self._checkpoints / str(number))
 
     def _write_manifest(self, setup: Mapping[str, Any]) -> None:
-        versions = {module.__name__: module.__version__ for module in (jax, optax, np)}
-        draft = self._manifest.with_suffix(".tmp")
-        with draft.open("w", encoding="utf-8") as file:
-            json.dump({"format": FORMAT, "setup": setup, "versions": versions}, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._manifest)
+        write_json(self._manifest, {"format": FORMAT, "setup": setup, "versions": versions()})
 
     def _numbers(self) -> list[int]:
         return sorted(int(p.name) for p in self._checkpoints.glob("*") if p.name.isdecimal())
+
+
+def versions() -> dict[str, str]:
+    names = ("jaxtrain", "jax", "optax", "numpy")
+    return {name: importlib.import_module(name).__version__ for name in names}
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Atomically."""
+    draft = path.with_suffix(".tmp")
+    with draft.open("w", encoding="utf-8") as file:
+        json.dump(value, file, indent=1)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

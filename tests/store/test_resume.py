@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from orbax.checkpoint import v1 as ocp
+from orbax.checkpoint import Checkpointer
 
 import jaxtrain as jt
 from tests import support as s
@@ -185,12 +185,12 @@ def test_a_second_process_is_refused(run_dir):
 
 
 def test_a_full_disk_loses_nothing(run_dir, monkeypatch):
-    def full(path, tree):
+    def full(checkpointer, path, tree):
         path.with_suffix(".orbax-checkpoint-tmp").mkdir()
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(ocp, "save", full)
+        patch.setattr(Checkpointer, "save", full)
         with pytest.raises(jt.SaveError, match=r"No space left.*intact") as caught:
             fit(run_dir, checkpoint_every=12)
     assert caught.value.result.state.step >= 12

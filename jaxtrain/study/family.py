@@ -1,0 +1,136 @@
+"""One compilation for all members that differ only in their seed and their traced values.
+
+A member's trainer holds its values as constants, so its programs would be its own. Instead, each
+program takes the key and the values as arguments and calls ``build`` while it is being traced. The
+compiler drops the initialisation, which nothing uses.
+"""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+from jaxtrain.core.columns import Columns
+from jaxtrain.core.model import STATIC, Model
+from jaxtrain.core.programs import Programs, program_name
+from jaxtrain.core.trainer import Trainer
+from jaxtrain.core.trees import PyTree
+from jaxtrain.driver.stepper import STEPPING
+from jaxtrain.study.lockstep import Lockstep
+from jaxtrain.study.points import Point
+
+_TRACING = threading.RLock()  # start-up checks change the warning filters, which threads share
+
+
+class Family:
+    def __init__(self, build: Callable[..., Trainer], static: Point) -> None:
+        self._build, self._programs = functools.partial(build, **static), dict[Hashable, Any]()
+
+    def trainer(self, key: jax.Array, values: Point, lockstep: Lockstep | None) -> Trainer:
+        return self.built(key, values).variant(programs=_Shared(self, (key, values), lockstep))
+
+    def built(self, key: jax.Array, values: Point) -> Trainer:
+        with _TRACING:
+            trainer = self._build(key, **values)
+        if not isinstance(trainer, Trainer):
+            raise TypeError(f"build must return a jt.Trainer, not {type(trainer).__name__}.")
+        return trainer
+
+    def program(self, trainer: Trainer, fn: Callable[..., Any], static: dict[str, Any]) -> Any:
+        changes = trainer.changes
+
+        def run(inputs: tuple[jax.Array, Point], *arguments: PyTree) -> PyTree:
+            with _TRACING:
+                try:
+                    own = self.built(*inputs).variant(**changes)
+                except (TypeError, IndexError) as error:
+                    error.add_note(
+                        "build is also called with a traced key and traced over= values. Draw "
+                        "with jax.random, and move what must be a Python number to static=."
+                    )
+                    raise
+                return _hollowed(fn(own, *_filled(arguments, own), **static), own)
+
+        name = program_name(trainer, fn, static)
+        if name not in self._programs:
+            run.__name__ = fn.__name__
+            self._programs.setdefault(name, jax.jit(run))
+        return self._programs[name]
+
+
+class _Shared(Programs):
+    def __init__(self, family: Family, inputs: PyTree, lockstep: Lockstep | None) -> None:
+        self._family, self._inputs, self._lockstep = family, inputs, lockstep
+
+    def get(self, trainer: Trainer, fn: Callable[..., Any], static: dict[str, Any]) -> Any:
+        inputs, program = (
+            trainer.placement.arguments(self._inputs),
+            self._family.program(trainer, fn, static),
+        )
+        return _Bound(trainer, program, inputs, self._lockstep if fn in STEPPING else None)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Bound:
+    """A family's program as one member's, with the methods of a jitted function that are used."""
+
+    trainer: Trainer
+    program: Any
+    inputs: PyTree
+    lockstep: Lockstep | None
+
+    def __call__(self, *arguments: PyTree) -> PyTree:
+        arguments = self.inputs, *_hollowed(arguments, self.trainer)
+        lockstep = self.lockstep
+        found = lockstep.call(self.program, arguments) if lockstep else self.program(*arguments)
+        return _filled(found, self.trainer)
+
+    def trace(self, *arguments: PyTree) -> Any:
+        return self.program.trace(self.inputs, *_hollowed(arguments, self.trainer))
+
+    def eval_shape(self, *arguments: PyTree) -> PyTree:
+        return self.program.eval_shape(self.inputs, *_hollowed(arguments, self.trainer))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Hollow:
+    """A model without its functions, which are new in each build and may hold a traced value."""
+
+    arrays: dict[str, PyTree]
+    which: int = dataclasses.field(metadata=STATIC)
+    columns: Columns = dataclasses.field(metadata=STATIC)
+
+
+def _models(trainer: Trainer) -> list[Model]:
+    """The trainer's own, and any that its terms keep frozen."""
+    frozen = [term.frozen for term in trainer.objective.terms.values()]
+    leaves = jax.tree.leaves(frozen, is_leaf=_is_model)
+    return [trainer.model.replace(preprocess_fn=trainer.preprocess_fn), *filter(_is_model, leaves)]
+
+
+def _is_model(node: Any) -> bool:
+    return isinstance(node, Model | _Hollow)
+
+
+def _hollowed(tree: PyTree, trainer: Trainer) -> PyTree:
+    def hollow(node: Any) -> Any:
+        if not _is_model(node):
+            return node
+        known = [(model.apply, model.preprocess_fn) for model in _models(trainer)]
+        arrays = {name: getattr(node, name) for name in ("params", "state", "statistics")}
+        return _Hollow(arrays, known.index((node.apply, node.preprocess_fn)), node.columns)
+
+    return jax.tree.map(hollow, tree, is_leaf=_is_model)
+
+
+def _filled(tree: PyTree, trainer: Trainer) -> PyTree:
+    def fill(node: Any) -> Any:
+        if not _is_model(node):
+            return node
+        return _models(trainer)[node.which].replace(columns=node.columns, **node.arrays)
+
+    return jax.tree.map(fill, tree, is_leaf=_is_model)

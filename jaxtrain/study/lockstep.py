@@ -1,0 +1,89 @@
+"""Take the steps of several members in one vectorised program.
+
+Each member is an ordinary run in a thread of its own, with its own stopping, history and saves.
+When it comes to take steps it waits here, and once all wait, those with like calls go under one
+``vmap``. Members that have finished are stood in for, so the width and the program stay the same.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxtrain.core.trees import PyTree
+
+_ROWS = 3  # the place of the data among a stepping program's arguments
+
+
+class Lockstep:
+    def __init__(self, members: int, width: int) -> None:
+        self._running, self._width = members, width
+        self._lock = threading.Lock()
+        self._waiting: dict[Hashable, list[tuple[Any, Future[Any]]]] = {}
+
+    def least(self, number: int) -> int:
+        return self._meet((_least, ()), number)
+
+    def call(self, program: Any, arguments: PyTree) -> PyTree:
+        leaves, structure = jax.tree.flatten(arguments)
+        shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)
+        return self._meet((_together, (program, structure, shapes, self._width)), arguments)
+
+    def leave(self) -> None:
+        with self._lock:
+            self._running -= 1
+            self._advance()
+
+    def _meet(self, work: tuple[Callable[..., list[Any]], tuple[Any, ...]], own: Any) -> Any:
+        answer: Future[Any] = Future()
+        with self._lock:
+            self._waiting.setdefault(work, []).append((own, answer))
+            self._advance()
+        return answer.result()
+
+    def _advance(self) -> None:
+        """The smallest group goes first, so that members who lag catch up with the rest."""
+        if not self._waiting or sum(map(len, self._waiting.values())) < self._running:
+            return
+        work: Any = min(self._waiting, key=lambda work: len(self._waiting[work]))
+        given, answers = zip(*self._waiting.pop(work), strict=True)
+        try:
+            results = work[0](given, *work[1])
+        except Exception as error:
+            for answer in answers:
+                answer.set_exception(error)
+        else:
+            for answer, result in zip(answers, results, strict=False):
+                answer.set_result(result)
+
+
+def _least(numbers: tuple[int, ...]) -> list[int]:
+    return [min(numbers)] * len(numbers)
+
+
+def _together(
+    calls: tuple[PyTree, ...], program: Any, structure: Any, shapes: Any, width: int
+) -> list[PyTree]:
+    """Data and step counts that all members share go in once."""
+    calls += calls[:1] * (width - len(calls))
+    places = [n for n, argument in enumerate(calls[0]) for _ in jax.tree.leaves(argument)]
+    leaves: list[Any] = []
+    for place, each in zip(places, zip(*map(jax.tree.leaves, calls), strict=True), strict=True):
+        same_rows = place == _ROWS and all(leaf is each[0] for leaf in each)
+        same_count = place > _ROWS + 1 and len(set(each)) == 1
+        leaves.append(each[0] if same_rows or same_count else each)
+    return _vectorised(program, structure, leaves)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _vectorised(program: Any, structure: Any, leaves: list[Any]) -> list[PyTree]:
+    axes = [0 if isinstance(leaf, tuple) else None for leaf in leaves]
+    stacked = [jnp.stack(leaf) if isinstance(leaf, tuple) else leaf for leaf in leaves]
+    found = jax.vmap(lambda *each: program(*jax.tree.unflatten(structure, each)), tuple(axes))(
+        *stacked
+    )
+    return [jax.tree.map(lambda a, n=n: a[n], found) for n in range(len(leaves[0]))]

@@ -1,0 +1,116 @@
+"""Run a study's members in threads, and collect what becomes of them."""
+
+import dataclasses
+import itertools
+import threading
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxtrain.data.site import Site
+from jaxtrain.driver import assembly, events
+from jaxtrain.driver.nonfinite import NonFiniteError
+from jaxtrain.driver.options import Options
+from jaxtrain.driver.progress import Progress, format_values
+from jaxtrain.study import manifest
+from jaxtrain.study.family import Family
+from jaxtrain.study.lockstep import Lockstep
+from jaxtrain.study.points import Point, describe
+from jaxtrain.study.results import Member
+
+
+class Job(NamedTuple):
+    number: int
+    member: Member
+    family: Family
+    values: Point
+
+
+Group = tuple[list[Job], Lockstep | None]
+
+
+class Runner:
+    def __init__(
+        self, train: Any, options: Options, members: list[Member], interrupt: threading.Event
+    ) -> None:
+        self.members, self._train, self._options, self._stop = members, train, options, interrupt
+        self._directory = None if options.run_dir is None else Path(options.run_dir).expanduser()
+        self._progress, self._done = Progress(options.progress, 0, None), itertools.count(1)
+        shared = {} if callable(options.callbacks) else events.by_name(options.callbacks)
+        for name, callback in shared.items():
+            if callback.writes and len(members) > 1:
+                raise ValueError(
+                    f"All members would write to one place through {name!r}. Pass a function, as "
+                    f"in callbacks=lambda point, seed: [...], that gives each its own."
+                )
+
+    def run(self, batches: list[Group], lanes: list[Site]) -> None:
+        """Each lane takes the next batch when it is free."""
+        if self._directory:
+            manifest.write(self._directory, self.members)
+        waiting = iter(batches)
+
+        def work(site: Site) -> None:
+            for jobs, lockstep in waiting:
+                own = dataclasses.replace(site, least=lockstep.least) if lockstep else site
+                self._side_by_side(self._member, [(job, own, lockstep) for job in jobs])
+
+        self._side_by_side(work, [(site,) for site in lanes])
+        if self._directory:
+            manifest.write(self._directory, self.members)
+        if failed := [member for member in self.members if member.error]:
+            warnings.warn(
+                f"{len(failed)} of {len(self.members)} members diverged, and are left out of the "
+                f"table. The first has {_name(failed[0])}: {failed[0].error}",
+                stacklevel=3,
+            )
+
+    def _side_by_side(self, fn: Callable[..., None], calls: list[tuple[Any, ...]]) -> None:
+        with ThreadPoolExecutor(len(calls), "jaxtrain-sweep") as threads:
+            try:
+                for future in [threads.submit(fn, *arguments) for arguments in calls]:
+                    future.result()
+            except BaseException:
+                self._stop.set()
+                raise
+
+    def _member(self, job: Job, site: Site, lockstep: Lockstep | None) -> None:
+        member, failure = job.member, None
+        try:
+            if self._stop.is_set():
+                return
+            trainer = job.family.trainer(member.key, job.values, lockstep)
+            result = assembly.run(trainer, self._train, self._own_options(member), site, self._stop)
+        except NonFiniteError as error:
+            result, failure = error.result, error.with_traceback(None)
+        except Exception as error:
+            self._stop.set()
+            error.add_note(f"This is in the member with {_name(member)}.")
+            raise
+        finally:
+            if lockstep:
+                lockstep.leave()
+        alone = trainer.replace()  # with programs of its own, for any model of any build
+        member = dataclasses.replace(member, result=result, error=failure, trainer=alone)
+        self.members[job.number] = member
+        shown = {name: value for name, value in member.values.items() if name.endswith("/task")}
+        self._progress.note(
+            f"member {next(self._done)}/{len(self.members)}  {_name(member)}  "
+            f"{'diverged' if failure else result.stop_reason}  {format_values(shown)}"
+        )
+
+    def _own_options(self, member: Member) -> Options:
+        callbacks: Any = self._options.callbacks
+        return dataclasses.replace(
+            self._options,
+            key=member.key,
+            progress=False,
+            run_dir=manifest.member_path(self._directory, member) if self._directory else None,
+            callbacks=callbacks(member.point, member.seed) if callable(callbacks) else callbacks,
+        )
+
+
+def _name(member: Member) -> str:
+    return describe(member.point | {"seed": member.seed})

@@ -1,0 +1,64 @@
+"""Hold the gap between the sexes' mean log claim rates to a limit, and see what that costs.
+
+    uv run scripts/fairness.py beMTPL97.csv.gz
+
+Each step sees all training rows: a batch's gap is noisy, and its size would be biased upward.
+"""
+
+import argparse
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from policies import rate_network, read_policies
+
+import jaxtrain as jt
+
+STEPS = 600
+
+
+def gap(ctx: jt.Context) -> jax.Array:
+    rate, male = ctx.output[:, 0], ctx.batch["male"]
+    return jnp.abs(rate.mean(where=male) - rate.mean(where=~male))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="beMTPL97, with a column named split")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--limit", type=float, default=0.01)
+    arguments = parser.parse_args()
+    _, data = read_policies(arguments.data)
+
+    def build(key: jax.Array, limited: bool) -> jt.Trainer:
+        model = rate_network(key, data.train["x"].shape[1], data.log_rate, [32, 16])
+        mu = jt.mu.target(arguments.limit, tolerance=0) if limited else 0.0
+        objective = jt.Objective(jt.losses.poisson()).add("gap", gap, mu)
+        return jt.Trainer(model, objective, optax.adam(3e-3))
+
+    study = jt.sweep(
+        build,
+        data.train,
+        valid=data.valid,
+        static={"limited": [False, True]},
+        seeds=arguments.seeds,
+        key=jax.random.key(0),
+        epochs=STEPS,
+        stop=jt.EarlyStopping(patience=60, start_from_epoch=30),
+        progress=False,
+    )
+    print(f"{'':10}{'train gap':>20}{'test gap':>20}{'test deviance':>20}   train gap, by seed")
+    for limited in (False, True):
+        rows = []
+        for member in (m for m in study.members if m.point["limited"] == limited):
+            train, test = (jt.evaluate(member.trainer, member.result.model, d) for d in data[::2])
+            rows.append([train["gap"], test["gap"], test["task"]])
+        columns = np.transpose(rows)
+        cells = "".join(f"{column.mean():10.5f} ± {column.std():.5f}" for column in columns)
+        print(f"{'limited' if limited else 'free':10}{cells}   {columns[0].round(4)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""One of two processes on loopback, given RANK FOLDER SCENE. It prints JSON lines."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+from jax.experimental import multihost_utils
+
+import jaxtrain as jt
+from tests import support as s
+
+DATA = s.classes(45) | {"weight": s.weights(45), "group": np.arange(45) % 2}
+VALID = s.classes(16, seed=1)
+
+
+def make_trainer():
+    objective = jt.Objective(jt.losses.cross_entropy()).add("vrex", jt.penalties.vrex(2))
+    return jt.Trainer(s.noisy(), objective, optax.adam(0.05), preprocess=jt.preprocess.normalize())
+
+
+def joint_batches():
+    """The last has one row for each process, which its two devices cannot divide."""
+    return list(jt.batches({key: rows[:42] for key, rows in DATA.items()}, 8))
+
+
+def gathered(array):
+    return array if array.is_fully_addressable else multihost_utils.process_allgather(array, True)
+
+
+def outcome(result):
+    return {
+        "params": [gathered(leaf).tolist() for leaf in jax.tree.leaves(result.state.params)],
+        "history": s.untimed(result.history),
+        "end": [result.stop_reason, int(result.state.step)],
+    }
+
+
+def main(rank, folder, scene):
+    trainer = make_trainer()
+    own = {key: np.split(rows, [31])[rank] for key, rows in DATA.items()}
+    stream = [{key: np.split(a, 2)[rank] for key, a in b.items()} for b in joint_batches()]
+
+    def report(name, train, model=trainer.model, **options):
+        chosen = trainer if model is trainer.model else trainer.replace(model=model)
+        try:
+            found = outcome(s.fit(chosen, train, devices=jax.devices(), **options))
+        except Exception as error:
+            found = f"{type(error).__name__}: {error}"
+        print(json.dumps({name: found}), flush=True)
+
+    def at_step(step, act):
+        return [jt.Callback(on_step=lambda e: act() if (rank, e.step) == (1, step) else None)]
+
+    def die():
+        time.sleep(1)  # the save of step 8 is under way in the other process
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    saved = {"epochs": 3, "run_dir": folder / "run", "checkpoint_every": 4}
+    if scene == "resume":
+        report("resumed", stream, **saved)
+        split = {"batch_size": 16, "run_dir": folder / "split", "shard_params": True}
+        report("part", own, max_steps=4, **split)
+        report("split", own, **split)
+        return
+
+    log = jt.callbacks.csv_log(folder / "log.csv")
+    stop = jt.EarlyStopping(patience=1, min_delta=9)
+    report("arrays", own, batch_size=16, valid=VALID, epochs=5, stop=stop, callbacks=[log])
+    report("stream", stream, epochs=3)
+    report("sigterm", stream, callbacks=at_step(2, lambda: os.kill(os.getpid(), signal.SIGTERM)))
+    report("stop", stream, callbacks=at_step(3, lambda: jt.Stop("enough")))
+    report("time", stream, epochs=10**6, max_seconds=[10**6, 0.5][rank])
+    report("failure", stream, callbacks=at_step(3, lambda: 1 / 0))
+    report("short", stream[: 4 - rank])
+    report("bad row", [*stream[:3], stream[3] | {"y": stream[3]["y"] - 5 * rank}])
+    report("models", stream, s.linear(seed=rank))
+    outputs = jt.predict(trainer.model, own["x"], 16, devices=jax.devices())
+    print(json.dumps({"predicted": outputs.tolist()}), flush=True)
+    report("killed", stream, callbacks=at_step(9, die), **saved)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])
+    if sys.argv[3] != "resume":
+        os._exit(0)  # JAX would wait at exit for the process that was killed
