@@ -28,6 +28,9 @@ from jaxtrain.core.trainer import Trainer
 from jaxtrain.data.hosts import PeerError
 from jaxtrain.data.order import batches
 from jaxtrain.data.sources import Source
+from jaxtrain.diagnose.check import check
+from jaxtrain.diagnose.findings import Checkup, Finding
+from jaxtrain.diagnose.rates import RateSearch, find_rate
 from jaxtrain.driver import callbacks
 from jaxtrain.driver.evaluate import evaluate, expected, row_losses
 from jaxtrain.driver.events import Callback, Event, Stop
@@ -39,6 +42,7 @@ from jaxtrain.driver.predict import predict
 from jaxtrain.driver.result import Result, StopReason
 from jaxtrain.driver.validation import Validation
 from jaxtrain.store.errors import RunDirectoryError, SaveError
+from jaxtrain.store.export import export
 from jaxtrain.study.results import Member, Study
 from jaxtrain.study.sweep import sweep
 
@@ -46,11 +50,13 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Callback",
+    "Checkup",
     "Context",
     "Controller",
     "DataError",
     "EarlyStopping",
     "Event",
+    "Finding",
     "Member",
     "Metric",
     "Model",
@@ -58,6 +64,7 @@ __all__ = [
     "Objective",
     "PeerError",
     "Preprocess",
+    "RateSearch",
     "Result",
     "RunDirectoryError",
     "SaveError",
@@ -79,8 +86,11 @@ __all__ = [
     "batches",
     "boosting",
     "callbacks",
+    "check",
     "evaluate",
     "expected",
+    "export",
+    "find_rate",
     "fit",
     "from_equinox",
     "from_function",

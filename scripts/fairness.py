@@ -2,26 +2,26 @@
 
     uv run scripts/fairness.py beMTPL97.csv.gz
 
-Each step sees all training rows: a batch's gap is noisy, and its size would be biased upward.
+The limit is on the signed gap, men less women, which is positive without it. Each step sees all
+training rows, and the learning rate falls to 0, so that the last model sits at the limit.
 """
 
 import argparse
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from policies import rate_network, read_policies
 
 import jaxtrain as jt
 
-STEPS = 600
+STEPS = 400
 
 
 def gap(ctx: jt.Context) -> jax.Array:
     rate, male = ctx.output[:, 0], ctx.batch["male"]
-    return jnp.abs(rate.mean(where=male) - rate.mean(where=~male))
+    return rate.mean(where=male) - rate.mean(where=~male)
 
 
 def main() -> None:
@@ -34,9 +34,9 @@ def main() -> None:
 
     def build(key: jax.Array, limited: bool) -> jt.Trainer:
         model = rate_network(key, data.train["x"].shape[1], data.log_rate, [32, 16])
-        mu = jt.mu.target(arguments.limit, tolerance=0) if limited else 0.0
+        mu = jt.mu.target(arguments.limit) if limited else 0.0
         objective = jt.Objective(jt.losses.poisson()).add("gap", gap, mu)
-        return jt.Trainer(model, objective, optax.adam(3e-3))
+        return jt.Trainer(model, objective, optax.adam(optax.cosine_decay_schedule(2e-3, STEPS)))
 
     study = jt.sweep(
         build,
@@ -46,7 +46,6 @@ def main() -> None:
         seeds=arguments.seeds,
         key=jax.random.key(0),
         epochs=STEPS,
-        stop=jt.EarlyStopping(patience=60, start_from_epoch=30),
         progress=False,
     )
     print(f"{'':10}{'train gap':>20}{'test gap':>20}{'test deviance':>20}   train gap, by seed")

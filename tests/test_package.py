@@ -21,6 +21,7 @@ LAYERS = [
     {"diagnose"},
     {"boosting", "study"},
     {"driver"},
+    {"report"},
     {"store"},
     {"data"},
     {

@@ -16,14 +16,14 @@ if TYPE_CHECKING:
 
 
 def slow_in_loops(jaxpr: core.Jaxpr) -> bool:
-    return jax.default_backend() == "cpu" and _has_convolution(jaxpr)
+    return jax.default_backend() == "cpu" and uses(jaxpr, jax.lax.conv_general_dilated_p)
 
 
-def _has_convolution(jaxpr: core.Jaxpr) -> bool:
+def uses(jaxpr: core.Jaxpr, primitive: core.Primitive) -> bool:
     from jax.extend import core  # slow to import
 
     return any(
-        equation.primitive is jax.lax.conv_general_dilated_p
-        or any(map(_has_convolution, core.jaxprs_in_params(equation.params)))
+        equation.primitive is primitive
+        or any(uses(inner, primitive) for inner in core.jaxprs_in_params(equation.params))
         for equation in jaxpr.eqns
     )

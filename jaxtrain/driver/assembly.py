@@ -89,7 +89,7 @@ def run(
             checkpoints=checkpoints,
             progress=stack.enter_context(contextlib.closing(progress)),
             limits=Limits(options.epochs, steps, deadline, interrupt),
-            setup=facts,
+            setup=facts | {"the step of state=": call.previous and int(call.previous.step)},
         )
         for interlude in interludes:
             interlude.begin(loop, saved.under(f"interludes/{interlude.name}") if saved else {})

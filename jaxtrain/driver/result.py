@@ -2,12 +2,15 @@
 
 import dataclasses
 import enum
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.trees import PyTree
 from jaxtrain.driver.goals import TargetReport
+from jaxtrain.report import page, tables
 
 Table: TypeAlias = dict[str, list[float]]
 M = TypeVar("M")
@@ -59,6 +62,13 @@ class Result(Generic[M]):
     predictions: dict[str, PyTree]
     targets: dict[str, TargetReport]
     setup: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def report(self, path: str | os.PathLike[str]) -> Path:
+        """Write one self-contained HTML page about the run. It needs the ``report`` extra."""
+        return page.write(path, page.of_runs({Path(path).stem: self}))
+
+    def _repr_html_(self) -> str:
+        return tables.of_run(self)
 
     def __repr__(self) -> str:
         missed = [name for name, report in self.targets.items() if not report.met]

@@ -148,4 +148,5 @@ def dann(
         init_params=init_params,
         optimizer=optimizer or optax.adam(1e-3, b1=0.5, b2=0.9),
         groups=groups,
+        exact_gradient=False,
     )

@@ -111,7 +111,7 @@ def adversarial(
                 if is_float(x) or x.dtype == "uint8":
                     require_rows((x >= bounds[0]) & (x <= bounds[1]), "x", x, problem)
 
-    return Term(value, check=check)
+    return Term(value, check=check, exact_gradient=False)
 
 
 def input_gradient(of: Literal["task", "output"] = "task") -> Term:

@@ -1,5 +1,6 @@
 """Terms that train for the worst group, or for a group that was held out."""
 
+import dataclasses
 from typing import Literal, NamedTuple
 
 import jax
@@ -57,7 +58,9 @@ def group_dro(groups: int, eta: Scalar = 0.01) -> Term:
         factor = (q @ shares(member)) * weight.sum() / jnp.where(weight > 0, weight, 1)
         return or_nan(member, jnp.where(weight > 0, (factor - 1) * task_rows(ctx), 0))
 
-    return Term(value, init=init, update=update, groups=groups, couples_rows=True)
+    return Term(
+        value, init=init, update=update, groups=groups, couples_rows=True, exact_gradient=False
+    )
 
 
 def mldg(groups: int, inner_lr: Scalar, inner: Literal["sgd", "adam"] = "sgd") -> Term:
@@ -89,4 +92,4 @@ def mldg(groups: int, inner_lr: Scalar, inner: Literal["sgd", "adam"] = "sgd") -
             after.append(risks(optax.tree.add_scale(ctx.params, -inner_lr, slope))[held_out])
         return mean_where(jnp.stack(after), present[others])
 
-    return group_term(groups, value)
+    return dataclasses.replace(group_term(groups, value), exact_gradient=False)

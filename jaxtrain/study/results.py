@@ -14,6 +14,7 @@ from jaxtrain.core.arguments import check_choice
 from jaxtrain.core.trees import PyTree
 from jaxtrain.driver.predict import predict
 from jaxtrain.driver.result import StopReason
+from jaxtrain.report import page, tables
 from jaxtrain.study.points import Point, describe
 
 
@@ -50,9 +51,7 @@ class Member:
     @property
     def values(self) -> dict[str, float]:
         """The history's row for the epoch of its model."""
-        history, best = self.result.history, self.result.best_epoch
-        row = history["epoch"].index(best) if best in history["epoch"] else -1
-        return {name: column[row] for name, column in history.items() if column}
+        return tables.chosen_row(self.result)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -78,7 +77,7 @@ class Study:
         did not; and over the first, ``<column> mean`` and ``<column> std`` for the history's
         columns, each member at the epoch of its model. The deviation has the divisor seeds - 1.
         """
-        groups = list(self._by_point().values())
+        groups = list(self.groups.values())
         rows = [[member.values for member in group if member.finished] for group in groups]
         table: dict[str, list[Any]] = {
             name: [group[0].point[name] for group in groups] for name in self.members[0].point
@@ -108,7 +107,7 @@ class Study:
         ranks = [(table["failed"][n] > 0, sign * m, n) for n, m in enumerate(means) if m == m]
         if not ranks:
             raise ValueError(f"{monitor!r} is NaN at every point. Choose another monitor.")
-        return dict(list(self._by_point().values())[min(ranks)[2]][0].point)
+        return dict(list(self.groups.values())[min(ranks)[2]][0].point)
 
     def front(self, term: str, on: str | None = None) -> dict[str, list[Any]]:
         """The rows of ``table`` that no other beats in both the task and ``term``, by that term.
@@ -119,10 +118,7 @@ class Study:
         pairs = zip(
             self._means(table, f"{on}/{term}"), self._means(table, f"{on}/task"), strict=True
         )
-        kept, least = list[int](), math.inf
-        for (_, task), row in sorted((p, n) for n, p in enumerate(pairs) if np.isfinite(p).all()):
-            if task < least:
-                kept, least = [*kept, row], task
+        kept = page.unbeaten(pairs)
         return {name: [column[row] for row in kept] for name, column in table.items()}
 
     def predict(
@@ -137,7 +133,7 @@ class Study:
 
         ``transform`` comes before the mean: ``jax.nn.softmax`` averages probabilities, not logits.
         """
-        groups = list(self._by_point().values())
+        groups = list(self.groups.values())
         if point is None:
             point = self.best() if groups[1:] else groups[0][0].point
         check_choice("point", point, [group[0].point for group in groups])
@@ -149,8 +145,6 @@ class Study:
 
     def report(self, path: str | os.PathLike[str]) -> Path:
         """Write one self-contained HTML page. It needs the ``report`` extra."""
-        from jaxtrain.report import page
-
         return page.write(path, page.of_study(self))
 
     @property
@@ -161,14 +155,14 @@ class Study:
 
     def __repr__(self) -> str:
         failed = sum(not member.finished for member in self.members)
-        return f"Study(points={len(self._by_point())}, members={len(self.members)}, {failed=})"
+        return f"Study(points={len(self.groups)}, members={len(self.members)}, {failed=})"
 
     def _repr_html_(self) -> str:
-        from jaxtrain.report import tables
-
         return tables.of_study(self)
 
-    def _by_point(self) -> dict[str, list[Member]]:
+    @property
+    def groups(self) -> dict[str, list[Member]]:
+        """The members of each point, by its description, in the order of ``table``."""
         groups: dict[str, list[Member]] = {}
         for member in self.members:
             groups.setdefault(describe(member.point), []).append(member)

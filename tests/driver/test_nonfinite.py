@@ -57,3 +57,31 @@ def test_an_optimizer_that_overflows_on_the_last_step_is_caught():
     with pytest.raises(jt.NonFiniteError, match="step 3, the optimizer") as caught:
         s.fit(trainer, DATA, batch_size=50, epochs=1)
     assert np.isfinite(caught.value.state.params["w"]).all()
+
+
+@pytest.mark.parametrize(
+    ("term", "part"),
+    [
+        (lambda ctx: jnp.log(ctx.batch["z"]) * ctx.output[:, 0], "value"),
+        (lambda ctx: (ctx.output[:, 0] / ctx.batch["z"]).mean(), "value"),
+        (lambda ctx: jnp.sqrt(ctx.batch["z"] * ctx.output[:, 0] ** 2), "gradient"),
+    ],
+)
+def test_the_error_names_the_part_and_the_rows(term, part):
+    """Batch statistics carry a bad gradient to every row's input, but only two are at fault."""
+    data = s.classes(24) | {"z": np.ones(24)}
+    bad = next(iter(jt.batches({"x": np.arange(24)}, 24 // 2, key=s.KEY)))["x"][[7, 2]]
+    data["z"][bad] = 0
+    objective = jt.Objective(jt.losses.cross_entropy()).add("odd", term)
+    trainer = s.classifier(s.noisy()).replace(objective=objective)
+    with pytest.raises(jt.NonFiniteError, match=f"the {part} of the term 'odd'") as caught:
+        s.fit(trainer, data, batch_size=12)
+    assert (caught.value.part, caught.value.rows) == (part, sorted(bad))
+    assert f"at rows {min(bad)}, {max(bad)} of the training data" in str(caught.value)
+
+
+def test_a_fault_in_the_parameters_blames_no_row():
+    objective = s.regressor().objective.add("odd", lambda ctx: jnp.log(0 * ctx.params["b"][0]))
+    with pytest.raises(jt.NonFiniteError, match="in no row by itself") as caught:
+        s.fit(s.regressor().replace(objective=objective), s.amounts())
+    assert caught.value.rows == []

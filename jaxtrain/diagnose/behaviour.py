@@ -1,0 +1,151 @@
+"""What the model and the terms do with their rows, found by changing one thing at a time."""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxtrain.core import step
+from jaxtrain.core.batch import Batch, row_count, split_sources, take
+from jaxtrain.core.context import Context
+from jaxtrain.core.measure import context_of, forward, rows_or_scalar
+from jaxtrain.core.state import TrainState
+from jaxtrain.core.trainer import Trainer
+from jaxtrain.core.trees import PyTree, is_float
+from jaxtrain.diagnose.findings import Finding
+from jaxtrain.diagnose.subject import Subject
+
+
+def rows_and_keys(subject: Subject) -> Iterator[Finding]:
+    trainer, state, batch = subject.trainer, subject.nudged, subject.batch
+    own, sources = split_sources(batch, trainer.objective.sources)
+    halved = _first_half_twice(own) | {n: _first_half_twice(rows) for n, rows in sources.items()}
+    run = trainer.compiled(_evaluated)
+    (output, redrawn, terms), (other_output, _, other_terms) = (
+        jax.device_get(run(state, rows)) for rows in (batch, halved)
+    )
+    if _differ(output, redrawn):
+        yield Finding(
+            "warning",
+            "random_evaluation",
+            None,
+            "The model's output in evaluation depends on a random draw, so validation and "
+            "predictions are noisy. Turn dropout and sampling off when train is false; a plain "
+            "function gets that flag if it has an argument named train.",
+        )
+    if _differ(*map(_first_half, (output, other_output))):
+        yield Finding(
+            "warning",
+            "mixes_rows",
+            None,
+            "In evaluation, the model's output for a row depends on the other rows of its batch. "
+            "Give batch norm its running averages there, and look for a mean or a softmax over "
+            "axis 0.",
+        )
+        return
+    for name, rows in terms.items():
+        if _differ(_first_half(rows), _first_half(other_terms[name])):
+            yield Finding(
+                "warning",
+                "mixes_rows",
+                name,
+                f"{name!r} gives a value for each row, but that value depends on other rows, so "
+                f"row weights, accumulate and the batch size change its meaning. Look for a mean "
+                f"or a softmax over axis 0. If it is on purpose, declare it: jt.Term(fn, "
+                f"couples_rows=True).",
+            )
+
+
+def _evaluated(trainer: Trainer, state: TrainState, data: Batch) -> PyTree:
+    """The output under two keys, and the terms and metrics that should treat rows apart."""
+    model, objective = step.live_model(trainer, state), trainer.objective
+    batch = step.device_batch(trainer, model, data)
+    first, second = (
+        forward(trainer, model, state, batch, jax.random.key(n), train=False)[0] for n in (0, 1)
+    )
+    apart = {name: term for name, term in objective.terms.items() if not term.couples_rows}
+    values = {
+        name: rows_or_scalar(name, term, context_of(name, first[objective.on.get(name)], state))
+        for name, term in apart.items()
+    }
+    return first[None].output, second[None].output, {n: v for n, v in values.items() if v.ndim}
+
+
+def _first_half_twice(batch: Batch) -> Batch:
+    rows = row_count(batch)
+    return take(batch, np.arange(rows) % max(1, rows // 2))
+
+
+def _first_half(tree: PyTree) -> PyTree:
+    return [a[: len(a) // 2] for a in jax.tree.leaves(tree) if a.ndim]
+
+
+def _differ(one: PyTree, other: PyTree) -> bool:
+    pairs = zip(jax.tree.leaves(one), jax.tree.leaves(other), strict=True)
+    with np.errstate(invalid="ignore"):
+        return any(
+            (np.abs(a - b) > 1e-4 * np.abs(a).max(initial=0)).any() for a, b in pairs if is_float(a)
+        )
+
+
+def squashed_output(subject: Subject) -> Iterator[Finding]:
+    """Logits take both signs under some parameters. Probabilities do under none."""
+    found = subject.trainer.compiled(_output_range)(subject.nudged, subject.batch)
+    if found is None or not (found["takes_logits"] and found["least"] >= 0 < found["most"]):
+        return
+    if found["most"] <= 1 + 1e-5:
+        yield Finding(
+            "error",
+            "probabilities",
+            "task",
+            "The model gives probabilities, but the task takes logits and would squash them again. "
+            "Remove the last softmax or sigmoid; jt.expected gives probabilities afterwards.",
+        )
+    else:
+        yield Finding(
+            "warning",
+            "probabilities",
+            "task",
+            "The model's output is never negative, but the task takes logits or log rates. Remove "
+            "the last activation.",
+        )
+
+
+def _output_range(trainer: Trainer, state: TrainState, data: Batch) -> dict[str, jax.Array] | None:
+    model = step.live_model(trainer, state)
+    batch = step.device_batch(trainer, model, data)
+    ctx = forward(trainer, model, state, batch, state.key, train=False)[0][None]
+    if not (
+        isinstance(ctx.output, jax.Array) and is_float(ctx.output) and jax.tree.leaves(model.params)
+    ):
+        return None
+
+    def wild(number: jax.Array) -> jax.Array:
+        noise = optax.tree.random_like(jax.random.fold_in(state.key, number // 2), model.params)
+        return ctx.apply(
+            batch["x"], optax.tree.add_scale(model.params, 6 * (number % 2) - 3, noise)
+        )
+
+    outputs = jnp.append(jax.lax.map(wild, jnp.arange(8)), ctx.output)
+    linked = trainer.objective.terms["task"].expected is not None
+    takes_logits = _has_link(ctx) if linked else _acts_on_logits(ctx)
+    return {"least": jnp.nanmin(outputs), "most": jnp.nanmax(outputs), "takes_logits": takes_logits}
+
+
+def _has_link(ctx: Context) -> jax.Array:
+    rise = [ctx.replace(output=jnp.full_like(ctx.output, n)).expected() for n in (0, 1)]
+    return ~jnp.allclose(rise[1] - rise[0], 1, atol=1e-2)
+
+
+def _acts_on_logits(ctx: Context) -> jax.Array:
+    """Softmax ignores a shift of all logits. A sigmoid's loss vanishes far out on one side."""
+    ramp = jnp.arange(ctx.output.size, dtype=ctx.output.dtype).reshape(ctx.output.shape) % 3
+    flat, here, shifted, up, down = (
+        ctx.task(0 * ramp + change) for change in (0, ramp, ramp - 5, 30, -30)
+    )
+    softmax = jnp.allclose(here, shifted, rtol=1e-4) & ~jnp.allclose(here, flat)
+    return (
+        softmax | ((jnp.minimum(up, down) < 1e-9) & (jnp.maximum(up, down) > 1) & (flat > 0)).all()
+    )

@@ -1,0 +1,73 @@
+"""What can be wrong with the rows themselves."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+import jax
+import numpy as np
+
+from jaxtrain.core.batch import Batch
+from jaxtrain.core.inspection import chunks
+from jaxtrain.core.objective import Objective
+from jaxtrain.diagnose.findings import Finding
+
+_MOST_BATCHES = 500
+_MOST_LACKING = 0.2  # the share of batches that may lack a group
+
+
+def thin_groups(
+    objective: Objective, group: np.ndarray, batches: Iterable[np.ndarray]
+) -> Iterator[Finding]:
+    """``batches`` holds each batch's row numbers."""
+    labels, numbers = np.unique(group, return_inverse=True)
+    counts = [
+        np.bincount(numbers[rows], minlength=len(labels))
+        for rows in itertools.islice(batches, _MOST_BATCHES)
+    ]
+    lacking = np.mean([count.min() < 2 for count in counts])
+    for name, term in objective.terms.items():
+        if not term.groups or name in objective.on:
+            continue
+        if len(labels) == 1:
+            cause = "the data has only one. Label each row's environment in 'group'"
+        elif lacking > _MOST_LACKING:
+            cause = (
+                f"{lacking:.0%} of the batches of {counts[0].sum()} rows hold fewer than two rows "
+                f"of some group, which makes it noisy or leaves that group out. Use larger "
+                f"batches, or fit(balanced=True) with at least {4 * len(labels)} rows; shuffle a "
+                f"stream"
+            )
+        else:
+            continue
+        yield Finding(
+            "warning", "thin_groups", name, f"The term {name!r} compares groups, but {cause}."
+        )
+
+
+def shared_rows(train: Batch, valid: Batch, place: str) -> Iterator[Finding]:
+    """Coarse data repeats rows by chance, so the training rows' own repeats set the bar."""
+    keys = [key for key in ("x", "y") if key in train and key in valid]
+    ours, theirs = (_fingerprints({key: rows[key] for key in keys}) for rows in (train, valid))
+    shared = np.flatnonzero(np.isin(theirs, ours))
+    counts = np.unique(ours, return_counts=True)[1]
+    by_chance = len(theirs) * counts[counts > 1].sum() / len(ours)
+    if len(shared) > by_chance + 4 * by_chance**0.5:
+        yield Finding(
+            "warning",
+            "shared_rows",
+            None,
+            f"{len(shared)} of the {len(theirs)} rows of {place} are also training rows, the first "
+            f"being row {shared[0]}, so validation will look too good. Split before you repeat or "
+            f"resample rows, and drop these from one side.",
+        )
+
+
+def _fingerprints(batch: Batch) -> np.ndarray:
+    """64 bits a row, the same whatever type holds its values."""
+    parts = []
+    for _, chunk in chunks(batch):
+        columns = [a.reshape(len(a), -1) for a in jax.tree.leaves(chunk)]
+        words = (np.hstack(columns, dtype=np.float32, casting="unsafe") + np.float32(0)).view("u4")
+        factors = np.random.default_rng(0).integers(2**64, size=words.shape[1], dtype=np.uint64)
+        parts.append(words.astype(np.uint64) @ factors)
+    return np.concatenate(parts)

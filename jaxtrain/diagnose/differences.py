@@ -1,0 +1,116 @@
+"""Compare each term's gradient with central differences, one parameter array at a time.
+
+The direction is the gradient plus uniform noise of half its norm, and the first step is the one
+that changes the term by 1e-5 of itself. A slope that is more than 1% off is tried again at other
+steps. It is reported only if none agrees and two of them agree with each other, so that rounding
+or a corner in the function raises no alarm.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtrain.core.batch import scattered, split_sources
+from jaxtrain.core.objective import Objective
+from jaxtrain.core.trainer import Trainer
+from jaxtrain.core.trees import PyTree, is_float, named_leaves
+from jaxtrain.diagnose.findings import Finding
+from jaxtrain.diagnose.paths import Reach
+from jaxtrain.diagnose.subject import Subject, term_gradients, term_values
+
+_TOLERANCE = 0.01
+_FACTORS = (1.0, 0.1, 10.0, 0.01, 100.0, 1000.0)
+_ROWS = 32
+_MOST_ARRAYS = 32  # of each term, spread over the model
+
+
+def disagreements(subject: Subject, reached: Reach) -> list[Finding]:
+    try:
+        with jax.enable_x64():
+            return list(_compare(subject, reached, np.float64))
+    except (TypeError, ValueError, jax.errors.JaxRuntimeError):  # some code insists on float32
+        return list(_compare(subject, reached, np.float32))
+
+
+def _compare(subject: Subject, reached: Reach, dtype: type) -> Iterator[Finding]:
+    terms, trainer = subject.trainer.objective.terms, _plain(subject.trainer)
+    own, sources = split_sources(subject.batch, trainer.objective.sources)
+    batch = scattered(own, _ROWS) | {name: scattered(rows, _ROWS) for name, rows in sources.items()}
+    state, batch = jax.tree.map(
+        lambda a: jnp.asarray(np.asarray(a, dtype)) if is_float(a) else a, (subject.nudged, batch)
+    )
+    leaves, structure = jax.tree.flatten(state.params)
+    gradients = jax.device_get(trainer.compiled(term_gradients)(state, batch))
+    values, trained = trainer.compiled(term_values), set().union(*reached.values())
+    places = [
+        (number, path)
+        for number, path in enumerate(named_leaves(state.params))
+        if path in trained and is_float(leaves[number])
+    ]
+    for name in (name for name, paths in reached.items() if paths and terms[name].exact_gradient):
+        slopes, rng = jax.tree.leaves(gradients[name]), np.random.default_rng(0)
+        negligible = 1e-5 * np.linalg.norm([np.linalg.norm(slope) for slope in slopes])
+        cost = float(values(state, batch, state.params)[name])
+        for number, path in places[:: max(1, -(-len(places) // _MOST_ARRAYS))]:
+
+            def value_at(move: np.ndarray, number: int = number, name: str = name) -> float:
+                moved = [*leaves[:number], np.asarray(leaves[number]) + move, *leaves[number + 1 :]]
+                params: PyTree = jax.tree.unflatten(structure, moved)
+                return float(values(state, batch, params)[name])
+
+            if pair := _mismatch(value_at, cost, slopes[number], negligible, rng):
+                yield Finding(
+                    "error",
+                    "wrong_gradient",
+                    name,
+                    f"The gradient of the term {name!r} disagrees with finite differences: along "
+                    f"one direction of the parameter {path!r} it is {pair[0]:.4g}, and they give "
+                    f"{pair[1]:.4g}. Correct the custom rule, or remove the stop_gradient. If it "
+                    f"is on purpose, declare it: jt.Term(fn, exact_gradient=False).",
+                )
+                break
+
+
+def _mismatch(
+    value_at: Callable[[np.ndarray], float],
+    cost: float,
+    gradient: np.ndarray,
+    negligible: float,
+    rng: np.random.Generator,
+) -> tuple[float, float] | None:
+    """The slope by the gradient and by differences, if they surely differ."""
+    size, noise = np.linalg.norm(gradient), rng.uniform(-1, 1, gradient.shape)
+    if not (gradient.size and np.isfinite([size, cost]).all()):
+        return None
+    direction = gradient + noise * (size / 2 or 1) / np.linalg.norm(noise)
+    direction = (direction / np.linalg.norm(direction)).astype(gradient.dtype)
+    slope = float(np.vdot(gradient, direction))
+    first = float(np.clip(1e-5 * abs(cost) / (slope or 1e-30), 1e-7, 1e-4))
+    found = {}
+    for step in (first * factor for factor in _FACTORS):
+        found[step] = (value_at(step * direction) - value_at(-step * direction)) / (2 * step)
+        rounding = 8 * np.finfo(gradient.dtype).eps * abs(cost) / step
+        if abs(found[step] - slope) <= _TOLERANCE * abs(slope) + negligible:
+            return None
+        if rounding > _TOLERANCE / 4 * max(abs(slope), abs(found[step])):
+            del found[step]
+    for a, b in itertools.pairwise(found[step] for step in sorted(found)):
+        if abs(a - b) < _TOLERANCE / 2 * abs(a - slope) and a != 0:
+            return slope, a
+    return None
+
+
+def _plain(trainer: Trainer) -> Trainer:
+    """In full precision. A task that is declared inexact becomes NaN, as do terms built on it."""
+    objective = trainer.objective
+    if not objective.terms["task"].exact_gradient:
+        task = objective.terms["task"]
+        plain = Objective(dataclasses.replace(task, value=lambda ctx: jnp.nan * task(ctx)))
+        for name, mu in objective.controllers.items():
+            plain = plain.add(name, objective.terms[name], mu, objective.on.get(name))
+        objective = plain
+    return trainer.replace(objective=objective, precision=None, accumulate=1, metrics=None)

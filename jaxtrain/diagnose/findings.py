@@ -1,0 +1,66 @@
+"""What ``check`` gives back."""
+
+import dataclasses
+import textwrap
+from typing import Literal, NamedTuple
+
+
+class Finding(NamedTuple):
+    """One thing that ``jt.check`` found.
+
+    Attributes:
+        level: An ``"error"`` gives wrong training; a ``"warning"`` probably does; a ``"note"`` is
+            worth knowing.
+        kind: A fixed name for what was found, such as ``"no_path"``, to test for in code.
+        term: The term concerned, if there is one.
+        message: What is wrong, and what to do.
+
+    >>> idle = objective.add("rank", lambda ctx: 1.0 * ctx.output.argmax(-1))
+    >>> jt.check(trainer.replace(objective=idle), data).findings[0][:3]
+    ('error', 'no_path', 'rank')
+    """
+
+    level: Literal["error", "warning", "note"]
+    kind: str
+    term: str | None
+    message: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Checkup:
+    """The outcome of ``jt.check``. Print it.
+
+    Attributes:
+        findings: Each ``jt.Finding``, errors first.
+        terms: For each term on one batch: its ``value``, ``mu``, its ``share`` of the summed norms
+            of the weighted gradients, and its gradient's ``cosine`` with the task's.
+
+    >>> checkup = jt.check(trainer, data)
+    >>> checkup.ok, sorted(checkup.terms["l2"])
+    (True, ['cosine', 'mu', 'share', 'value'])
+    """
+
+    findings: list[Finding]
+    terms: dict[str, dict[str, float]]
+
+    @property
+    def ok(self) -> bool:
+        """Whether no finding is an error."""
+        return all(finding.level != "error" for finding in self.findings)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        width = max(map(len, ["term", *self.terms]))
+        table = [f"{'term':{width}}{'value':>12}{'mu':>12}{'gradient share':>16}{'cosine':>9}"]
+        table += [
+            f"{name:{width}}{row['value']:12.4g}{row['mu']:12.4g}{row['share']:16.2%}"
+            f"{row['cosine']:9.2f}"
+            for name, row in self.terms.items()
+        ]
+        found = [
+            textwrap.fill(f"{finding.level}: {finding.message}", 100, subsequent_indent="  ")
+            for finding in self.findings
+        ]
+        return "\n".join([*([*table, ""] if self.terms else []), *(found or ["Nothing found."])])

@@ -1,0 +1,113 @@
+"""Which parameters each term can move, read from the traced program and so true at any point."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxtrain.core.batch import Batch
+from jaxtrain.core.convolution import uses
+from jaxtrain.core.state import TrainState
+from jaxtrain.core.trainer import Trainer
+from jaxtrain.core.trees import PyTree, conform, named_leaves
+from jaxtrain.diagnose.findings import Finding
+from jaxtrain.diagnose.subject import Subject, term_values
+
+Reach = dict[str, set[str]]  # the paths of parameters, by term
+
+
+def backward_programs(subject: Subject) -> dict[str, Any]:
+    def backward(name: str, cotangent: jax.Array, state: TrainState, batch: Batch) -> PyTree:
+        value, pull_back = jax.vjp(
+            lambda params: term_values(subject.trainer, state, batch, params)[name], state.params
+        )
+        return pull_back(cotangent.astype(value.dtype))
+
+    trace = jax.make_jaxpr(backward, static_argnums=0)
+    return {n: trace(n, jnp.ones(()), subject.state, subject.batch).jaxpr for n in subject.active}
+
+
+def reach(subject: Subject, programs: dict[str, Any]) -> Reach:
+    """A gradient that JAX knows to be 0 is a constant, which the cotangent never meets."""
+    paths, found = list(named_leaves(subject.state.params)), {}
+    for name, program in programs.items():
+        met = {id(program.invars[0])}
+        for equation in program.eqns:
+            if any(id(variable) in met for variable in equation.invars):
+                met.update(map(id, equation.outvars))
+        found[name] = {p for p, out in zip(paths, program.outvars, strict=True) if id(out) in met}
+    return found
+
+
+def without_a_path(subject: Subject, reached: Reach) -> Iterator[Finding]:
+    for name, paths in reached.items():
+        term = subject.trainer.objective.terms[name]
+        if not (paths or term.veto or term.optimizer) and jax.tree.leaves(subject.state.params):
+            yield Finding(
+                "error",
+                "no_path",
+                name,
+                f"The term {name!r} has no differentiable path to the parameters, so it trains "
+                f"nothing. Compute it from ctx.output, ctx.features or ctx.params, not from a "
+                f"captured model, and without argmax, round, a comparison or stop_gradient. To "
+                f"watch it only, make it a metric.",
+            )
+
+
+def untrained(subject: Subject, reached: Reach) -> Iterator[Finding]:
+    paths, trained = list(named_leaves(subject.state.params)), set().union(*reached.values())
+    if trained and (idle := [path for path in paths if path not in trained]):
+        yield Finding(
+            "warning",
+            "untrained",
+            None,
+            f"No term's gradient reaches the parameters {_some(idle)}. Use them in the forward "
+            f"pass, outside stop_gradient, or remove them.",
+        )
+    moved = subject.trainer.compiled(_moved)(subject.nudged, subject.batch)
+    if held := [path for path in paths if path in trained and not moved[path]]:
+        yield Finding(
+            "warning",
+            "untrained",
+            None,
+            f"The parameters {_some(held)} get no update. Unless you froze them, look at the "
+            f"optimizer's mask and rate, and for a layer whose units are all off.",
+        )
+
+
+def slow_pooling(programs: dict[str, Any]) -> Iterator[Finding]:
+    if jax.default_backend() == "cpu" and any(
+        uses(program, jax.lax.select_and_scatter_add_p) for program in programs.values()
+    ):
+        yield Finding(
+            "note",
+            "slow_pooling",
+            None,
+            "The model pools by reduce_window, as max_pool does, whose gradient is slow on a CPU. "
+            "Where windows do not overlap, jt.layers.max_pool(x, 2) gives the same values and "
+            "gradients several times faster.",
+        )
+
+
+def _moved(trainer: Trainer, state: TrainState, batch: Batch) -> dict[str, jax.Array]:
+    """Over some updates, since a learning rate may warm up from 0."""
+
+    def total(params: PyTree) -> jax.Array:
+        return jnp.asarray(sum(term_values(trainer, state, batch, params).values()))
+
+    value, grads = jax.value_and_grad(total)(state.params)
+    optimizer = optax.with_extra_args_support(trainer.optimizer)
+
+    def update(opt_state: PyTree, _: None) -> tuple[PyTree, PyTree]:
+        extra = {"value": value, "grad": grads, "value_fn": total}
+        updates, new = optimizer.update(grads, opt_state, state.params, **extra)
+        return conform(new, opt_state, "The optimizer's state"), jax.tree.map(jnp.any, updates)
+
+    moved = jax.lax.scan(update, state.opt_state, length=16)[1]
+    return named_leaves(jax.tree.map(jnp.any, moved))
+
+
+def _some(paths: list[str]) -> str:
+    return ", ".join(map(repr, paths[:6])) + f" and {len(paths) - 6} more" * (len(paths) > 6)

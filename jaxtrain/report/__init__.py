@@ -1,0 +1,1 @@
+"""HTML about runs and studies. Names from users are escaped, and never reach a chart."""

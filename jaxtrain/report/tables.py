@@ -1,0 +1,102 @@
+"""Tables, for the page and for notebooks. They need no plotting library.
+
+A run is a ``Result`` or a ``SavedRun``.
+"""
+
+import html
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+_NOTEBOOK_ROWS = 10
+_REASONS = {
+    None: "still running, or killed",
+    "epochs": "finished its epochs",
+    "early_stopping": "stopped early",
+    "max_steps": "reached max_steps",
+    "max_seconds": "ran out of time",
+    "callback": "stopped by a callback",
+    "interrupted": "was interrupted",
+    "error": "failed",
+}
+
+
+def table(columns: Mapping[str, Sequence[Any]]) -> str:
+    def row(tag: str, cells: Iterable[Any]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{text(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    body = "".join(row("td", cells) for cells in zip(*columns.values(), strict=True))
+    return (
+        f'<div style="overflow-x: auto"><table><thead>{row("th", columns)}</thead>'
+        f"<tbody>{body}</tbody></table></div>"
+    )
+
+
+def of_rows(rows: Sequence[Mapping[str, Any]]) -> str:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return table({name: [row.get(name, "") for row in rows] for name in names})
+
+
+def text(value: Any) -> str:
+    if isinstance(value, float):
+        return "" if math.isnan(value) else f"{value:.4g}"
+    return html.escape(str(value)).replace("$", "<span>$</span>")  # a notebook reads $ as maths
+
+
+def chosen_row(run: Any) -> dict[str, float]:
+    """The history's row for the epoch of the run's model."""
+    epochs = run.history["epoch"]
+    row = epochs.index(run.best_epoch) if run.best_epoch in epochs else -1
+    return {name: column[row] for name, column in run.history.items() if column}
+
+
+def ending(run: Any) -> str:
+    reason = _REASONS[run.stop_reason]
+    if run.stop_reason == "early_stopping":
+        reason += f", by {run.setup['stop (monitor, mode, smoothing)'][0]}"
+    return f"{reason}: {run.stop_message}" if run.stop_message else reason
+
+
+def limits(run: Any) -> dict[str, float]:
+    return {name: mu["target"] for name, mu in run.setup.get("mu", {}).items() if "target" in mu}
+
+
+def summary(run: Any) -> dict[str, Any]:
+    row, history = chosen_row(run), run.history
+    tasks = [f"{name}/task" for name in ["train", *run.setup.get("validation sets", [])]]
+    watched = (run.setup.get("stop (monitor, mode, smoothing)") or [])[:1]
+    return {
+        "ending": ending(run),
+        "epochs": len(history["epoch"]),
+        "best epoch": run.best_epoch or "the last",
+        "seconds": float(sum(history["seconds"])),
+        **{name: row.get(name, math.nan) for name in [*tasks, *watched]},
+        **{
+            f"{name}, against its limit": f"{row.get(f'train/{name}', math.nan):.4g} / {limit:.4g}"
+            for name, limit in limits(run).items()
+        },
+    }
+
+
+def of_run(run: Any) -> str:
+    """The summary, and the last epochs with the best."""
+    epochs = run.history["epoch"]
+    rows = [
+        n for n, e in enumerate(epochs) if n >= len(epochs) - _NOTEBOOK_ROWS or e == run.best_epoch
+    ]
+    shown = {
+        n: [c[row] for row in rows] for n, c in run.history.items() if "/" in n or n == "epoch"
+    }
+    return of_rows([summary(run)]) + table(shown)
+
+
+def of_study(study: Any) -> str:
+    """One numbered row a point, with the first validation set's columns, or else training's."""
+    found, prefix = study.table(), f"{study.sets[0]}/"
+    shown = {"#": list(range(1, len(found["seeds"]) + 1))}
+    shown |= {name: found[name] for name in [*study.members[0].point, "seeds", "failed"]}
+    for name in (n.removesuffix(" mean") for n in found if n.endswith(" mean")):
+        if name == "epoch" or name.startswith(prefix):
+            pairs = zip(found[f"{name} mean"], found[f"{name} std"], strict=True)
+            shown[name] = [f"{m:.4g} ± {s:.2g}" if math.isfinite(s) else m for m, s in pairs]  # type: ignore[misc]
+    return table(shown)

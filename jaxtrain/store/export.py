@@ -1,0 +1,75 @@
+"""A trained model as a ``jax.export`` file, which runs with JAX alone."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtrain.core.batch import as_batch, scattered, with_row_axis
+from jaxtrain.core.columns import matching_columns
+from jaxtrain.core.model import Model
+from jaxtrain.core.trees import PyTree
+
+MAX_BYTES = 2**31 - 2**26  # a FlatBuffer holds 2 GiB, and the program needs some of that
+_TRIAL_ROWS = 8
+
+
+def export(
+    model: Model,
+    x: Any,
+    path: str | os.PathLike[str],
+    *,
+    platforms: Sequence[str] = ("cpu", "cuda", "tpu"),
+) -> Path:
+    """Write ``model(x)``, with its preprocessing and weights, for any number of rows.
+
+    ``x`` is some rows, ``[rows, ...]``, which fix the other axes and the types, and on which the
+    file is tried before it is written. It needs the ``export`` extra.
+
+    >>> path = jt.export(model, data["x"], "model.jaxexport")
+    >>> jax.export.deserialize(bytearray(path.read_bytes())).call(data["x"][:5]).shape
+    (5, 3)
+    """
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"Pass a jt.Model such as result.model, not a {type(model).__name__}. Of a boosted "
+            f"model, export .network, and save the trees with .trees.save_model."
+        )
+    if (size := sum(np.size(a) * a.dtype.itemsize for a in jax.tree.leaves(model))) > MAX_BYTES:
+        raise ValueError(
+            f"The model has {size} bytes, and an export holds {MAX_BYTES}. Keep its run directory."
+        )
+    matching_columns({"x": x}, model.columns)
+    x = jax.device_put(scattered(as_batch({"x": x}), _TRIAL_ROWS)["x"])
+    model = jax.tree.map(lambda a: jax.device_put(np.asarray(a)), model)  # off any mesh
+
+    def of_row(row: PyTree) -> PyTree:
+        # Code such as x.reshape(len(x), -1) cannot take a symbolic number of rows, but vmap can.
+        output = model(jax.tree.map(lambda a: a[None], row))
+        return jax.tree.map(lambda a: with_row_axis(a, 1)[0], output)
+
+    (rows,) = jax.export.symbolic_shape("rows")
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype), x)
+    exported = jax.export.export(jax.jit(jax.vmap(of_row)), platforms=platforms)(shapes)
+    content = exported.serialize()
+    if jax.export.default_export_platform() in platforms:
+        _require_same(jax.export.deserialize(content).call(x), model(x))
+    path = Path(path).expanduser()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.tmp")
+    draft.write_bytes(content)
+    return draft.replace(path)
+
+
+def _require_same(found: PyTree, wanted: PyTree) -> None:
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+        a, b = np.asarray(a, np.float32).ravel(), np.asarray(b, np.float32).ravel()
+        slack = 0.02 * np.abs(b[np.isfinite(b)]).max(initial=0)  # a GPU multiplies coarsely
+        if a.shape != b.shape or not np.allclose(a, b, rtol=0, atol=slack, equal_nan=True):
+            raise ValueError(
+                "The model's output for a row depends on the rest of its batch, or on a random "
+                "draw, so an export would differ from it. jt.check says more."
+            )

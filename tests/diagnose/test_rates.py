@@ -1,0 +1,40 @@
+import numpy as np
+import optax
+import pytest
+
+import jaxtrain as jt
+from tests import support as s
+
+ROW = {"x": np.ones((1, 1)), "y": np.zeros(1)}
+TRAINER = s.regressor().replace(model=jt.from_function(lambda w, x: x @ w, np.ones(1)))
+
+
+def test_the_search_on_a_parabola_follows_its_closed_form():
+    search = jt.find_rate(TRAINER, ROW, optax.sgd, key=s.KEY, most=100.0)
+    rates = np.geomspace(1e-7, 100, 100)
+    losses = np.append(1, np.cumprod((1 - 2 * rates) ** 2))
+    ages = np.subtract.outer(np.arange(100), np.arange(100))
+    weights = np.where(ages >= 0, 0.67 ** np.abs(ages), 0)
+    smoothed = weights @ losses[:100] / weights.sum(1)
+    end = np.argmax(smoothed > 4 * np.minimum.accumulate(smoothed)) + 1
+    assert 15 < end < 100
+    s.assert_close((search.rates, search.losses), (rates[:end], smoothed[:end]), rtol=1e-3)
+    steepest = rates[np.argmin(np.gradient(smoothed[:end]))]
+    assert search.high == pytest.approx(steepest, rel=0.25)  # a step of the grid
+    assert search.low == search.high / 4
+    (line,) = search.plot().axes[0].lines
+    s.assert_same(line.get_xdata(), search.rates)
+
+
+def test_noisy_batches_give_a_rate_that_trains():
+    trainer, data = s.classifier(), s.classes(2000)
+    search = jt.find_rate(trainer, data, optax.adam, key=s.KEY, batch_size=32)
+    result = s.fit(trainer.replace(optimizer=optax.adam(search.low)), data, batch_size=32, epochs=3)
+    assert result.history["train/accuracy"][-1] > 0.6
+
+
+def test_refusals():
+    with pytest.raises(TypeError, match="without calling it"):
+        jt.find_rate(TRAINER, ROW, optax.sgd(0.1), key=s.KEY)
+    with pytest.raises(ValueError, match="fell at no rate"):
+        jt.find_rate(TRAINER, ROW, optax.sgd, key=s.KEY, least=5, most=500)

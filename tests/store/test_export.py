@@ -1,0 +1,57 @@
+import subprocess
+import sys
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxtrain as jt
+from tests import support as s
+
+ELSEWHERE = """
+import sys, jax, numpy as np
+model, x = jax.export.deserialize(bytearray(open("model", "rb").read())), np.load("x.npy")
+np.savez("outputs", *[model.call(x[:rows]) for rows in (1, 33)])
+assert not {"jaxtrain", "flax", "optax"} & set(sys.modules)
+"""
+
+
+def test_a_trained_model_runs_elsewhere_with_its_preprocessing(tmp_path):
+    rngs, x = nnx.Rngs(0), np.random.default_rng(0).integers(256, size=(40, 4, 4, 2), dtype="u1")
+    net = nnx.Sequential(
+        nnx.Conv(2, 3, (3, 3), rngs=rngs),
+        nnx.BatchNorm(3, rngs=rngs),
+        nnx.Dropout(0.5, rngs=rngs),
+        lambda x: x.reshape(len(x), -1),
+        nnx.Linear(48, 3, rngs=rngs),
+    )
+    trainer = s.classifier(jt.from_nnx(net), preprocess=jt.preprocess.normalize())
+    model = s.fit(trainer, (x, np.arange(40) % 3), devices=jax.devices()[:2]).model
+    jt.export(model, x[:3], tmp_path / "model")
+    np.save(tmp_path / "x", x)
+    subprocess.run([sys.executable, "-c", ELSEWHERE], cwd=tmp_path, check=True)
+    outputs = list(np.load(tmp_path / "outputs.npz").values())
+    s.assert_close(outputs, [model(x[:1]), model(x[:33])], atol=1e-5)
+
+
+def test_equinox_and_several_inputs(tmp_path):
+    class Pair(eqx.Module):
+        layer: eqx.nn.Linear
+
+        def __call__(self, x):
+            return {"sum": self.layer(x["a"]) + x["b"]}
+
+    model = jt.from_equinox(Pair(eqx.nn.Linear(2, 3, key=s.KEY)))
+    x = {"a": np.arange(10.0).reshape(5, 2), "b": np.arange(5)}
+    loaded = jax.export.deserialize(bytearray(jt.export(model, x, tmp_path / "m").read_bytes()))
+    layer = model.params.layer
+    s.assert_close(loaded.call(x)["sum"], x["a"] @ layer.weight.T + layer.bias + x["b"][:, None])
+
+
+def test_a_model_that_mixes_rows_is_refused(tmp_path):
+    model = jt.from_function(lambda p, x: s.affine(p, x - x.mean(0)), s.linear().params)
+    with pytest.raises(ValueError, match="depends on the rest of its batch"):
+        jt.export(model, s.classes()["x"], tmp_path / "m")
+    assert not list(tmp_path.iterdir())
