@@ -41,6 +41,7 @@ from jaxtrain.driver.nonfinite import NonFiniteError
 from jaxtrain.driver.predict import predict
 from jaxtrain.driver.result import Result, StopReason
 from jaxtrain.driver.validation import Validation
+from jaxtrain.pooling import max_pool
 from jaxtrain.store.errors import RunDirectoryError, SaveError
 from jaxtrain.store.export import export
 from jaxtrain.study.results import Member, Study
@@ -98,6 +99,7 @@ __all__ = [
     "from_nnx",
     "load",
     "losses",
+    "max_pool",
     "metrics",
     "mu",
     "optimizers",

@@ -24,7 +24,17 @@ Turn = dict[str, float]
 TURNS = {"tabular": 40, "mlp": 15, "cnn": 15}
 ROWS = {"tabular": 64_000, "mlp": 59_904, "cnn": 1280}
 BATCH = {"tabular": 64, "mlp": 128, "cnn": 128}
-SECTIONS = ("epochs", "memory", "rows", "checkpoints", "terms", "import")
+SECTIONS = (
+    "epochs",
+    "memory",
+    "rows",
+    "checkpoints",
+    "terms",
+    "gradients",
+    "sweep",
+    "pooling",
+    "import",
+)
 
 
 class Contender:
@@ -102,7 +112,7 @@ def verdict(label: str, value: float, goal: float) -> None:
 
 def epochs(peers: Path, workload: str, repeats: int, others: list[str]) -> None:
     # On a CPU, a scanned convolution is so slow that only its memory counts.
-    peer, goal = ("hand_loop", 1.05) if workload == "cnn" else ("hand_scan", 1.1)
+    peer, goal = ("hand_loop", 1.05) if workload == "cnn" else ("hand_scan", 0.9)
     names = list(dict.fromkeys([peer, "fit", "fit_nnx", "hand_loop", "fit_stream", *others]))
     race = Race(peers, workload, names, TURNS[workload], repeats, rows=ROWS[workload])
     race.show()
@@ -145,6 +155,35 @@ def terms(peers: Path, workload: str, repeats: int) -> None:
         verdict("time: fit_balance / fit", race.time_ratio("fit_balance", "fit"), 1.15)
 
 
+def gradients(peers: Path, workload: str) -> None:
+    """By the total, since only some epochs hold a measurement."""
+    race = Race(peers, workload, ["fit", "fit_gradients"], 60, 1, rows=ROWS[workload])
+    ratio = sum(race.seconds("fit_gradients")) / sum(race.seconds("fit"))
+    verdict("time: fit(gradients=True) / fit", ratio, 1.05)
+
+
+def sweep(peers: Path, repeats: int) -> None:
+    race = Race(peers, "tabular", ["sweep", "hand_scans"], 0, repeats)
+    ours, theirs = ([turns[0]["seconds"] for turns in runs] for runs in race.runs.values())
+    ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+    verdict(f"time: sweep / 16 hand_scan runs, of {statistics.median(theirs):.0f} s", ratio, 0.333)
+    alone = Race(peers, "tabular", ["hand_scan"], 9, repeats).runs["hand_scan"]
+    apart = 16 * statistics.median(sum(turn["seconds"] for turn in turns) for turns in alone)
+    verdict(f"time: sweep / 16 processes, of {apart:.0f} s", statistics.median(ours) / apart, 0.333)
+
+
+def pooling(peers: Path, repeats: int) -> None:
+    peer = "torch_loop" if importlib.util.find_spec("torch") else None
+    names = ["fit_max_pool", "fit", *filter(None, [peer])]
+    race = Race(peers, "cnn", names, TURNS["cnn"], repeats, rows=ROWS["cnn"])
+    race.show()
+    print(f"  {'time: fit_max_pool / fit':44}{race.time_ratio('fit_max_pool', 'fit'):7.3f}")
+    if peer:
+        verdict(f"time: fit_max_pool / {peer}", race.time_ratio("fit_max_pool", peer), 1.0)
+    else:
+        print("  Install torch to compare with torch_loop.")
+
+
 def import_time() -> None:
     code = (
         "import time, jax, optax; began = time.perf_counter(); import jaxtrain; "
@@ -176,7 +215,11 @@ def main() -> None:
             epochs(peers, workload, repeats, arguments.also)
         if "terms" in sections and workload != "cnn":
             terms(peers, workload, repeats)
-        for section in (memory, rows, checkpoints):
+        if "sweep" in sections and workload == "tabular":
+            sweep(peers, repeats)
+        if "pooling" in sections and workload == "cnn":
+            pooling(peers, repeats)
+        for section in (gradients, memory, rows, checkpoints):
             if section.__name__ in sections:
                 section(peers, workload)
     if "import" in sections:

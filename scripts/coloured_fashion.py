@@ -47,25 +47,30 @@ METHODS = {
 }
 
 
-def environments(folder: Path, seed: int, gray: bool) -> list[Rows]:
+def environments(folder: Path, gray: bool) -> list[Rows]:
     images, labels = read_images(folder, "train")
-    images, rng = images[:, ::2, ::2] / 255, np.random.default_rng(seed)
+    images, rng = images[:, ::2, ::2] / 255, np.random.default_rng(0)
     parts = [(rng.permutation(50_000), [0.2, 0.1]), (np.arange(50_000, 60_000), [0.9])]
     sets = [coloured(images[rows], labels[rows], flips, rng) for rows, flips in parts]
     return [d | {"x": d["x"].reshape(-1, 2, 196).sum(1)} if gray else d for d in sets]
 
 
-def run(folder: Path, method: str, seed: int, most_hidden: int) -> tuple[float, float, float]:
-    objective, hidden, lr, steps = METHODS[method]
-    train, test = environments(folder, seed, gray=method == "grayscale")
-    model_key, key = jax.random.split(jax.random.key(seed))
-    model = mlp(model_key, [train["x"].shape[1], *[min(hidden, most_hidden)] * 2, 1])
-    trainer = jt.Trainer(
-        model, objective, optax.adam(lr), metrics={"accuracy": jt.metrics.accuracy()}
-    )
-    result = jt.fit(trainer, train, key=key, epochs=steps, progress=False)
-    on_train, on_test = (jt.evaluate(trainer, result.model, data) for data in (train, test))
-    return on_train["accuracy"], on_test["accuracy"], on_train.get("penalty", np.nan)
+def build(key: jax.Array, method: str, most_hidden: int) -> jt.Trainer:
+    objective, hidden, lr, _ = METHODS[method]
+    model = mlp(key, [196 if method == "grayscale" else 392, *[min(hidden, most_hidden)] * 2, 1])
+    return jt.Trainer(model, objective, optax.adam(lr), metrics={"accuracy": jt.metrics.accuracy()})
+
+
+def scores(folder: Path, method: str, seeds: int, most_hidden: int) -> np.ndarray:
+    """For each seed: the training accuracy, the test accuracy and the penalty."""
+    train, test = environments(folder, gray=method == "grayscale")
+    static = [{"method": method, "most_hidden": most_hidden}]
+    options = {"key": jax.random.key(0), "epochs": METHODS[method][-1], "progress": False}
+    rows = []
+    for member in jt.sweep(build, train, static=static, seeds=seeds, **options).members:
+        seen, unseen = (jt.evaluate(member.trainer, member.result.model, d) for d in (train, test))
+        rows.append([seen["accuracy"], unseen["accuracy"], seen.get("penalty", np.nan)])
+    return np.array(rows)
 
 
 def main() -> None:
@@ -77,8 +82,7 @@ def main() -> None:
     arguments = parser.parse_args()
     print(f"{'':10}{'train':>16}{'test':>16}{'penalty':>10}   test, by seed")
     for method in arguments.methods:
-        seeds = range(arguments.seeds)
-        found = np.array([run(arguments.data, method, s, arguments.most_hidden) for s in seeds])
+        found = scores(arguments.data, method, arguments.seeds, arguments.most_hidden)
         cells = "".join(f"{c.mean():8.3f} ± {c.std():.3f}" for c in found.T[:2])
         print(
             f"{method:10}{cells}{np.median(found[:, 2]):10.1e}   {found[:, 1].round(3)}", flush=True

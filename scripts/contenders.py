@@ -13,7 +13,7 @@ import resource
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -23,6 +23,8 @@ import optax
 from hand_penalties import GROUPS, PENALTIES, groups_of, scan_with
 
 Layers = tuple[int, ...] | None
+
+MEMBERS, STUDY_EPOCHS = 16, 10
 
 
 class Turns:
@@ -42,12 +44,12 @@ def pool(x: jax.Array) -> jax.Array:
     return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
 
 
-def function_model(layers: Layers) -> Any:
+def function_model(layers: Layers, key: jax.Array, pool: Callable[..., Any] = pool) -> Any:
     import jaxtrain as jt
 
     shapes = itertools.pairwise(layers) if layers else [(3, 3, 1, 16), (3, 3, 16, 32), (1568, 10)]
     shapes, draw = list(shapes), jax.nn.initializers.lecun_normal()
-    keys = jax.random.split(jax.random.key(0), len(shapes))
+    keys = jax.random.split(key, len(shapes))
     params = [(draw(k, s), jnp.zeros(s[-1])) for k, s in zip(keys, shapes, strict=True)]
 
     def apply(params: Any, x: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
@@ -105,9 +107,12 @@ def run_jaxtrain(
         features = ["hidden"] if penalty == "coral" else []
         objective = objective.add(penalty, getattr(jt.penalties, penalty)(GROUPS, *features))
         train["group"] = groups_of(x)
-    model = nnx_model(layers) if name == "fit_nnx" else function_model(layers)
+    pooling = jt.max_pool if name == "fit_max_pool" else pool
+    key = jax.random.key(0)
+    model = nnx_model(layers) if name == "fit_nnx" else function_model(layers, key, pooling)
     trainer = jt.Trainer(model, objective, optax.adam(1e-3))
-    options: dict[str, Any] = {"batch_size": batch, "key": jax.random.key(0), "epochs": 10**6}
+    options: dict[str, Any] = {"batch_size": batch, "key": key, "epochs": 10**6}
+    options["gradients"] = name == "fit_gradients"
     if name == "fit_stream":
         train, options["batch_size"] = Loader(x, y, batch), None
 
@@ -125,6 +130,19 @@ def run_jaxtrain(
         run_dir = scratch if name == "fit_saved" else None
         result = jt.fit(trainer, train, callbacks=[callback], run_dir=run_dir, **options)
         turns.end(result.history["train/loss"][-1])
+
+
+def run_sweep(x: np.ndarray, y: np.ndarray, batch: int, layers: Layers) -> float:
+    import jaxtrain as jt
+
+    def build(key: jax.Array, mu: float) -> jt.Trainer:
+        objective = jt.Objective(jt.losses.cross_entropy())
+        objective = objective.add("logits", jt.penalties.spectral_decoupling(), mu)
+        return jt.Trainer(function_model(layers, key), objective, optax.adam(1e-3))
+
+    over, options = {"mu": [1e-3, 2e-3, 3e-3, 4e-3]}, {"epochs": STUDY_EPOCHS, "batch_size": batch}
+    study = jt.sweep(build, (x, y), over=over, seeds=MEMBERS // 4, key=jax.random.key(0), **options)
+    return study.table()["train/loss mean"][0]
 
 
 def main() -> None:
@@ -148,6 +166,11 @@ def main() -> None:
         return
     by_hand = {f"hand_{name}": functools.partial(scan_with, fn) for name, fn in PENALTIES.items()}
     turns = Turns()
+    if name == "sweep":
+        turns.end(run_sweep(x, y, **settings))
+    if name == "hand_scans":  # in one process, so that they share its start-up and small programs
+        runs = (peers.hand_scan(x, y, **settings) for _ in range(MEMBERS))
+        turns.end(np.mean([list(itertools.islice(run, STUDY_EPOCHS))[-1] for run in runs]))
     for loss in (peers.PEERS | by_hand)[name](x, y, **settings):
         turns.end(loss)
 

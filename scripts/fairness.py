@@ -2,17 +2,18 @@
 
     uv run scripts/fairness.py beMTPL97.csv.gz
 
-The limit is on the signed gap, men less women, which is positive without it. Each step sees all
+The limit is on the signed gap, women less men, which is positive without it. Each step sees all
 training rows, and the learning rate falls to 0, so that the last model sits at the limit.
 """
 
 import argparse
+import functools
 from pathlib import Path
 
 import jax
 import numpy as np
 import optax
-from policies import rate_network, read_policies
+from policies import Splits, rate_network, read_policies
 
 import jaxtrain as jt
 
@@ -21,7 +22,14 @@ STEPS = 400
 
 def gap(ctx: jt.Context) -> jax.Array:
     rate, male = ctx.output[:, 0], ctx.batch["male"]
-    return rate.mean(where=male) - rate.mean(where=~male)
+    return rate.mean(where=~male) - rate.mean(where=male)
+
+
+def build(key: jax.Array, limited: bool, data: Splits, limit: float) -> jt.Trainer:
+    model = rate_network(key, data.train["x"].shape[1], data.log_rate, [32, 16])
+    objective = jt.Objective(jt.losses.poisson())
+    objective = objective.add("gap", gap, jt.mu.target(limit) if limited else 0.0)
+    return jt.Trainer(model, objective, optax.adam(optax.cosine_decay_schedule(1e-3, STEPS)))
 
 
 def main() -> None:
@@ -32,16 +40,9 @@ def main() -> None:
     arguments = parser.parse_args()
     _, data = read_policies(arguments.data)
 
-    def build(key: jax.Array, limited: bool) -> jt.Trainer:
-        model = rate_network(key, data.train["x"].shape[1], data.log_rate, [32, 16])
-        mu = jt.mu.target(arguments.limit) if limited else 0.0
-        objective = jt.Objective(jt.losses.poisson()).add("gap", gap, mu)
-        return jt.Trainer(model, objective, optax.adam(optax.cosine_decay_schedule(2e-3, STEPS)))
-
     study = jt.sweep(
-        build,
+        functools.partial(build, data=data, limit=arguments.limit),
         data.train,
-        valid=data.valid,
         static={"limited": [False, True]},
         seeds=arguments.seeds,
         key=jax.random.key(0),

@@ -17,17 +17,11 @@ from images import FASHION, read_images
 import jaxtrain as jt
 
 
-def pool(x: jax.Array) -> jax.Array:
-    """2 x 2 max pooling. On a CPU its gradient is much faster than that of ``nnx.max_pool``."""
-    rows, height, width, channels = x.shape
-    return x.reshape(rows, height // 2, 2, width // 2, 2, channels).max((2, 4))
-
-
 def network(rngs: nnx.Rngs) -> nnx.Module:
     layers = []
     for before, after in [(1, 16), (16, 32)]:
         conv = nnx.Conv(before, after, (3, 3), use_bias=False, rngs=rngs)
-        layers += [conv, pool, nnx.BatchNorm(after, momentum=0.9, rngs=rngs), nnx.relu]
+        layers += [conv, jt.max_pool, nnx.BatchNorm(after, momentum=0.9, rngs=rngs), nnx.relu]
     return nnx.Sequential(
         *layers,
         lambda x: x.reshape(len(x), -1),
@@ -35,6 +29,17 @@ def network(rngs: nnx.Rngs) -> nnx.Module:
         nnx.relu,
         nnx.Dropout(0.3, rngs=rngs),
         nnx.Linear(128, 10, rngs=rngs),
+    )
+
+
+def make_trainer() -> jt.Trainer:
+    kernels = jt.penalties.l2(lambda path, array: array.ndim >= 2)
+    return jt.Trainer(
+        jt.from_nnx(network(nnx.Rngs(0))),
+        jt.Objective(jt.losses.cross_entropy()).add("l2", kernels, mu=1e-4),
+        optax.adam(1e-3),
+        metrics={"accuracy": jt.metrics.accuracy()},
+        preprocess=jt.preprocess.normalize(),
     )
 
 
@@ -46,14 +51,7 @@ def main() -> None:
     x, y = read_images(arguments.data, "train")
     train, valid = np.split(np.random.default_rng(0).permutation(len(x)), [55_000])
 
-    kernels = jt.penalties.l2(lambda path, array: array.ndim >= 2)
-    trainer = jt.Trainer(
-        jt.from_nnx(network(nnx.Rngs(0))),
-        jt.Objective(jt.losses.cross_entropy()).add("l2", kernels, mu=1e-4),
-        optax.adam(1e-3),
-        metrics={"accuracy": jt.metrics.accuracy()},
-        preprocess=jt.preprocess.normalize(),
-    )
+    trainer = make_trainer()
     result = jt.fit(
         trainer,
         (x[train, ..., None], y[train]),

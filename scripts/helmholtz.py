@@ -63,13 +63,9 @@ def error(model: jt.Model) -> float:
     return np.linalg.norm(model(grid)[:, 0] - truth(grid)) / np.linalg.norm(truth(grid))
 
 
-def with_adam(seed: int, mu: float | jt.Controller) -> jt.Result:
-    model_key, key = jax.random.split(jax.random.key(seed))
+def build(key: jax.Array, balanced: bool) -> jt.Trainer:
     optimizer = optax.adam(optax.warmup_cosine_decay_schedule(0, 1e-2, 500, STEPS))
-    trainer = jt.Trainer(network(model_key), objective(mu), optimizer)
-    points = interior(np.random.default_rng(seed), STEPS * BATCH // 20)
-    options = {"sources": {"boundary": boundary}, "progress": False}
-    return jt.fit(trainer, points, key=key, epochs=20, batch_size=BATCH, **options)
+    return jt.Trainer(network(key), objective(jt.mu.balance() if balanced else 1.0), optimizer)
 
 
 def with_lbfgs(seed: int, start: jt.Result, steps: int) -> jt.Result:
@@ -86,10 +82,21 @@ def main() -> None:
     parser.add_argument("--lbfgs-steps", type=int, default=100)
     arguments = parser.parse_args()
     print(f"{'seed':8}{'mu = 1':>10}{'balance':>10}{'+ L-BFGS':>10}{'last mu':>10}")
+    study = jt.sweep(
+        build,
+        interior(np.random.default_rng(0), STEPS * BATCH // 20),
+        static={"balanced": [False, True]},
+        seeds=arguments.seeds,
+        key=jax.random.key(0),
+        sources={"boundary": boundary},
+        epochs=20,
+        batch_size=BATCH,
+        progress=False,
+    )
     rows = []
     for seed in range(arguments.seeds):
-        balanced = with_adam(seed, jt.mu.balance())
-        results = with_adam(seed, 1.0), balanced, with_lbfgs(seed, balanced, arguments.lbfgs_steps)
+        plain, balanced = (member.result for member in study.members if member.seed == seed)
+        results = plain, balanced, with_lbfgs(seed, balanced, arguments.lbfgs_steps)
         rows.append([error(result.model) for result in results])
         cells = "".join(f"{value:10.4f}" for value in rows[-1])
         print(f"{seed:<8}{cells}{balanced.state.mu['edge']:10.0f}", flush=True)

@@ -30,14 +30,8 @@ def digits(seed: int) -> tuple[Rows, Rows]:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
-    seed = parser.parse_args().seed
-    train, test = digits(seed)
-    model_key, key = jax.random.split(jax.random.key(seed))
-    model, task = mlp(model_key, [128, 64, 64, 1]), jt.losses.binary_cross_entropy()
-
+def trainers(key: jax.Array) -> dict[str, jt.Trainer]:
+    model, task = mlp(key, [128, 64, 64, 1]), jt.losses.binary_cross_entropy()
     plain = jt.Objective(task).add("l2", jt.penalties.l2(), mu=1e-3)
     # From step 190 IRM weighs 1e4 and the loss is divided by 1e4: the other terms shrink instead.
     invariant = (
@@ -45,9 +39,21 @@ def main() -> None:
         .add("l2", jt.penalties.l2(), mu=jt.mu.anneal(1e-7, at_step=190, before=1e-3))
         .add("irm", jt.penalties.irm(groups=2), mu=1.0)
     )
-    for name, objective in {"without IRM": plain, "with IRM": invariant}.items():
-        began, metrics = time.perf_counter(), {"accuracy": jt.metrics.accuracy()}
-        trainer = jt.Trainer(model, objective, optax.adam(1e-3), metrics=metrics)
+    metrics = {"accuracy": jt.metrics.accuracy()}
+    return {
+        name: jt.Trainer(model, objective, optax.adam(1e-3), metrics=metrics)
+        for name, objective in {"without IRM": plain, "with IRM": invariant}.items()
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    seed = parser.parse_args().seed
+    train, test = digits(seed)
+    model_key, key = jax.random.split(jax.random.key(seed))
+    for name, trainer in trainers(model_key).items():
+        began = time.perf_counter()
         result = jt.fit(trainer, train, key=key, epochs=500, progress=False)
         print(
             f"{name:12} train accuracy {result.history['train/accuracy'][-1]:.3f}   "

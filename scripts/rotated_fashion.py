@@ -2,7 +2,7 @@
 
     uv run scripts/rotated_fashion.py
 
-All share one model and budget. For each seed, the epoch and one of two weights are chosen by
+All share one model and budget. Each seed's epoch, and one of two weights, are chosen by
 accuracy on validation rows of the training angles. The held-out angle is used only to report.
 """
 
@@ -24,7 +24,7 @@ GROUPS = len(ANGLES) - 1
 
 # Each term, and the weights to try. They warm up over the first two epochs.
 METHODS = {
-    "erm": (lambda ctx: 0.0, [0.0]),
+    "erm": (None, [0.0]),
     "irm": (penalties.irm(GROUPS, split=True), [0.1, 1.0]),
     "vrex": (penalties.vrex(GROUPS), [1.0, 10.0]),
     "group_dro": (penalties.group_dro(GROUPS), [0.5, 1.0]),
@@ -49,32 +49,36 @@ def rotated(folder: Path, held_out: int) -> list[Rows]:
     return [{k: v[rows] for k, v in data.items()} for rows in (seen & early, seen & ~early, ~seen)]
 
 
-def scores(term: jt.Term, mu: float, sets: list[Rows], seeds: int) -> list[tuple[float, float]]:
-    """Validation and test accuracy for each seed. One trainer serves all, so it compiles once."""
-    train, valid, test = sets
-    objective = jt.Objective(jt.losses.cross_entropy()).add("term", term, jt.mu.warmup(mu, 500))
+def build(key: jax.Array, method: str, mu: float) -> jt.Trainer:
+    objective = jt.Objective(jt.losses.cross_entropy())
+    if term := METHODS[method][0]:
+        objective = objective.add("term", term, jt.mu.warmup(mu, 500))
     metrics = {"accuracy": jt.metrics.accuracy()}
-    trainer = jt.Trainer(
-        mlp(jax.random.key(0), SIZES), objective, optax.adam(1e-3), metrics=metrics
+    return jt.Trainer(mlp(key, SIZES), objective, optax.adam(1e-3), metrics=metrics)
+
+
+def scores(method: str, sets: list[Rows], seeds: int) -> tuple[float, np.ndarray]:
+    """The best weight, and at that the validation and the test accuracy of each seed."""
+    train, valid, test = sets
+    study = jt.sweep(
+        build,
+        train,
+        static={"method": [method]},
+        over={"mu": METHODS[method][1]},
+        seeds=seeds,
+        key=jax.random.key(0),
+        valid=jt.Validation(valid, batch_size=200),
+        epochs=EPOCHS,
+        batch_size=BATCH,
+        balanced=True,
+        stop=jt.EarlyStopping("valid/accuracy", "max", patience=None),
+        progress=False,
     )
-    found = []
-    for seed in range(seeds):
-        model_key, key = jax.random.split(jax.random.key(seed))
-        result = jt.fit(
-            trainer,
-            train,
-            valid=jt.Validation(valid, batch_size=200),
-            state=trainer.init(key, train).replace(params=mlp(model_key, SIZES).params),
-            key=key,
-            epochs=EPOCHS,
-            batch_size=BATCH,
-            balanced=True,
-            stop=jt.EarlyStopping("valid/accuracy", "max", patience=None),
-            progress=False,
-        )
-        right = jt.predict(result.model, test["x"]).argmax(1) == test["y"]
-        found.append((max(result.history["valid/accuracy"]), right.mean()))
-    return found
+    best = [member for member in study.members if member.point == study.best()]
+    right = [jt.predict(m.result.model, test["x"]).argmax(1) == test["y"] for m in best]
+    return best[0].point["mu"], np.array(
+        [[member.values["valid/accuracy"] for member in best], np.mean(right, axis=1)]
+    )
 
 
 def main() -> None:
@@ -87,12 +91,9 @@ def main() -> None:
     sets = rotated(arguments.data, arguments.held_out)
     print(f"{'':12}{'validation':>16}{'held out':>16}   mu chosen")
     for method in arguments.methods:
-        term, weights = METHODS[method]
-        found = np.array([scores(term, mu, sets, arguments.seeds) for mu in weights])
-        chosen = found[:, :, 0].argmax(0)
-        columns = found[chosen, np.arange(arguments.seeds)].T
+        mu, columns = scores(method, sets, arguments.seeds)
         cells = "".join(f"{column.mean():8.3f} ± {column.std():.3f}" for column in columns)
-        print(f"{method:12}{cells}   {np.take(weights, chosen)}", flush=True)
+        print(f"{method:12}{cells}   {mu}", flush=True)
 
 
 if __name__ == "__main__":

@@ -40,23 +40,24 @@ def fashion(folder: Path, limit: float) -> None:
     data = x.reshape(len(x), -1).astype(np.float32) / 255, y
     optimizer = optax.adam(optax.cosine_decay_schedule(1e-3, 10 * 469))
 
-    def train(mu: float | jt.Controller) -> tuple[float, float, float]:
+    def build(key: jax.Array, mu: float | None = None) -> jt.Trainer:
+        weight = jt.mu.target(limit) if mu is None else mu
         objective = jt.Objective(jt.losses.cross_entropy())
-        objective = objective.add("logits", jt.penalties.spectral_decoupling(), mu)
-        trainer = jt.Trainer(mlp(KEY, [784, 128, 10]), objective, optimizer)
-        result = jt.fit(trainer, data, key=KEY, epochs=10, batch_size=128, progress=False)
-        values = jt.evaluate(trainer, result.model, data, batch_size=1000)
-        row = float(result.state.mu["logits"]), values["task"], values["logits"]
-        print(
-            f"{'grid' if isinstance(mu, float) else 'target':8}"
-            + "".join(f"{v:10.4f}" for v in row)
-        )
-        return row
+        objective = objective.add("logits", jt.penalties.spectral_decoupling(), weight)
+        return jt.Trainer(mlp(key, [784, 128, 10]), objective, optimizer)
+
+    def rows(label: str, over: dict[str, np.ndarray]) -> list[tuple[float, float, float]]:
+        found, options = [], {"epochs": 10, "batch_size": 128, "progress": False}
+        for member in jt.sweep(build, data, over=over, key=KEY, **options).members:
+            values = jt.evaluate(member.trainer, member.result.model, data, batch_size=1000)
+            found.append((member.values["mu/logits"], values["task"], values["logits"]))
+            print(f"{label:8}" + "".join(f"{value:10.4f}" for value in found[-1]))
+        return found
 
     print(f"\nFashion-MNIST, limit {limit}\n{'':8}{'mu':>10}{'task':>10}{'term':>10}")
-    grid = [train(mu) for mu in np.geomspace(1e-3, 1, 9)]
+    grid = rows("grid", {"mu": np.geomspace(1e-3, 1, 9)})
     best = min((task for _, task, term in grid if term <= limit), default=np.nan)
-    ratio = train(jt.mu.target(limit))[1] / best
+    ratio = rows("target", {})[0][1] / best
     print(f"target's task loss / that of the best feasible grid run: {ratio:.3f}")
 
 

@@ -35,6 +35,7 @@ LAYERS = [
         "preprocess",
         "adapters",
         "reweighting",
+        "pooling",
     },
     {"ranking"},
     {"targets"},

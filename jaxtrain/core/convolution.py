@@ -5,25 +5,24 @@ XLA's CPU back end runs a convolution's kernel gradient about 20 times slower in
 that runs repeat exactly.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from typing import Any
 
 import jax
 
-if TYPE_CHECKING:
-    from jax.extend import core
 
-
-def slow_in_loops(jaxpr: core.Jaxpr) -> bool:
+def slow_in_loops(jaxpr: Any) -> bool:
     return jax.default_backend() == "cpu" and uses(jaxpr, jax.lax.conv_general_dilated_p)
 
 
-def uses(jaxpr: core.Jaxpr, primitive: core.Primitive) -> bool:
-    from jax.extend import core  # slow to import
-
+def uses(jaxpr: Any, primitive: Any) -> bool:
+    """Without ``jax.extend``: importing that makes JAX compile every function again."""
     return any(
         equation.primitive is primitive
-        or any(uses(inner, primitive) for inner in core.jaxprs_in_params(equation.params))
+        or any(uses(inner, primitive) for inner in _programs(equation.params.values()))
         for equation in jaxpr.eqns
     )
+
+
+def _programs(params: Any) -> list[Any]:
+    flat = [item for param in params for item in (param if type(param) is tuple else [param])]
+    return [item for item in flat if hasattr(item, "eqns")]

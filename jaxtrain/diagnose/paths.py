@@ -86,7 +86,7 @@ def slow_pooling(programs: dict[str, Any]) -> Iterator[Finding]:
             "slow_pooling",
             None,
             "The model pools by reduce_window, as max_pool does, whose gradient is slow on a CPU. "
-            "Where windows do not overlap, jt.layers.max_pool(x, 2) gives the same values and "
+            "Where windows do not overlap, jt.max_pool(x, 2) gives the same values and "
             "gradients several times faster.",
         )
 

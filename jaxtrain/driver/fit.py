@@ -67,7 +67,7 @@ def fit(
         max_rows: Use only so many rows of each set of arrays, for a quick trial.
         callbacks: ``jt.Callback``s, called in this order.
         gradients: Log each term's gradient norm, share and cosine with the task's, measured every
-            so many steps; True is every 500.
+            so many steps; True is every 500, and a few times before that.
         state: Continue from this state, with its step and key. Whatever the trainer has changed
             (the optimizer's layout, a term, a mu) starts afresh. ``epochs``, ``max_steps`` and the
             history count from here.

@@ -6,7 +6,10 @@ import math
 from typing import TYPE_CHECKING
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from jaxtrain.core.batch import Batch
 from jaxtrain.core.forces import norms_and_cosines
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.trainer import Trainer
@@ -17,7 +20,8 @@ from jaxtrain.store.journal import Row
 if TYPE_CHECKING:
     from jaxtrain.driver.loop import Loop
 
-EVERY = 500
+_EVERY = 500
+_EARLY = (8, 16, 32, 64, 128, 256)  # so that a short run has a curve too
 
 
 class GradientLog(Interlude):
@@ -26,7 +30,9 @@ class GradientLog(Interlude):
     name = "gradients"
 
     def __init__(self, trainer: Trainer, every: bool | int) -> None:
-        self._every, terms = EVERY if every is True else every, list(trainer.objective.terms)
+        self._every = _EVERY if every is True else every
+        self._early: tuple[int, ...] = _EARLY if every is True else ()
+        terms = list(trainer.objective.terms)
         self.columns = (
             *(f"grad_norm/{name}" for name in terms),
             *(f"grad_share/{name}" for name in terms),
@@ -34,19 +40,31 @@ class GradientLog(Interlude):
         )
 
     def steps_until_due(self, loop: Loop) -> int:
-        return self._every - loop.position.steps % self._every
+        return self._wait(loop.position.steps + 1) + 1
 
     def after_steps(self, loop: Loop, previous: TrainState, taken: Taken, epoch_ends: bool) -> None:
-        if (loop.position.steps - taken.steps) % self._every:
+        if self._wait(loop.position.steps - taken.steps):
             return
-        found = loop.training.trainer.compiled(norms_and_cosines)(previous, taken.batch_fn())
+        measure = loop.training.trainer.compiled(_measure, columns=self.columns)
+        values = np.asarray(measure(previous, taken.batch_fn())).tolist()
         sums = loop.position.notes.setdefault(self.name, {})
-        for kind, values in jax.device_get(found).items():
-            for name, value in values.items():
-                if math.isfinite(value):
-                    total, count = sums.get(f"grad_{kind}/{name}", (0.0, 0))
-                    sums[f"grad_{kind}/{name}"] = [total + float(value), count + 1]
+        for name, value in zip(self.columns, values, strict=True):
+            if math.isfinite(value):
+                total, count = sums.get(name, (0.0, 0))
+                sums[name] = [total + value, count + 1]
 
     def row(self, loop: Loop) -> Row:
         sums = loop.position.notes.get(self.name, {})
         return {name: total / count for name, (total, count) in sums.items()}
+
+    def _wait(self, step: int) -> int:
+        """The steps from this one to the next that is measured."""
+        return min([-step % self._every, *(at - step for at in self._early if at >= step)])
+
+
+def _measure(
+    trainer: Trainer, state: TrainState, batch: Batch, columns: tuple[str, ...]
+) -> jax.Array:
+    found = norms_and_cosines(trainer, state, batch)
+    places = [name.removeprefix("grad_").split("/", 1) for name in columns]
+    return trainer.placement.whole(jnp.stack([found[kind][term] for kind, term in places]))

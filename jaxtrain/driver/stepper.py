@@ -8,12 +8,14 @@ place, so every state that was ever handed out stays readable: for a replay, a c
 model, or a save in the background.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxtrain.core.batch import Batch
 from jaxtrain.core.convolution import slow_in_loops
@@ -26,6 +28,7 @@ from jaxtrain.driver.logs import Layout, as_row
 StepFn: TypeAlias = Callable[[Trainer, PyTree, PyTree, Batch], tuple[PyTree, PyTree]]
 
 MAX_RUN = 1024  # steps to a dispatch, and rows in its log
+_SPAN_BYTES = 2**20
 
 
 class Outcome(NamedTuple):
@@ -81,21 +84,41 @@ def _loop(
     count: int,
     step_fn: StepFn,
 ) -> tuple[PyTree, jax.Array, jax.Array]:
-    def step(carry: PyTree, number: int) -> tuple[PyTree, jax.Array]:
-        carry, log = trainer.compiled(step_fn)(carry, fixed, gather(rows, index, start + number))
-        return trainer.placement.state(carry), as_row(log)
+    def steps(
+        first: int, last: ArrayLike, batch_fn: Callable[[int], Batch], both: PyTree
+    ) -> PyTree:
+        def body(number: int, both: tuple[PyTree, jax.Array]) -> tuple[PyTree, jax.Array]:
+            carry, log = trainer.compiled(step_fn)(both[0], fixed, batch_fn(start + number))
+            logs = jax.lax.dynamic_update_index_in_dim(
+                both[1], as_row(log), number, axis=0, allow_negative_indices=False
+            )
+            return trainer.placement.state(carry), logs
 
-    def body(number: int, both: tuple[PyTree, jax.Array]) -> tuple[PyTree, jax.Array]:
-        carry, row = step(both[0], number)
-        logs = jax.lax.dynamic_update_index_in_dim(
-            both[1], row, number, axis=0, allow_negative_indices=False
-        )
-        return carry, logs
+        return jax.lax.fori_loop(first, last, body, both)
 
-    row = jax.eval_shape(step, carry, 0)[1]
-    logs = jnp.zeros((min(MAX_RUN, len(index)), row.size), row.dtype)
-    new, logs = jax.lax.fori_loop(0, count, body, (carry, logs))
+    def steps_of_span(number: int, both: PyTree) -> PyTree:
+        first = number * span
+        at = jnp.minimum(start + first, len(index) - span)
+        near = gather(rows, jax.lax.dynamic_slice_in_dim(index, at, span)[None], 0)
+        last = jnp.minimum(first + span, count)
+        return steps(first, last, lambda n: gather(near, jnp.arange(span), n - at), both)
+
+    batch = jax.eval_shape(gather, rows, index, 0)
+    row = jax.eval_shape(lambda b: as_row(trainer.compiled(step_fn)(carry, fixed, b)[1]), batch)
+    both = carry, jnp.zeros((min(MAX_RUN, len(index)), row.size), row.dtype)
+    if span := _span(trainer, index, batch):
+        new, logs = jax.lax.fori_loop(0, (count + span - 1) // span, steps_of_span, both)
+    else:
+        new, logs = steps(0, count, functools.partial(gather, rows, index), both)
     return _placed(trainer, new, logs, carry)
+
+
+def _span(trainer: Trainer, index: jax.Array, batch: Batch) -> int:
+    """How many small batches to gather at once, if any. On a CPU, one at a time waits on memory."""
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(batch))
+    span = _SPAN_BYTES // max(size, _SPAN_BYTES // 128)
+    suits = index.ndim == 2 and trainer.placement.mesh is None and jax.default_backend() == "cpu"
+    return span if suits and 16 <= span < len(index) else 0
 
 
 STEPPING = (_single, _loop)  # their arguments are the carry, fixed, rows, index, and then numbers

@@ -164,6 +164,7 @@ def test_thin_groups_and_shared_rows():
     assert kinds(jt.check(trainer, coarse, valid=valid, batch_size=16, balanced=True)) == []
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the advice is for a CPU")
 def test_slow_pooling_is_pointed_out():
     from flax import nnx
 

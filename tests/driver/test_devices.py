@@ -12,7 +12,7 @@ from jaxtrain.core.placement import Placement
 from jaxtrain.driver import stepper, training
 from tests import support as s
 
-FOUR = jax.devices()[:4]
+FOUR = jax.devices("cpu")[:4]
 
 
 def rows(count, seed=0):
@@ -48,7 +48,11 @@ def test_four_devices_match_one(trainer, count, options):
 
 
 def test_evaluate_and_predict_on_a_mesh_with_explicit_axes():
-    mesh, data, trainer = jax.make_mesh((4,), ("rows",)), s.classes(21), s.classifier()
+    mesh, data, trainer = (
+        jax.make_mesh((4,), ("rows",), devices=FOUR),
+        s.classes(21),
+        s.classifier(),
+    )
     logits = s.logits_of(trainer.model.params, data["x"])
     s.assert_close(jt.predict(trainer.model, data["x"], 8, devices=mesh), logits)
     losses = s.cross_entropy(logits, data["y"])
@@ -71,7 +75,7 @@ def test_a_checkpoint_moves_between_one_device_and_sharded_parameters(trainer, t
 
 
 def test_the_users_own_sharding_is_kept_with_a_source_and_a_callback():
-    mesh, model = jax.make_mesh((2, 2), ("model", "data")), s.linear(4)
+    mesh, model = jax.make_mesh((2, 2), ("model", "data"), devices=FOUR), s.linear(4)
     objective = jt.Objective(jt.losses.cross_entropy())
     objective = objective.add("far", jt.penalties.spectral_decoupling(), 0.1, on="noise")
     options = {

@@ -28,7 +28,7 @@ def test_a_trained_model_runs_elsewhere_with_its_preprocessing(tmp_path):
         nnx.Linear(48, 3, rngs=rngs),
     )
     trainer = s.classifier(jt.from_nnx(net), preprocess=jt.preprocess.normalize())
-    model = s.fit(trainer, (x, np.arange(40) % 3), devices=jax.devices()[:2]).model
+    model = s.fit(trainer, (x, np.arange(40) % 3), devices=jax.devices("cpu")[:2]).model
     jt.export(model, x[:3], tmp_path / "model")
     np.save(tmp_path / "x", x)
     subprocess.run([sys.executable, "-c", ELSEWHERE], cwd=tmp_path, check=True)

@@ -147,7 +147,9 @@ def test_static_values_and_devices(mode):
         return s.classifier(jt.from_nnx(nnx.Sequential(*layers)))
 
     options = {"key": s.KEY, "epochs": 1, "progress": False, "mode": mode}
-    found = jt.sweep(sized, TRAIN, static={"width": [2, 5]}, devices=jax.devices()[1:3], **options)
+    found = jt.sweep(
+        sized, TRAIN, static={"width": [2, 5]}, devices=jax.devices("cpu")[1:3], **options
+    )
     kernels = [m.result.model.params["layers"][0]["kernel"] for m in found.members]
     assert [kernel.shape for kernel in kernels] == [(4, 2), (4, 5)]
     assert {device.id for kernel in kernels for device in kernel.devices()} == {1, 2}

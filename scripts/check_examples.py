@@ -1,0 +1,71 @@
+"""Run `jt.check` on the set-ups of the example scripts. It should find nothing.
+
+uv run scripts/check_examples.py beMTPL97.csv.gz
+"""
+
+import argparse
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import coloured_fashion
+import fairness
+import fashion_mnist
+import helmholtz
+import jax
+import numpy as np
+import quickstart
+import rotated_fashion
+from images import FASHION, read_images
+from policies import read_policies
+
+import jaxtrain as jt
+
+KEY = jax.random.key(0)
+SetUps = Iterator[tuple[str, tuple[jt.Trainer, Any, dict[str, Any]]]]
+
+
+def without_files() -> SetUps:
+    train, test = quickstart.digits(0)
+    yield "quickstart", (quickstart.trainers(KEY)["with IRM"], train, {"valid": test})
+    points = helmholtz.interior(np.random.default_rng(0), 1000)
+    options = {"sources": {"boundary": helmholtz.boundary}, "batch_size": helmholtz.BATCH}
+    yield "helmholtz", (helmholtz.build(KEY, balanced=True), points, options)
+
+
+def with_files(images: Path, policies: Path) -> SetUps:
+    x, y = read_images(images, "train")
+    train, valid = ((x[rows, ..., None], y[rows]) for rows in np.split(np.arange(len(x)), [55_000]))
+    yield (
+        "fashion_mnist",
+        (fashion_mnist.make_trainer(), train, {"valid": valid, "batch_size": 128}),
+    )
+    for method in coloured_fashion.METHODS:
+        train, _ = coloured_fashion.environments(images, gray=method == "grayscale")
+        yield f"coloured {method}", (coloured_fashion.build(KEY, method, 390), train, {})
+    train, valid, _ = rotated_fashion.rotated(images, 75)
+    options = {"valid": valid, "batch_size": rotated_fashion.BATCH, "balanced": True}
+    for method, (_, weights) in rotated_fashion.METHODS.items():
+        yield f"rotated {method}", (rotated_fashion.build(KEY, method, weights[-1]), train, options)
+    _, data = read_policies(policies)
+    yield "fairness", (fairness.build(KEY, True, data, 0.01), data.train, {"valid": data.valid})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("policies", type=Path, help="beMTPL97, with a column named split")
+    parser.add_argument("--data", type=Path, default=FASHION, help="a folder of MNIST-format files")
+    arguments, found = parser.parse_args(), 0
+    for set_ups in (without_files(), with_files(arguments.data, arguments.policies)):
+        for name, (trainer, data, options) in set_ups:
+            began = time.perf_counter()
+            checkup = jt.check(trainer, data, **options)
+            print(f"{name}, in {time.perf_counter() - began:.1f} s\n{checkup}\n", flush=True)
+            found += len(checkup.findings)
+    sys.exit(f"{found} findings" if found else 0)
+
+
+if __name__ == "__main__":
+    main()
