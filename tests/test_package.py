@@ -63,11 +63,13 @@ settings = dict(jax.config.values)
 import jaxtrain
 assert dict(jax.config.values) == settings
 jax.config.update("jax_num_cpu_devices", 2)  # raises once a device has been used
-print(sorted({"flax", "orbax", "equinox", "pandas", "tqdm", "grain"} & set(sys.modules)))
+heavy = {"flax", "orbax", "equinox", "pandas", "tqdm", "grain", "xgboost", "matplotlib"}
+print(sorted(heavy & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
+@pytest.mark.slow
 def test_docstring_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     trainer, runner = s.classifier(), doctest.DocTestRunner()
@@ -94,14 +96,47 @@ PAGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_of_a_page_run_and_their_assertions_hold(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(examples(page)), page.name, "exec"), {"__name__": __name__})
 
 
-def test_the_reference_names_everything_public():
+def public(module=jt, prefix=""):
+    for name in module.__all__:
+        found = getattr(module, name)
+        yield from (
+            public(found, f"{name}.") if inspect.ismodule(found) else [(prefix + name, found)]
+        )
+
+
+def signatures():
+    """Each public name and method with its arguments, where * starts the keyword-only ones."""
+
+    def line(name, function):
+        if isinstance(function, property) or (inspect.isclass(function) and "Error" in name):
+            return name
+        arguments = inspect.signature(function).parameters.values()
+        kept = [a for a in arguments if not a.name.startswith("_") and a.name != "self"]
+        plain = [a.replace(annotation=a.empty) for a in kept]
+        return name + re.sub("<factory>|<function .*? at 0x.*?>", "...", str(inspect.Signature(plain)))
+
+    for name, found in public():
+        yield name if name == "StopReason" else line(name, found)
+        for method, member in vars(found).items() if inspect.isclass(found) else ():
+            if method[0] != "_" and (inspect.isfunction(member) or isinstance(member, property)):
+                assert inspect.getdoc(member), f"{name}.{method}"
+                yield line(f"{name}.{method}", member)
+
+
+def test_the_public_names_are_those_listed():
+    """A released line may gain optional arguments, and never change otherwise."""
+    assert sorted(signatures()) == (s.ROOT / "tests" / "public_names.txt").read_text().splitlines()
+
+
+def test_every_public_name_has_an_example_and_is_in_the_reference():
     text = (s.ROOT / "docs" / "reference.md").read_text()
-    names = [name for name in jt.__all__ if not inspect.ismodule(getattr(jt, name))]
-    names += [inner for name in jt.__all__ for inner in getattr(getattr(jt, name), "__all__", [])]
-    assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []
+    for name, found in public():
+        assert ">>>" in found.__doc__, name
+        assert re.search(rf"[`.]{name.rpartition('.')[2]}\b", text), name

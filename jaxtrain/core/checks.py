@@ -10,7 +10,14 @@ from jaxtrain.core.trees import is_float, named_leaves
 
 
 class DataError(ValueError):
-    """A bad value in the data, with its ``key``, its ``row`` (from 0) and the ``value``."""
+    """A bad value in the data, with its ``key``, its ``row`` (from 0) and the ``value``.
+
+    >>> try:
+    ...     jt.evaluate(trainer, model, (data["x"][:2], [0, -1]))
+    ... except jt.DataError as error:
+    ...     print(error.key, error.row, error.value)
+    y 1 -1
+    """
 
     def __init__(self, key: str, row: int, value: Any, problem: str, place: str = "") -> None:
         super().__init__(key, row, value, problem, place)
@@ -22,6 +29,7 @@ class DataError(ValueError):
         return f"{prefix}{self.key!r} at row {self.row} holds {value}, which {self.problem}"
 
     def moved(self, row: int, place: str) -> "DataError":
+        """The same error, at another row of another data set."""
         return DataError(self.key, row, self.value, self.problem, place)
 
 

@@ -85,6 +85,7 @@ class Model:
         return self.unwrap_fn(self.params, self.state) if self.unwrap_fn else self.params
 
     def replace(self, **changes: Any) -> Self:
+        """A copy with other fields, such as ``params``."""
         return dataclasses.replace(self, **changes)
 
     def forward(
@@ -118,6 +119,7 @@ class Model:
         return jax.tree.map(lambda a: jnp.asarray(a, dtype if a.dtype == "uint8" else None), x)
 
     def preprocess(self, batch: Batch) -> Batch:
+        """``batch`` after the fitted preprocessing, if there is any."""
         if self.preprocess_fn is None:
             return batch
         try:

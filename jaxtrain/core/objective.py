@@ -73,10 +73,12 @@ class Objective:
 
     @property
     def missing_targets(self) -> bool:
+        """Whether ``y`` may hold NaN."""
         return self.terms["task"].missing_targets
 
     @property
     def settings(self) -> dict[str, Mapping[str, Scalar]]:
+        """Each controller's settings, by its term."""
         return {name: controller.settings for name, controller in self.controllers.items()}
 
     def weights(self, step: jax.Array, mu: Mapping[str, jax.Array]) -> dict[str, Scalar]:

@@ -95,6 +95,7 @@ class EarlyStopping:
                 check_count(name, getattr(self, name), least=0)
 
     def init(self) -> StoppingState:
+        """The state before any value."""
         no, zero, real = jnp.array(False), jnp.int32(0), jnp.result_type(float)
         worst, inf = jnp.asarray(self._sign * jnp.inf, real), jnp.asarray(jnp.inf, real)
         return StoppingState(no, worst, zero, inf, no, zero, zero, inf, zero)

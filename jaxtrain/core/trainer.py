@@ -168,14 +168,17 @@ class Trainer:
 
     @property
     def preprocess_fn(self) -> PreprocessFn | None:
+        """This trainer's preprocessing, or else what its model carries."""
         return self.preprocess.apply if self.preprocess else self.model.preprocess_fn
 
     @property
     def step_metrics(self) -> dict[str, Metric]:
+        """The metrics that a step reports: all but those with ``over_pass``."""
         return {name: metric for name, metric in self.metrics.items() if not metric.over_pass}
 
     @property
     def unaugmented(self) -> Self:
+        """This trainer without ``augment``."""
         return self.variant(augment=None)
 
     def variant(self, **changes: Any) -> Self:

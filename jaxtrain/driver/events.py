@@ -70,6 +70,7 @@ class Event:
 
     @property
     def model(self) -> Model:
+        """The model that ``state`` holds."""
         return self.trainer.model_at(self.state)
 
     def batch(self) -> Batch:

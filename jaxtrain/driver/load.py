@@ -56,6 +56,7 @@ class SavedRun:
 
     @property
     def model(self) -> Model:
+        """The result's model."""
         if self._model is None:
             raise ValueError("A run directory holds no code. Call jt.load(run_dir, trainer).model.")
         return self._model

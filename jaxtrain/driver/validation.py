@@ -53,6 +53,7 @@ class Validation:
 
     @property
     def sets(self) -> dict[str, Any]:
+        """The data sets by name."""
         if self.data is None:
             return {}
         named = (

@@ -198,6 +198,7 @@ def test_a_full_disk_loses_nothing(run_dir, monkeypatch):
     s.assert_same_run(fit(run_dir), fit())
 
 
+@pytest.mark.slow
 def test_sigkill_at_random_moments(monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")
     command = [sys.executable, s.ROOT / "scripts" / "kill_and_resume.py", "--kills", "2"]
