@@ -2,8 +2,9 @@
 
     uv run scripts/fairness.py beMTPL97.csv.gz
 
-The limit is on the signed gap, women less men, which is positive without it. Each step sees all
-training rows, and the learning rate falls to 0, so that the last model sits at the limit.
+The limit is on the signed gap, women less men, which is positive without it. A batch's absolute gap
+would be biased upward. The gap settles about its target, so that is set a tenth below the limit,
+and the learning rate falls to 0.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from policies import Splits, rate_network, read_policies
 
 import jaxtrain as jt
 
-STEPS = 400
+EPOCHS, BATCH = 60, 4096
 
 
 def gap(ctx: jt.Context) -> jax.Array:
@@ -28,8 +29,9 @@ def gap(ctx: jt.Context) -> jax.Array:
 def build(key: jax.Array, limited: bool, data: Splits, limit: float) -> jt.Trainer:
     model = rate_network(key, data.train["x"].shape[1], data.log_rate, [32, 16])
     objective = jt.Objective(jt.losses.poisson())
-    objective = objective.add("gap", gap, jt.mu.target(limit) if limited else 0.0)
-    return jt.Trainer(model, objective, optax.adam(optax.cosine_decay_schedule(1e-3, STEPS)))
+    objective = objective.add("gap", gap, jt.mu.target(0.9 * limit) if limited else 0.0)
+    rate = optax.cosine_decay_schedule(5e-4, EPOCHS * -(-len(data.train["y"]) // BATCH))
+    return jt.Trainer(model, objective, optax.adam(rate))
 
 
 def main() -> None:
@@ -46,7 +48,8 @@ def main() -> None:
         static={"limited": [False, True]},
         seeds=arguments.seeds,
         key=jax.random.key(0),
-        epochs=STEPS,
+        epochs=EPOCHS,
+        batch_size=BATCH,
         progress=False,
     )
     print(f"{'':10}{'train gap':>20}{'test gap':>20}{'test deviance':>20}   train gap, by seed")

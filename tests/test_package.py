@@ -120,7 +120,9 @@ def signatures():
         arguments = inspect.signature(function).parameters.values()
         kept = [a for a in arguments if not a.name.startswith("_") and a.name != "self"]
         plain = [a.replace(annotation=a.empty) for a in kept]
-        return name + re.sub("<factory>|<function .*? at 0x.*?>", "...", str(inspect.Signature(plain)))
+        return name + re.sub(
+            "<factory>|<function .*? at 0x.*?>", "...", str(inspect.Signature(plain))
+        )
 
     for name, found in public():
         yield name if name == "StopReason" else line(name, found)

@@ -74,7 +74,7 @@ def front(points: np.ndarray, spreads: np.ndarray, unbeaten: list[int]) -> str:
 
 
 def _is_wide(values: np.ndarray) -> bool:
-    return bool(values.size and 0 < values.min() < values.max() / 50)
+    return bool(values.size and 0 < values.min() < values.max() / 30)
 
 
 def _svg(axes: Any) -> str:

@@ -39,13 +39,13 @@ def all_sections(shown: list[Shown]) -> Iterator[str]:
         return _figure(name, charts.by_epoch(curves, levels))
 
     yield _section("Task, terms and metrics", map(figure, [*terms, *metrics]), legend(keys) + note)
-    if terms[1:]:
-        yield _section("Weights", (_plain(f"mu of {n}", shown, f"mu/{n}") for n in terms[1:]))
+    weights = [_plain(f"mu of {name}", shown, f"mu/{name}") for name in terms[1:]]
     if any("grad_share/task" in run.history for run in runs):
         note = "A negative cosine means that the term pulls against the task."
-        yield _section("Gradients", _gradients(shown, terms), note)
-    elif terms[1:]:
-        yield _section("Gradients", [], "Not measured. Pass <code>gradients=True</code> to fit.")
+        yield _section("Weights and gradients", [*weights, *_gradients(shown, terms)], note)
+    elif weights:
+        note = "For each term's share of the gradient, pass <code>gradients=True</code> to fit."
+        yield _section("Weights", weights, note)
     note = "The first epoch includes compilation."
     curves = [Curve(each.run.history["epoch"], _pace(each.run), each.colour) for each in shown]
     yield _section(
