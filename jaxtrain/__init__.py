@@ -14,6 +14,7 @@ from jaxtrain import (
 )
 from jaxtrain.adapters.equinox import from_equinox
 from jaxtrain.adapters.function import from_function
+from jaxtrain.adapters.keras import from_keras
 from jaxtrain.adapters.linen import from_linen
 from jaxtrain.adapters.nnx import from_nnx
 from jaxtrain.core.checks import DataError, require_rows
@@ -95,6 +96,7 @@ __all__ = [
     "fit",
     "from_equinox",
     "from_function",
+    "from_keras",
     "from_linen",
     "from_nnx",
     "load",

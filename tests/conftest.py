@@ -5,6 +5,7 @@ import pytest
 
 # The suite's time is mostly compilation. The kill-and-resume test runs without this.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 4)
 
 

@@ -32,7 +32,7 @@ class Trainer:
     """A model, an objective and an optimizer, as pure functions that ``jit``, ``scan``, ``vmap``.
 
     Args:
-        model: From ``jt.from_function``, ``from_nnx``, ``from_linen`` or ``from_equinox``.
+        model: From ``jt.from_function``, ``from_nnx``, or one of their siblings.
         objective: The loss.
         optimizer: Any optax transformation. It is passed ``value``, ``grad`` and ``value_fn``.
         metrics: Names for functions ``ctx -> [rows]`` or for ``jt.metrics``.
@@ -204,7 +204,7 @@ def _check_pieces(model: Any, objective: Any, optimizer: Any) -> None:
     if not isinstance(model, Model):
         raise TypeError(
             f"model is a {type(model).__name__}. Wrap it with jt.from_function, jt.from_nnx, "
-            f"jt.from_linen or jt.from_equinox."
+            f"jt.from_linen, jt.from_equinox or jt.from_keras."
         )
     if not isinstance(objective, Objective):
         raise TypeError(f"objective is a {type(objective).__name__}. Pass jt.Objective(loss).")

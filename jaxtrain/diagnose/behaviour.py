@@ -140,12 +140,10 @@ def _has_link(ctx: Context) -> jax.Array:
 
 
 def _acts_on_logits(ctx: Context) -> jax.Array:
-    """Softmax ignores a shift of all logits. A sigmoid's loss vanishes far out on one side."""
-    ramp = jnp.arange(ctx.output.size, dtype=ctx.output.dtype).reshape(ctx.output.shape) % 3
-    flat, here, shifted, up, down = (
-        ctx.task(0 * ramp + change) for change in (0, ramp, ramp - 5, 30, -30)
-    )
+    """Softmax ignores a shift of all logits. Through a sigmoid, the loss's slope is a sigmoid."""
+    zero = jnp.zeros_like(ctx.output)
+    ramp = jnp.arange(zero.size, dtype=zero.dtype).reshape(zero.shape) % 3
+    flat, here, shifted = (ctx.task(output) for output in (zero, ramp, ramp - 5))
+    low, mid, high = (jax.grad(lambda z: ctx.task(z).sum())(zero + n).sum() for n in (-12, 1, 12))
     softmax = jnp.allclose(here, shifted, rtol=1e-4) & ~jnp.allclose(here, flat)
-    return (
-        softmax | ((jnp.minimum(up, down) < 1e-9) & (jnp.maximum(up, down) > 1) & (flat > 0)).all()
-    )
+    return softmax | jnp.isclose((mid - low) / (high - low), jax.nn.sigmoid(1.0), atol=0.005)

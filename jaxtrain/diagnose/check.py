@@ -1,13 +1,15 @@
 """``check``: try a set-up for the mistakes that train quietly."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxtrain.core import inspection, start
+from jaxtrain.core.arguments import check_choice
 from jaxtrain.core.batch import Batch, row_count, scattered, take
 from jaxtrain.core.keys import as_key
 from jaxtrain.core.state import TrainState
@@ -20,6 +22,7 @@ from jaxtrain.diagnose import behaviour, datasets, differences, paths, pulls
 from jaxtrain.diagnose.findings import Checkup, Finding
 from jaxtrain.diagnose.subject import Subject
 from jaxtrain.driver import setup
+from jaxtrain.driver.fit import fit
 from jaxtrain.driver.position import Position
 from jaxtrain.driver.validation import Validation, place_of
 
@@ -37,16 +40,22 @@ def check(
     sources: Mapping[str, Any] | None = None,
     state: TrainState | None = None,
     key: jax.Array | None = None,
+    inexact: Collection[str] = (),
+    **fit_options: Any,
 ) -> Checkup:
     """Measure each term on a batch of up to 256 rows, and look for mistakes. It trains nothing.
 
-    Pass the arguments that you will pass to ``fit``. What ``fit`` would refuse is an error among
-    the findings. Of a stream it reads the first batches, so a generator loses those.
+    Pass the arguments that you will pass to ``fit``; those not named here are ignored. Data that
+    ``fit`` would refuse is an error among the findings. Of a stream it reads the first batches, so a
+    generator loses those. ``inexact`` names terms, and parameters or layers by their path, whose
+    gradient is not the true one on purpose.
 
     >>> jt.check(trainer, data, batch_size=16).findings
     []
     """
     trainer, key = as_trainer(trainer), jax.random.key(0) if key is None else as_key(key)
+    for name in fit_options:
+        check_choice("An argument", name, inspect.signature(fit).parameters)
     if isinstance(data, Mapping):  # as trainer.init takes them
         sources = {
             **(sources or {}),
@@ -67,7 +76,10 @@ def check(
             found = list(_of_data(subject, feed, [opened(v, place_of(n)) for n, v in sets.items()]))
             table = pulls.measured(subject)
         except (TypeError, ValueError) as error:
-            message = " ".join([str(error), *getattr(error, "__notes__", [])])
+            notes = [
+                note for note in getattr(error, "__notes__", []) if "JAX_TRACEBACK" not in note
+            ]
+            message = " ".join([str(error), *notes])
             return Checkup([Finding("error", "refused", None, message)], {})
 
     programs = paths.backward_programs(subject)
@@ -77,7 +89,9 @@ def check(
         *pulls.unsound(table, reached),
         *pulls.drowning(subject, table),
         *paths.untrained(subject, reached),
-        *differences.disagreements(subject, reached),
+        *differences.disagreements(
+            subject, reached, [inexact] if isinstance(inexact, str) else inexact
+        ),
         *behaviour.rows_and_keys(subject),
         *behaviour.squashed_output(subject),
         *paths.slow_pooling(programs),
@@ -94,7 +108,11 @@ def _subject(
     source_rows = {name: supply.whole() for name, supply in supplies.items()}
     state, batch = setup.first_state(trainer, key, feed, source_rows, Position(), previous, None)
     if isinstance(feed, ArrayFeed):
-        order = feed.order(0)[: feed.batch_size]
+        order = feed.order(0)
+        counts = (
+            np.asarray(feed.data["weight"])[order] > 0 if "weight" in feed.data else slice(None)
+        )
+        order = order[counts][: feed.batch_size]
         batch = take(feed.data, scattered({"x": order}, _ROWS)["x"])
     parts = {name: scattered(start.sample(rows), _ROWS) for name, rows in source_rows.items()}
     return Subject(trainer, state, scattered(start.sample(batch), _ROWS) | parts)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtrain.core.batch import Batch
 from jaxtrain.core.inspection import chunks
 from jaxtrain.core.objective import Objective
+from jaxtrain.core.trees import PyTree
 from jaxtrain.diagnose.findings import Finding
 
 _MOST_BATCHES = 500
@@ -49,8 +50,8 @@ def shared_rows(train: Batch, valid: Batch, place: str) -> Iterator[Finding]:
     keys = [key for key in ("x", "y") if key in train and key in valid]
     ours, theirs = (_fingerprints({key: rows[key] for key in keys}) for rows in (train, valid))
     shared = np.flatnonzero(np.isin(theirs, ours))
-    counts = np.unique(ours, return_counts=True)[1]
-    by_chance = len(theirs) * counts[counts > 1].sum() / len(ours)
+    repeats = _repeats(ours)
+    by_chance = 0 if repeats > 0.2 and _was_resampled(train["x"]) else len(theirs) * repeats
     if len(shared) > by_chance + 4 * by_chance**0.5:
         yield Finding(
             "warning",
@@ -60,6 +61,19 @@ def shared_rows(train: Batch, valid: Batch, place: str) -> Iterator[Finding]:
             f"being row {shared[0]}, so validation will look too good. Split before you repeat or "
             f"resample rows, and drop these from one side.",
         )
+
+
+def _repeats(fingerprints: np.ndarray) -> float:
+    """The share of rows that have a twin."""
+    counts = np.unique(fingerprints, return_counts=True)[1]
+    return counts[counts > 1].sum() / len(fingerprints)
+
+
+def _was_resampled(x: PyTree) -> bool:
+    """Rows that repeat for being coarse still do once each column is shuffled by itself."""
+    rng, rows = np.random.default_rng(0), next(chunks({"x": x}))[1]
+    shuffled = jax.tree.map(lambda a: rng.permuted(a, axis=0), rows)
+    return 20 * _repeats(_fingerprints(shuffled)) < _repeats(_fingerprints(rows))
 
 
 def _fingerprints(batch: Batch) -> np.ndarray:

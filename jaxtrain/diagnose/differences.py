@@ -8,7 +8,7 @@ or a corner in the function raises no alarm.
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,13 @@ _ROWS = 32
 _MOST_ARRAYS = 32  # of each term, spread over the model
 
 
-def disagreements(subject: Subject, reached: Reach) -> list[Finding]:
+def disagreements(subject: Subject, reached: Reach, inexact: Collection[str]) -> list[Finding]:
+    """``inexact`` holds names of terms, and paths of parameters or of their layers."""
+    reached = {
+        name: {path for path in paths if not f"{path}/".startswith(tuple(f"{p}/" for p in inexact))}
+        for name, paths in reached.items()
+        if name not in inexact
+    }
     try:
         with jax.enable_x64():
             return list(_compare(subject, reached, np.float64))
@@ -69,8 +75,10 @@ def _compare(subject: Subject, reached: Reach, dtype: type) -> Iterator[Finding]
                     name,
                     f"The gradient of the term {name!r} disagrees with finite differences: along "
                     f"one direction of the parameter {path!r} it is {pair[0]:.4g}, and they give "
-                    f"{pair[1]:.4g}. Correct the custom rule, or remove the stop_gradient. If it "
-                    f"is on purpose, declare it: jt.Term(fn, exact_gradient=False).",
+                    f"{pair[1]:.4g}. Correct the custom rule, or remove the stop_gradient, in the "
+                    f"term or in the model. If it is on purpose, declare it: jt.Term(fn, "
+                    f"exact_gradient=False), or for a layer such as a spectral norm, "
+                    f"check(inexact=[{path!r}]).",
                 )
                 break
 

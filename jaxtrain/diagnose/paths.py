@@ -17,6 +17,8 @@ from jaxtrain.diagnose.subject import Subject, term_values
 
 Reach = dict[str, set[str]]  # the paths of parameters, by term
 
+_MOST_UPDATES = 256
+
 
 def backward_programs(subject: Subject) -> dict[str, Any]:
     def backward(name: str, cotangent: jax.Array, state: TrainState, batch: Batch) -> PyTree:
@@ -86,13 +88,13 @@ def slow_pooling(programs: dict[str, Any]) -> Iterator[Finding]:
             "slow_pooling",
             None,
             "The model pools by reduce_window, as max_pool does, whose gradient is slow on a CPU. "
-            "Where windows do not overlap, jt.max_pool(x, 2) gives the same values and "
-            "gradients several times faster.",
+            "Where windows do not overlap and x is [rows, height, width, channels], "
+            "jt.max_pool(x, 2) gives the same values and gradients several times faster.",
         )
 
 
 def _moved(trainer: Trainer, state: TrainState, batch: Batch) -> dict[str, jax.Array]:
-    """Over some updates, since a learning rate may warm up from 0."""
+    """Over some updates, since a rate may warm up from 0, and gradients may be saved up."""
 
     def total(params: PyTree) -> jax.Array:
         return jnp.asarray(sum(term_values(trainer, state, batch, params).values()))
@@ -100,14 +102,23 @@ def _moved(trainer: Trainer, state: TrainState, batch: Batch) -> dict[str, jax.A
     value, grads = jax.value_and_grad(total)(state.params)
     optimizer = optax.with_extra_args_support(trainer.optimizer)
 
-    def update(opt_state: PyTree, _: None) -> tuple[PyTree, PyTree]:
+    def update(carry: PyTree) -> PyTree:
+        count, opt_state, moved = carry
         extra = {"value": value, "grad": grads, "value_fn": total}
         updates, new = optimizer.update(grads, opt_state, state.params, **extra)
-        return conform(new, opt_state, "The optimizer's state"), jax.tree.map(jnp.any, updates)
+        moved = moved | jnp.array([jnp.any(leaf) for leaf in jax.tree.leaves(updates)], bool)
+        return count + 1, conform(new, opt_state, "The optimizer's state"), moved
 
-    moved = jax.lax.scan(update, state.opt_state, length=16)[1]
-    return named_leaves(jax.tree.map(jnp.any, moved))
+    paths = list(named_leaves(state.params))
+    _, _, moved = jax.lax.while_loop(
+        lambda carry: carry[0] < jnp.where(carry[2].any(), 4, _MOST_UPDATES),
+        update,
+        (0, state.opt_state, jnp.zeros(len(paths), bool)),
+    )
+    return dict(zip(paths, moved, strict=True))
 
 
 def _some(paths: list[str]) -> str:
-    return ", ".join(map(repr, paths[:6])) + f" and {len(paths) - 6} more" * (len(paths) > 6)
+    return ", ".join(
+        repr(path or "params") for path in paths[:6]
+    ) + f" and {len(paths) - 6} more" * (len(paths) > 6)

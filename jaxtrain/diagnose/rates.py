@@ -9,8 +9,10 @@ import jax
 import numpy as np
 import optax
 
+from jaxtrain.core import start
 from jaxtrain.core.arguments import check_count, check_number
-from jaxtrain.core.batch import as_batch, row_count
+from jaxtrain.core.batch import Batch, as_batch, row_count
+from jaxtrain.core.state import TrainState
 from jaxtrain.core.trainer import Trainer, as_trainer
 from jaxtrain.data.order import clamp_batch_size
 from jaxtrain.data.stream import is_stream
@@ -65,8 +67,9 @@ def find_rate(
     """Train at a rate that grows geometrically, and see where the loss falls fastest.
 
     ``optimizer`` makes one from a rate, as ``optax.adam`` does. The search takes an epoch of arrays
-    but from 100 to 1,000 steps, or 100 steps of a stream. It ends early at a non-finite step, or
-    after 15 steps once the smoothed loss is four times its best. The trainer stays as it was.
+    but from 100 to 1,000 steps, or 100 steps of a stream; give ``steps`` for a shorter generator.
+    The loss is always that of one sample of the rows, or of a stream's first batch. The search ends
+    at a non-finite step, or after 15 steps once the smoothed loss is four times its best.
 
     >>> search = jt.find_rate(trainer, data, optax.adam, key=key, batch_size=32)
     >>> search.high == 4 * search.low
@@ -76,47 +79,52 @@ def find_rate(
         raise TypeError("Pass a function of the rate, such as optax.adam, without calling it.")
     check_number("least", least, least=1e-30)
     check_number("most", most, least=10 * least)
+    arrays = None if is_stream(data) else as_batch(data)
     if steps is None:
-        rows = 1 if is_stream(data) else row_count(as_batch(data))
+        rows = 1 if arrays is None else row_count(arrays)
         steps = int(np.clip(-(-rows // clamp_batch_size(batch_size, rows)), *_STEPS))
     check_count("steps", steps, least=_GRACE_STEPS)
     schedule, losses = optax.exponential_decay(least, steps - 1, most / least), list[float]()
-    running, best = 0.0, math.inf
+    running, best, first = 0.0, math.inf, None
+
+    probe: Batch = {}  # the same rows and dropout at every step, or their noise would hide the fall
 
     def watch(event: Event) -> Stop | None:
-        nonlocal running, best
-        loss = event.logs["train/loss"]
-        if math.isnan(loss):  # a batch without weight, or a vetoed one
-            losses.append(losses[-1] if losses else math.nan)
-            return None
+        nonlocal running, best, first
+        if first is None:
+            first = event.previous
+            probe.update(event.batch() | ({} if arrays is None else start.sample(arrays)))
+        loss = float(event.trainer.compiled(_loss)(first, event.previous, probe))
+        if not math.isfinite(loss):
+            return Stop()
         running = _DECAY * running + (1 - _DECAY) * loss
-        losses.append(running / (1 - _DECAY ** np.isfinite([*losses, 0]).sum()))
+        losses.append(running / (1 - _DECAY ** (len(losses) + 1)))
         best = min(best, losses[-1])
         return Stop() if len(losses) > _GRACE_STEPS and losses[-1] > best + 3 * abs(best) else None
 
     trial = as_trainer(trainer).replace(optimizer=optimizer(schedule), on_nonfinite="raise")
-    options: dict[str, Any] = {
-        "epochs": steps,
-        "max_steps": steps,
-        "batch_size": batch_size,
-        "progress": False,
-    }
+    options: dict[str, Any] = {"epochs": steps, "max_steps": steps, "progress": False} | fit_options
+    options["callbacks"] = [*options.get("callbacks", ()), Callback(on_step=watch)]
     try:
-        fit(trial, data, key=key, callbacks=[Callback(on_step=watch)], **options | fit_options)
+        fit(trial, data, key=key, batch_size=batch_size, **options)
     except NonFiniteError:
         if not losses:
             raise
     rates = np.geomspace(least, most, steps)[: len(losses)]
-    high = float(rates[_steepest(np.array(losses), width=max(1, steps // 25))])
+    high = float(rates[_steepest(np.array(losses), width=max(1, steps // 50))])
     return RateSearch(high / 4, high, rates, np.array(losses))
 
 
+def _loss(trainer: Trainer, first: TrainState, now: TrainState, probe: Batch) -> jax.Array:
+    return trainer.loss(now.params, first.replace(model_state=now.model_state), probe)[0]
+
+
 def _steepest(losses: np.ndarray, width: int) -> int:
-    """By the means of some steps on either side, which one lucky batch cannot sway."""
-    means = np.convolve(losses[: np.nanargmin(losses) + 1], np.ones(width) / width, "valid")
-    falls = np.nan_to_num(means[:-width] - means[width:])
+    """Over some steps on either side. Coming down from a spike is no progress."""
+    lowest = np.minimum.accumulate(losses)
+    falls = lowest[: -2 * width] - lowest[2 * width :]
     if not (falls > 0).any():
         raise ValueError(
             "The loss fell at no rate. Lower least= or raise most=, and run jt.check on the set-up."
         )
-    return int(falls.argmax()) + width - 1
+    return int(falls.argmax()) + width

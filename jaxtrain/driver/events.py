@@ -142,7 +142,10 @@ def by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:
     named: dict[str, Callback] = {}
     for callback in callbacks:
         if not isinstance(callback, Callback):
-            raise TypeError(f"Expected a jt.Callback(on_epoch_end=...), got {callback!r}.")
+            raise TypeError(
+                f"Expected a jt.Callback(on_epoch_end=...), got {callback!r}. Early stopping goes "
+                f"in stop=jt.EarlyStopping(...)."
+            )
         first = next((fn for hook in HOOKS if (fn := getattr(callback, hook))), None)
         name = callback.name or str(getattr(first, "__qualname__", type(first).__name__))
         while name in named:

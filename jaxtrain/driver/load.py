@@ -97,7 +97,7 @@ def read_run(directory: RunDirectory, like: Trainer | Model | None) -> tuple[Sav
         **tables,
         best_epoch=outcome["best_epoch"],
         stop_reason=outcome["stop_reason"] and StopReason(outcome["stop_reason"]),
-        stop_message=saved.record["position"]["stop_message"] or "",
+        stop_message=outcome.get("error") or saved.record["position"]["stop_message"] or "",
         step=int(saved.arrays["state/step"]),
         params=saved.under(params),
         _model=model,

@@ -72,7 +72,8 @@ class Loop:
                 self._epoch()
             return self._end(reason)
         except (NonFiniteError, SaveError) as error:
-            error.result = self._result(StopReason.ERROR, self.selection, {})
+            result = self._result(StopReason.ERROR, self.selection, {})
+            error.result = dataclasses.replace(result, stop_message=str(error))
             raise
 
     def _reason(self) -> StopReason | None:
@@ -309,7 +310,12 @@ class Loop:
         if self.checkpoints and self.checkpoints.is_due(self._step):
             self._save()
 
-    def _save(self, reason: StopReason | None = None, final: Selection | None = None) -> None:
+    def _save(
+        self,
+        reason: StopReason | None = None,
+        final: Selection | None = None,
+        error: str | None = None,
+    ) -> None:
         if self.checkpoints is None:
             return
         self._tick()
@@ -320,7 +326,7 @@ class Loop:
             "best_epoch": final.best_epoch,
             "model": "best" if is_kept_best else "average" if self.state.average else "live",
             "columns": self.columns,
-        }
+        } | ({"error": error} if error else {})
         kept = {interlude.name: interlude.arrays(self) for interlude in self.interludes}
         self.checkpoints.save(self.state, self.selection, kept, outcome)
 
@@ -332,7 +338,7 @@ class Loop:
         except Exception as error:
             try:
                 if not (self.checkpoints and self.checkpoints.needs_all_hosts):
-                    self._save()
+                    self._save(StopReason.ERROR, error=str(error) or type(error).__name__)
             except SaveError as failure:
                 error.add_note(str(failure))
             raise

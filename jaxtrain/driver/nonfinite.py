@@ -1,5 +1,6 @@
 """Say which term made a step non-finite."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain.core import step
-from jaxtrain.core.batch import Batch, row_count
-from jaxtrain.core.context import Context
-from jaxtrain.core.measure import context_of, forward, rows_or_scalar
+from jaxtrain.core.batch import Batch, row_count, split_sources, take
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.trainer import Trainer
-from jaxtrain.core.trees import PyTree, all_finite, is_float
+from jaxtrain.core.trees import all_finite
+
+_MOST_REPLAYS = 100
 
 
 class NonFiniteError(ValueError, FloatingPointError):
@@ -50,13 +51,16 @@ def explain(
 
     ``numbers`` says where the batch's rows are in the training data.
     """
-    finite, found = jax.device_get(trainer.compiled(_find_faults)(state, batch))
+    finite, found = jax.device_get(
+        trainer.compiled(_find_faults)(state, trainer.placement.rows(batch))
+    )
     terms = trainer.objective.terms
     faults = [(name, part) for part in ("value", "gradient") for name in terms if found[part][name]]
     term = part = None
     rows: list[int] = []
     cause = "the total loss, its gradient or the model's state was not finite"
-    repair = "Lower the learning rate, or guard the term's logs, roots and divisions"
+    repair = "Guard the logs, roots and divisions in the term and the model"
+    repair += ", or lower the learning rate" if state.step else ""
     if faults and not finite:
         term, part = faults[0]
         cause = f"the {part} of the term {term!r} was not finite"
@@ -69,6 +73,7 @@ def explain(
             repair = f"Check that augment leaves valid labels (mixup needs classes=). {repair}"
     if finite:
         cause = "the optimizer made the parameters non-finite from a finite gradient"
+        repair = "Lower the learning rate"
     elif trainer.on_nonfinite == "raise":
         repair += "; Trainer(on_nonfinite='skip') skips such steps"
     else:
@@ -84,60 +89,46 @@ def explain(
 def _rows_at_fault(
     trainer: Trainer, state: TrainState, batch: Batch, numbers: Any, term: str, part: str
 ) -> tuple[list[int], str]:
-    """Batch norm spreads a NaN over all rows, so the sign that marks the fewest is the best."""
-    signs = jax.device_get(trainer.compiled(_signs, name=term)(state, batch))[part]
-    marked = [np.flatnonzero(sign) for sign in signs if sign.any()]
-    if not marked:
+    """Replay the step with only some of its rows. A mask would not do: batch norm spreads a NaN."""
+    source = trainer.objective.on.get(term)
+    count = row_count(batch[source] if source else batch)
+
+    def fails(rows: np.ndarray, others: np.ndarray) -> bool:
+        picks = np.resize(others, count)
+        picks[rows] = rows  # in their own places, so with their own dropout
+        some = trainer.compiled(_picked, source=source)(batch, picks)
+        return bool(trainer.compiled(_find_faults)(state, some)[1][part][term])
+
+    rows, is_all = _search(fails, count)
+    if not len(rows):
         return [], ", in no row by itself"
-    rows, place = min(marked, key=len), "the step's batch"
-    if term in trainer.objective.on:
-        place = f"the step's batch of the source {trainer.objective.on[term]!r}"
-    elif numbers is not None:
-        rows, place = np.sort(numbers[rows]), "the training data"
-    shown = ", ".join(map(str, rows[:10])) + (f" and {len(rows) - 10} more" * (len(rows) > 10))
+    place = f"the step's batch of the source {source!r}" if source else "the step's batch"
+    if numbers is not None and not source:
+        rows, place = np.unique(numbers[rows]), "the training data"
+    shown = ", ".join(map(str, rows[:10])) + " and perhaps more" * (len(rows) > 10 or not is_all)
     return rows.tolist(), f", at row{'s' * (len(rows) > 1)} {shown} of {place}"
 
 
-def _signs(trainer: Trainer, state: TrainState, data: Batch, name: str) -> dict[str, Any]:
-    """Masks ``[rows]``: of where the value fails, and of where a gradient by the row does."""
-    batch, key = step.training_batch(trainer, state, data)
-    term, source = trainer.objective.terms[name], trainer.objective.on.get(name)
-    model, rows = step.live_model(trainer, state), batch[source] if source else batch
-    count = row_count(rows)
+def _search(fails: Callable[[np.ndarray, np.ndarray], bool], count: int) -> tuple[np.ndarray, bool]:
+    """Halve what fails. Gives the rows, and whether they are all. If every part fails, none."""
+    halves, found, sound = np.array_split(np.arange(count), min(2, count))[::-1], [], None
+    for _ in range(_MOST_REPLAYS):
+        if not halves:
+            break
+        rows = halves.pop()
+        if not fails(rows, rows if sound is None else sound):
+            sound = rows if sound is None else sound
+        elif len(rows) == 1:
+            found.append(rows[0])
+        else:
+            halves += np.array_split(rows, 2)[::-1]
+    return np.array([] if sound is None and count > 1 else found, int), not halves
 
-    def context(x: PyTree) -> Context:
-        moved = rows | {"x": x}
-        whole = batch | {source: moved} if source else moved
-        contexts, _ = forward(trainer, model, state, whole, key, train=True)
-        return context_of(name, contexts[source], state)
 
-    def values(ctx: Context) -> jax.Array:
-        ctx = ctx.replace(memory=term.update(ctx)) if term.update else ctx
-        return rows_or_scalar(name, term.value, ctx)
-
-    def total(ctx: Context) -> jax.Array:
-        raw = values(ctx)
-        return ctx.reduce(raw) if raw.ndim else raw
-
-    def bad(tree: PyTree) -> jax.Array:
-        arrays = [a for a in jax.tree.leaves(tree) if is_float(a) and a.shape[:1] == (count,)]
-        masks = [~jnp.isfinite(a).reshape(count, -1).all(1) for a in arrays]
-        return jnp.array(masks, bool).reshape(-1, count).any(0) & (ctx.weight != 0)
-
-    ctx = context(rows["x"])
-    by_x = jax.grad(lambda x: total(context(x)), allow_int=True)(rows["x"])
-    by_output = jax.grad(
-        lambda pair: total(ctx.replace(output=pair[0], features=pair[1])), allow_int=True
-    )((ctx.output, ctx.features))
-    others = {key: rows[key] for key in rows.keys() - {"y", *trainer.objective.sources}}
-    by_value = [bad(values(ctx)), bad(ctx.output)]
-    spreads = ~jnp.array(by_value).any() | by_value[0].all()  # as a scalar term's fault does
-    return trainer.placement.whole(
-        {
-            "value": [*by_value, spreads & bad(others), spreads & bad(by_output)],
-            "gradient": [bad(by_output), bad(by_x)],
-        }
-    )
+def _picked(trainer: Trainer, batch: Batch, picks: jax.Array, source: str | None) -> Batch:
+    own, sources = split_sources(batch, trainer.objective.sources)
+    picked = batch | {source: take(batch[source], picks)} if source else take(own, picks) | sources
+    return trainer.placement.rows(picked)
 
 
 def _find_faults(trainer: Trainer, state: TrainState, data: Batch) -> tuple[jax.Array, Any]:

@@ -29,7 +29,7 @@ class StopReason(enum.StrEnum):
     MAX_SECONDS = enum.auto()
     CALLBACK = enum.auto()
     INTERRUPTED = enum.auto()
-    ERROR = enum.auto()  # only in the result that an exception carries
+    ERROR = enum.auto()  # in the result that an exception carries, and in what it left saved
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -43,7 +43,7 @@ class Result(Generic[M]):
         validations: Likewise, with one row a validation.
         best_epoch: The epoch of ``model``, from 1; 0 if it is simply the last.
         stop_reason: Why the run ended.
-        stop_message: What a callback's ``jt.Stop`` said.
+        stop_message: What a callback's ``jt.Stop`` said, or the error's message.
         predictions: ``model``'s outputs on each validation set, if asked to keep them.
         targets: For each term under ``jt.mu.target``, how it stood in ``model``'s epoch.
         setup: The key, batch size, terms and other facts of the call, as ``run.json`` has them.

@@ -51,15 +51,16 @@ def check_run_count(runs: int) -> None:
 def of_runs(runs: Mapping[str, Any]) -> str:
     shown = [Shown(name, run, colour(n)) for n, (name, run) in enumerate(runs.items())]
     rows = [{"#": n + 1, "run": e.label} | tables.summary(e.run) for n, e in enumerate(shown)]
-    chosen, setup = [tables.chosen_row(run) for run in runs.values()], shown[0].run.setup
-    on = [*setup["validation sets"], "train"][0]
+    chosen = [tables.chosen_row(run) for run in runs.values()]
+    terms, sets = (sections.names(runs.values(), key) for key in ("terms", "validation sets"))
+    on = [*sets, "train"][0]
 
     def pairs(term: str) -> tuple[np.ndarray, np.ndarray]:
         names = f"{on}/{term}", f"{on}/task"
         points = np.array([[row.get(name, math.nan) for name in names] for row in chosen])
         return points, np.zeros_like(points)
 
-    fronts = _fronts({term: pairs(term) for term in setup["terms"][1:]}, on)
+    fronts = _fronts({term: pairs(term) for term in terms[1:]}, on)
     title = shown[0].label if len(shown) == 1 else f"{len(shown)} runs"
     top = tables.of_rows(rows if rows[1:] else [tables.summary(shown[0].run)])
     return _page(title, [top, fronts, *sections.all_sections(shown)], shown)
@@ -92,7 +93,11 @@ def of_study(study: Any) -> str:
         f"Curves are of up to {_SEEDS_DRAWN} seeds of the {len(drawn)} points with the lowest task."
         f"</p>"
     )
-    rows = [member.point | {"seed": member.seed} | _ending(member) for member in study.members]
+    rows = [
+        {"point": label, "seed": member.seed} | _ending(member)
+        for label, group in groups.items()
+        for member in group
+    ]
     parts = [tables.of_study(study), note, _fronts({t: pairs(t) for t in terms}, on)]
     parts += [*sections.all_sections(shown), "<h2>Members</h2>", tables.of_rows(rows)]
     seeds = {member.seed: member.result for member in members}

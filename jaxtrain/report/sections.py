@@ -1,7 +1,7 @@
 """The page's charts: which columns of which runs go together."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ class Shown(NamedTuple):
 
 def all_sections(shown: list[Shown]) -> Iterator[str]:
     runs = [each.run for each in shown]
-    terms, metrics, sets = (_names(runs, key) for key in ("terms", "metrics", "validation sets"))
+    terms, metrics, sets = (names(runs, key) for key in ("terms", "metrics", "validation sets"))
     styles = {"train": "dashed"} | {name: _STYLES[n % 3] for n, name in enumerate(sets)}
     styles["train"] = "dashed" if sets else "solid"
     keys = [(name, "#444444", style) for name, style in styles.items()]
@@ -74,13 +74,13 @@ def _gradients(shown: list[Shown], terms: list[str]) -> Iterator[str]:
         "cosine": "cosine with the task's gradient",
     }
     for kind, title in kinds.items():
-        names, levels = (terms, []) if kind == "share" else (terms[1:], [0])
+        chosen, levels = (terms, []) if kind == "share" else (terms[1:], [0])
         if len(shown) > 1:
-            for name in names:
+            for name in chosen:
                 curves = [_curve(each, f"grad_{kind}/{name}") for each in shown]
                 yield _figure(f"{name}: {title}", charts.by_epoch(curves, levels, linear=True))
-        elif names:
-            keys = [(name, colour(terms.index(name)), "solid") for name in names]
+        elif chosen:
+            keys = [(name, colour(terms.index(name)), "solid") for name in chosen]
             curves = [_curve(shown[0], f"grad_{kind}/{n}")._replace(colour=c) for n, c, _ in keys]
             yield _figure(title, charts.by_epoch(curves, levels, linear=True) + legend(keys))
 
@@ -91,7 +91,7 @@ def _pace(run: Any) -> list[float]:
     return [count / seconds if seconds else math.nan for count, seconds in pairs]
 
 
-def _names(runs: list[Any], key: str) -> list[str]:
+def names(runs: Iterable[Any], key: str) -> list[str]:
     return list(dict.fromkeys(name for run in runs for name in run.setup.get(key, [])))
 
 

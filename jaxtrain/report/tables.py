@@ -70,12 +70,20 @@ def summary(run: Any) -> dict[str, Any]:
         "epochs": len(history["epoch"]),
         "best epoch": run.best_epoch or "the last",
         "seconds": float(sum(history["seconds"])),
-        **{name: row.get(name, math.nan) for name in [*tasks, *watched]},
+        **{name: _latest(run, row, name) for name in [*tasks, *watched]},
         **{
             f"{name}, against its limit": f"{row.get(f'train/{name}', math.nan):.4g} / {limit:.4g}"
             for name, limit in limits(run).items()
         },
     }
+
+
+def _latest(run: Any, row: dict[str, float], name: str) -> float | str:
+    """The row's value or, if its epoch had no validation, the one before."""
+    pairs = zip(run.history["epoch"], run.history.get(name, []), strict=False)
+    known = [(e, value) for e, value in pairs if e <= row["epoch"] and not math.isnan(value)]
+    epoch, value = known[-1] if known else (row.get("epoch"), math.nan)
+    return value if epoch == row.get("epoch") else f"{value:.4g}, in epoch {epoch}"
 
 
 def of_run(run: Any) -> str:

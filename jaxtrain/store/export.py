@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain.core.batch import as_batch, scattered, with_row_axis
 from jaxtrain.core.columns import matching_columns
 from jaxtrain.core.model import Model
-from jaxtrain.core.trees import PyTree
+from jaxtrain.core.trees import PyTree, is_float, named_leaves
 
 MAX_BYTES = 2**31 - 2**26  # a FlatBuffer holds 2 GiB, and the program needs some of that
 _TRIAL_ROWS = 8
@@ -27,7 +28,7 @@ def export(
     """Write ``model(x)``, with its preprocessing and weights, for any number of rows.
 
     ``x`` is some rows, ``[rows, ...]``, which fix the other axes and the types, and on which the
-    file is tried before it is written. It needs the ``export`` extra.
+    model is tried. It needs the ``export`` extra.
 
     >>> path = jt.export(model, data["x"], "model.jaxexport")
     >>> jax.export.deserialize(bytearray(path.read_bytes())).call(data["x"][:5]).shape
@@ -45,6 +46,7 @@ def export(
     matching_columns({"x": x}, model.columns)
     x = jax.device_put(scattered(as_batch({"x": x}), _TRIAL_ROWS)["x"])
     model = jax.tree.map(lambda a: jax.device_put(np.asarray(a)), model)  # off any mesh
+    _require_rows_apart(model, x)
 
     def of_row(row: PyTree) -> PyTree:
         # Code such as x.reshape(len(x), -1) cannot take a symbolic number of rows, but vmap can.
@@ -55,8 +57,6 @@ def export(
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype), x)
     exported = jax.export.export(jax.jit(jax.vmap(of_row)), platforms=platforms)(shapes)
     content = exported.serialize()
-    if jax.export.default_export_platform() in platforms:
-        _require_same(jax.export.deserialize(content).call(x), model(x))
     path = Path(path).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{path.name}.tmp")
@@ -64,11 +64,25 @@ def export(
     return draft.replace(path)
 
 
-def _require_same(found: PyTree, wanted: PyTree) -> None:
-    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
-        a, b = np.asarray(a, np.float32).ravel(), np.asarray(b, np.float32).ravel()
-        slack = 0.02 * np.abs(b[np.isfinite(b)]).max(initial=0)  # a GPU multiplies coarsely
-        if a.shape != b.shape or not np.allclose(a, b, rtol=0, atol=slack, equal_nan=True):
+def _require_rows_apart(model: Model, x: PyTree) -> None:
+    """The first row must give the same among other rows as among copies of itself."""
+    mixed = jax.tree.map(
+        lambda a: jnp.concatenate([a, (a[:1] * 0.5).astype(a.dtype), (a[:1] == 0).astype(a.dtype)]),
+        x,
+    )
+    copies = jax.tree.map(lambda a: jnp.broadcast_to(a[:1], a.shape), mixed)
+    run, rows = jax.jit(Model.__call__), len(jax.tree.leaves(mixed)[0])
+    others = jax.tree.leaves(run(model, copies))
+    for (path, output), same in zip(named_leaves(run(model, mixed)).items(), others, strict=True):
+        if output.shape[:1] != (rows,):
+            raise ValueError(
+                f"For {rows} rows the output {path!r} has shape {output.shape}. An export gives "
+                f"[rows, ...] only: broadcast it to the rows."
+            )
+        first, same = np.asarray(output[:1], float), np.asarray(same, float)
+        precision = jnp.finfo(output.dtype).eps if is_float(output) else 0
+        slack = max(2e-5, 2 * float(precision)) * np.abs(first[np.isfinite(first)]).max(initial=0)
+        if not np.allclose(same, first, rtol=0, atol=slack, equal_nan=True):
             raise ValueError(
                 "The model's output for a row depends on the rest of its batch, or on a random "
                 "draw, so an export would differ from it. jt.check says more."

@@ -47,7 +47,7 @@ def own_cross_entropy(ctx):
 
 
 def own_binary(ctx):
-    return optax.sigmoid_binary_cross_entropy(ctx.output, 1.0 * ctx.batch["group"])
+    return optax.sigmoid_binary_cross_entropy(ctx.output, 1.0 * ctx.batch["group"]).mean()
 
 
 def softmaxed(p, x):
@@ -120,14 +120,18 @@ def test_a_planted_mistake_is_found(name):
 
 def test_what_is_declared_or_harmless_is_not():
     objective = (
-        jt.Objective(lambda ctx: -jnp.log(ctx.output[:, 0]))  # this one takes probabilities
+        jt.Objective(
+            lambda ctx: -jnp.log(ctx.output[:, 0].clip(1e-7, 1))
+        )  # this one takes probabilities
         .add("reversed", jt.Term(reversed_square, exact_gradient=False))
         .add("centred", jt.Term(lambda ctx: ctx.task() / ctx.task().sum(), couples_rows=True), 0.0)
         .add("watched", lambda ctx: 1.0 * ctx.output.argmax(1), mu=0.0)
     )
-    warming = optax.sgd(optax.linear_schedule(0, 0.1, 100))
+    warming = optax.MultiSteps(optax.sgd(optax.linear_schedule(0, 0.1, 100)), 32)
     trainer = with_model(softmaxed).replace(objective=objective, optimizer=warming)
-    assert kinds(jt.check(trainer, DATA)) == []
+    sparse = DATA | {"weight": np.arange(40) % 10 == 0}
+    assert kinds(jt.check(trainer, sparse, batch_size=4, epochs=3)) == []
+    assert jt.check(PLANTED["one array stopped"][0], DATA, inexact=["b"]).findings == []
 
 
 def test_the_table_against_closed_forms():
@@ -159,6 +163,9 @@ def test_thin_groups_and_shared_rows():
     checkup = jt.check(trainer, data, valid=leaked, batch_size=16)
     assert kinds(checkup) == [("warning", "thin_groups", "t"), ("warning", "shared_rows", None)]
     assert "2 of the 11 rows of the validation data" in checkup.findings[1].message
+    repeated = {key: np.tile(rows.T, 3).T for key, rows in s.classes(200).items()}
+    train, valid = ({key: a[part] for key, a in repeated.items()} for part in np.s_[:500, 500:])
+    assert kinds(jt.check(s.classifier(), train, valid=valid)) == [("warning", "shared_rows", None)]
     coarse = data | {"x": data["x"].round()}
     valid = {"x": s.classes(200, 1)["x"].round(), "y": s.classes(200, 1)["y"]}
     assert kinds(jt.check(trainer, coarse, valid=valid, batch_size=16, balanced=True)) == []

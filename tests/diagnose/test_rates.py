@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import optax
 import pytest
@@ -26,11 +27,16 @@ def test_the_search_on_a_parabola_follows_its_closed_form():
     s.assert_same(line.get_xdata(), search.rates)
 
 
-def test_noisy_batches_give_a_rate_that_trains():
-    trainer, data = s.classifier(), s.classes(2000)
-    search = jt.find_rate(trainer, data, optax.adam, key=s.KEY, batch_size=32)
-    result = s.fit(trainer.replace(optimizer=optax.adam(search.low)), data, batch_size=32, epochs=3)
-    assert result.history["train/accuracy"][-1] > 0.6
+@pytest.mark.parametrize("seed", range(4))
+def test_noisy_targets_give_a_rate_that_trains(seed):
+    trainer, data = s.regressor(), s.amounts(600)
+    data["y"] += 3 * np.random.default_rng(seed).normal(size=600)
+    search = jt.find_rate(trainer, data, optax.adam, key=jax.random.key(seed), batch_size=32)
+    result = s.fit(
+        trainer.replace(optimizer=optax.adam(search.low)), data, batch_size=32, epochs=10
+    )
+    least = np.linalg.lstsq(np.c_[data["x"], np.ones(600)], data["y"])[1][0] / 600
+    assert result.history["train/task"][-1] < 1.05 * least
 
 
 def test_refusals():

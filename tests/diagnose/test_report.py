@@ -121,3 +121,11 @@ def test_an_empty_run_and_refusals(tmp_path, capsys):
     with pytest.raises(SystemExit, match="1"):
         main(["report", str(tmp_path / "nowhere")])
     assert "holds no run" in capsys.readouterr().err
+
+
+def test_a_failed_run_says_why(opened, tmp_path):
+    with pytest.raises(jt.NonFiniteError) as caught:
+        s.fit(build(lr=1e30), TRAIN, run_dir=tmp_path, **OPTIONS)
+    main(["report", str(tmp_path), "-o", str(tmp_path / "disk.html")])
+    for path in (tmp_path / "disk.html", caught.value.result.report(tmp_path / "a.html")):
+        assert first_table(opened(path))["ending"] == (f"failed: {caught.value}",)

@@ -85,3 +85,11 @@ def test_a_fault_in_the_parameters_blames_no_row():
     with pytest.raises(jt.NonFiniteError, match="in no row by itself") as caught:
         s.fit(s.regressor().replace(objective=objective), s.amounts())
     assert caught.value.rows == []
+
+
+def test_a_row_that_fails_inside_batch_statistics_is_found_even_without_weight():
+    data = s.classes(24) | {"weight": np.arange(24) != 17}
+    data["x"] = np.abs(data["x"]) * (np.arange(24) != 17)[:, None]
+    trainer = s.classifier(s.noisy(), preprocess=lambda b: b | {"x": jnp.log(b["x"])})
+    with pytest.raises(jt.NonFiniteError, match="at row 17 of the training data"):
+        s.fit(trainer, data)

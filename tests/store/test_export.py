@@ -50,8 +50,15 @@ def test_equinox_and_several_inputs(tmp_path):
     s.assert_close(loaded.call(x)["sum"], x["a"] @ layer.weight.T + layer.bias + x["b"][:, None])
 
 
-def test_a_model_that_mixes_rows_is_refused(tmp_path):
-    model = jt.from_function(lambda p, x: s.affine(p, x - x.mean(0)), s.linear().params)
-    with pytest.raises(ValueError, match="depends on the rest of its batch"):
-        jt.export(model, s.classes()["x"], tmp_path / "m")
+@pytest.mark.parametrize(
+    ("apply", "message"),
+    [
+        (lambda p, x: 100 + s.affine(p, x - x.mean(0)), "depends on the rest of its batch"),
+        (lambda p, x, key: x + jax.random.normal(key, x.shape), "or on a random draw"),
+        (lambda p, x: {"mean": x, "spread": p["b"][0]}, r"'spread' has shape \(\)"),
+    ],
+)
+def test_what_would_differ_is_refused_even_from_one_row(apply, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        jt.export(jt.from_function(apply, s.linear().params), s.classes(1)["x"], tmp_path / "m")
     assert not list(tmp_path.iterdir())
