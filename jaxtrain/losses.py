@@ -117,7 +117,7 @@ def poisson() -> Term:
         log_mean, y = targets.exposed(ctx), targets.paired(ctx)[1]
         return 2 * targets.row_mean(y * (_log(y) - log_mean) - y + jnp.exp(log_mean))
 
-    return Term(value, check=targets.check_counts, expected=_exposed_mean)
+    return Term(value, check=targets.check_counts, expected=_exposed_mean, uses_exposure=True)
 
 
 def gamma() -> Term:
@@ -138,7 +138,7 @@ def gamma() -> Term:
         require_rows(batch["y"] > 0, "y", batch["y"], problem)
         targets.check_exposure(batch, output, train)
 
-    return Term(value, check=check, expected=_exposed_mean)
+    return Term(value, check=check, expected=_exposed_mean, uses_exposure=True)
 
 
 def tweedie(power: Scalar = 1.5) -> Term:
@@ -160,7 +160,7 @@ def tweedie(power: Scalar = 1.5) -> Term:
         deviance = 2 * jnp.exp(q * log_rate) * jnp.where(rate > 0, excess, 1 / q)
         return targets.row_mean(exposure * deviance)
 
-    return Term(value, check=targets.check_counts, expected=_exposed_mean)
+    return Term(value, check=targets.check_counts, expected=_exposed_mean, uses_exposure=True)
 
 
 def bernoulli() -> Term:
@@ -182,7 +182,7 @@ def bernoulli() -> Term:
     def expected(ctx: Context) -> jax.Array:
         return jax.nn.sigmoid(targets.exposed(ctx)).reshape(ctx.output.shape)
 
-    return Term(value, check=check, expected=expected)
+    return Term(value, check=check, expected=expected, uses_exposure=True)
 
 
 def reconstruction(scale: ArrayLike = 1.0) -> Term:

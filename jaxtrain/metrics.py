@@ -55,6 +55,7 @@ def binary_accuracy() -> Metric:
 
     def value(ctx: Context) -> jax.Array:
         logits, y = targets.paired(ctx)
+        logits = targets.exposed(ctx) if ctx.uses_exposure else logits
         return targets.row_mean((logits > 0) == (y > 0.5))
 
     return Metric(value, check=targets.check_binary)

@@ -22,15 +22,15 @@ Rows = tuple[np.ndarray, ...]
 def auc() -> Metric:
     """The weighted chance that a row with an event outscores one without; a tie counts half.
 
-    The score is one output a row, or the difference of two logits, plus log(exposure). A count
-    above 1 is an event like any other. It is NaN unless the pass has rows of both kinds.
+    The score is one output a row, or the difference of two logits, plus log(exposure) if the task
+    adds that. An event is any ``y`` above 0. It is NaN unless the pass has rows of both kinds.
 
     >>> metrics = {"auc": jt.metrics.auc()}
     """
 
     def value(ctx: Context) -> tuple[jax.Array, jax.Array]:
         score, y, exposure = _rows(ctx)
-        return score + jnp.log(exposure), jnp.minimum(y, 1)
+        return score + jnp.log(exposure) if ctx.uses_exposure else score, y > 0
 
     def over_pass(rows: Rows, weight: np.ndarray) -> float:
         score, y = rows

@@ -44,7 +44,8 @@ def by_function(fn: FactorsFn, *, after_epoch: int = 0) -> Reweighting:
 def by_probability(scale: float = 1.0, power: float = 1.0, *, after_epoch: int = 0) -> Reweighting:
     """factor = scale * p^power, for the row's predicted probability or other expected value.
 
-    With several classes, p is the probability of the row's own label.
+    With several classes, p is the probability of the row's own label, or the sum of those of
+    its labels.
 
     >>> reweight = jt.reweighting.by_probability(power=0.5, after_epoch=2)
     """
@@ -67,8 +68,8 @@ def by_label(increment: float = 1e-5, *, after_epoch: int = 0) -> Reweighting:
 def _probability(scale: float, power: float) -> FactorsFn:
     def factors(ctx: Context, old: jax.Array) -> jax.Array:
         p, y = ctx.expected(), ctx.batch["y"]
-        if p.shape[1:] not in ((), (1,)) and y.size == len(y):
-            p = (p * targets.label_mask(y, p)).sum(-1)
+        if p.shape[1:] not in ((), (1,)):
+            p = (p * (y if y.shape == p.shape else targets.label_mask(y, p))).sum(-1)
         return scale * _one_a_row(p, "expected value") ** power
 
     return factors

@@ -133,3 +133,14 @@ def test_a_task_of_ones_own_must_say_what_it_expects():
     with pytest.raises(ValueError, match=r"jt.Term\(loss, expected="):
         jt.expected(trainer, trainer.model, s.amounts())
     assert jax.numpy.shape(jt.row_losses(trainer, trainer.model, s.amounts())) == (50,)
+
+
+def test_metrics_add_the_exposure_just_when_the_task_does():
+    data = {"x": np.ones(4), "y": [0, 0, 1, 1], "exposure": [0.1, 0.2, 1, 2]}
+    metrics = {"accuracy": jt.metrics.accuracy(), "auc": jt.metrics.auc()}
+    model = jt.from_function(lambda w, x: w * x, 1.0)
+    for loss, wanted in [(jt.losses.bernoulli(), 1), (jt.losses.binary_cross_entropy(), 0.5)]:
+        trainer = jt.Trainer(model, jt.Objective(loss), optax.sgd(0.1), metrics=metrics)
+        found = jt.evaluate(trainer, model, data)
+        assert (found["accuracy"], found["auc"]) == (wanted, wanted)
+    s.assert_close(jt.expected(trainer, model, data | {"y": [np.nan] * 4}), np.full(4, 0.7310586))

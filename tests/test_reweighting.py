@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import optax
 import pytest
@@ -64,3 +65,11 @@ def test_refusals():
         s.fit(TRAINER, [DATA], reweight=jt.reweighting.by_label())
     with pytest.raises(TypeError, match="by_function"):
         s.fit(TRAINER, DATA, reweight=lambda ctx, old: old)
+
+
+def test_a_rule_draws_anew_for_each_batch_and_epoch():
+    rule, seen = jt.reweighting.by_function(lambda c, old: jax.random.uniform(c.key, old.shape)), []
+    watch = jt.Callback(on_step=lambda event: seen.extend(event.batch()["weight"].tolist()))
+    options = {"epochs": 3, "batch_size": 10, "callbacks": [watch]}
+    s.fit(TRAINER, (DATA["x"], DATA["y"]), reweight=rule, **options)
+    assert len(set(seen[30:])) == 60

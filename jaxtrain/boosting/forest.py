@@ -24,15 +24,16 @@ class Forest:
     """A growing booster. XGBoost keeps the margins of these tables, and adds only new trees."""
 
     def __init__(self, trees: Trees, schema: Schema, tables: list[np.ndarray], seed: int) -> None:
-        xgboost, options = _xgboost(), {"feature_types": schema.kinds, "enable_categorical": True}
+        xgboost = _xgboost()
         self._params = dict(trees.params) | {
             "num_target": trees.columns,
             "base_score": [0.0] * trees.columns,
             "seed": seed,
             "seed_per_iteration": True,
         }
-        self._matrices = [xgboost.DMatrix(table, **options) for table in tables]
+        self._matrices = [_matrix(schema, table) for table in tables]
         self._booster = xgboost.Booster(self._params, self._matrices)
+        self._booster.feature_names = self._matrices[0].feature_names
         self._booster.set_attr(**{_SCHEMA: json.dumps(dataclasses.asdict(schema))})
         self._rate: float | None = None
 
@@ -70,6 +71,7 @@ def opened(saved: np.ndarray, rounds: int | None) -> Any:
         model.update(trees=[], tree_info=[], iteration_indptr=[0])
         model["gbtree_model_param"]["num_trees"] = "0"
         part = _xgboost().Booster(model_file=bytearray(json.dumps(document).encode()))
+    part.feature_names = booster.feature_names
     part.set_attr(**booster.attributes())
     return part
 
@@ -80,10 +82,14 @@ def schema_of(booster: Any) -> Schema:
 
 def margins_of(booster: Any, x: Any) -> np.ndarray:
     schema = schema_of(booster)
-    table = schema.encode(x, "the input")
-    return _margins(
-        booster, _xgboost().DMatrix(table, feature_types=schema.kinds, enable_categorical=True)
-    )
+    return _margins(booster, _matrix(schema, schema.encode(x, "the input")))
+
+
+def _matrix(schema: Schema, table: np.ndarray) -> Any:
+    """XGBoost refuses names that hold these characters."""
+    names = None if set("[]<") & set("".join(schema.names or [])) else schema.names
+    options = {"feature_names": names, "feature_types": schema.kinds, "enable_categorical": True}
+    return _xgboost().DMatrix(table, **options)
 
 
 def _margins(booster: Any, matrix: Any) -> np.ndarray:

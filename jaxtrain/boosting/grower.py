@@ -15,7 +15,6 @@ from jaxtrain.boosting.table import Schema
 from jaxtrain.boosting.trees import Trees
 from jaxtrain.core.arguments import MAX_COUNT
 from jaxtrain.core.checks import require_rows
-from jaxtrain.core.model import Model
 from jaxtrain.core.state import TrainState
 from jaxtrain.data.arrays import ArrayFeed
 from jaxtrain.driver.interludes import Interlude
@@ -47,7 +46,7 @@ class Grower(Interlude):
         }
         settings["opened by"] = "jt.boosting.load"
         self.facts = json.loads(json.dumps(settings | dataclasses.asdict(schema), default=str))
-        self._best: tuple[Model | None, int] = None, 0
+        self._best: tuple[int | None, int] = None, 0  # the best network's step and rounds
         self._order = 0, np.zeros(0, np.int32)  # of the latest epoch
         self.has_pulled = False  # whether any round has had a gradient to follow
 
@@ -56,7 +55,8 @@ class Grower(Interlude):
         self._feeds = [feed for feed in feeds if isinstance(feed, ArrayFeed)]
         if saved:
             self.forest.restore(saved["booster"])
-            self._best, self.has_pulled = (loop.selection.best, int(saved["best_rounds"])), True
+            self._best = loop.selection.best_step, int(saved["best_rounds"])
+            self.has_pulled = True
             self._refresh(range(len(self._feeds)))
 
     def steps_until_due(self, loop: Loop) -> int:
@@ -74,7 +74,7 @@ class Grower(Interlude):
         )
         window = self._window(loop)
         for _ in range(1 if warming else trees.rounds):
-            self.forest.grow(*self._slopes(loop, window), rate)
+            self.forest.grow(*self._slopes(loop, window, float(rate)), rate)
             self._refresh(range(1))
             if self._reweigher:
                 self._reweigher.update(loop)
@@ -87,14 +87,15 @@ class Grower(Interlude):
         self._note_best(loop)
         return {"booster": self.forest.saved(), "best_rounds": np.array(self._best[1])}
 
-    def rounds_of(self, network: Model) -> int:
-        """The rounds that went with the best network; any other is the latest."""
-        return self._best[1] if network is self._best[0] else self.forest.rounds
+    def rounds_at(self, best_step: int | None) -> int:
+        """The rounds that went with the best network. One not yet noted has the latest."""
+        is_noted = best_step is not None and best_step == self._best[0]
+        return self._best[1] if is_noted else self.forest.rounds
 
     def _note_best(self, loop: Loop) -> None:
         """Before the trees change, and before a save."""
-        if loop.selection.best is not self._best[0]:
-            self._best = loop.selection.best, self.forest.rounds
+        if loop.selection.best_step != self._best[0]:
+            self._best = loop.selection.best_step, self.forest.rounds
 
     def _refresh(self, tables: range) -> None:
         for table in tables:
@@ -112,12 +113,14 @@ class Grower(Interlude):
         full, short = np.split(rows, [len(rows) // size * size])
         return jax.device_put([a for a in (full.reshape(-1, size), short[None]) if a.size])
 
-    def _slopes(self, loop: Loop, window: list[jax.Array] | None) -> tuple[np.ndarray, np.ndarray]:
+    def _slopes(
+        self, loop: Loop, window: list[jax.Array] | None, rate: float
+    ) -> tuple[np.ndarray, np.ndarray]:
         trees, rounds = self._trees, self.forest.rounds
         compute = loop.training.trainer.compiled(
             slopes, curvature=trees.curvature, rescale=trees.rescale
         )
-        found = compute(loop.state, self._feeds[0].resident, window, rounds)
+        found = compute(loop.state, self._feeds[0].resident, window, rounds, rate)
         gradient, curvature, sizes = map(np.asarray, found)
         if not np.isfinite(sizes).all():
             problem = (

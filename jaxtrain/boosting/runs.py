@@ -23,9 +23,11 @@ from jaxtrain.data.order import clamp_batch_size
 from jaxtrain.data.site import Site
 from jaxtrain.data.stream import is_stream
 from jaxtrain.driver import assembly, interrupts
+from jaxtrain.driver.events import by_name
 from jaxtrain.driver.load import SavedRun, read_run
 from jaxtrain.driver.nonfinite import NonFiniteError
 from jaxtrain.driver.options import Options
+from jaxtrain.driver.predict import predict
 from jaxtrain.driver.result import Result
 from jaxtrain.driver.setup import TRAINING
 from jaxtrain.driver.validation import place_of
@@ -68,13 +70,16 @@ def fit(
     grower = Grower(trees, schema, forest.Forest(trees, schema, tables, seed), reweigher)
     trainer = _warming_up(trainer, trees, len(tables[0]), options.batch_size)
     del tables
+    raw = dict(zip(options.valid.sets, sets[1:], strict=True))
     named = dict(zip(options.valid.sets, valid, strict=True)) or None
     plan = dataclasses.replace(options.valid, data=named)
     options = dataclasses.replace(options, valid=plan, reweight=None)
 
     def with_trees(result: Result) -> Result:
-        booster = forest.opened(grower.forest.saved(), grower.rounds_of(result.model))
-        return dataclasses.replace(result, model=BoostedModel.of(result.model, booster))
+        booster = forest.opened(grower.forest.saved(), grower.rounds_at(result.best_step))
+        model = BoostedModel.of(result.model, booster)
+        predictions = {name: predict(model, raw[name]["x"]) for name in result.predictions}
+        return dataclasses.replace(result, model=model, predictions=predictions)
 
     interludes = [grower, reweigher] if reweigher else [grower]
     try:
@@ -95,7 +100,7 @@ def fit(
 def load(run_dir: str | os.PathLike[str], like: Trainer | Model) -> SavedRun:
     """As ``jt.load``, with a ``BoostedModel`` for ``.model``. ``like`` has the run's network.
 
-    >>> small = trainer.replace(model=jt.from_function(lambda w, m: m @ w, np.ones((1, 3))))
+    >>> small = trainer.replace(model=jt.from_function(lambda w, m: m @ w, np.eye(1, 3)))
     >>> options = {"key": key, "epochs": 2, "run_dir": "runs/trees", "progress": False}
     >>> _ = jt.boosting.fit(small, data, trees=jt.boosting.Trees(), **options)
     >>> jt.boosting.load("runs/trees", small).model(data["x"]).shape
@@ -115,6 +120,8 @@ def _check(trainer: Trainer, trees: Any, options: dict[str, Any]) -> None:
         raise TypeError(f"trees must be a jt.boosting.Trees(...), got {trees!r}.")
     for name in sorted(options.keys() & _NOT_OFFERED):
         raise TypeError(f"jt.boosting.fit takes no {name}=: it trains on all rows, on one device.")
+    if "snapshots" in by_name(options.get("callbacks", ())):
+        raise ValueError("snapshots would save the network without its trees. Use run_dir.")
     if trainer.preprocess_fn or trainer.augment or trainer.objective.sources:
         raise ValueError(
             "The trees read 'x' as it is and the network sees only their margins, so preprocess=, "

@@ -17,7 +17,7 @@ from jaxtrain.data.block import gather
 
 _NUMBERS_AT_ONCE = 2**19  # rows times columns
 _LEAST_CURVATURE = 1e-8
-_LEAST_GRADIENT = 1e-36  # a column's mean; below it, dividing would overflow a float32
+_LEAST_MEAN = 1e-36  # of a column; below it, dividing would overflow a float32
 
 
 class Slopes(NamedTuple):
@@ -25,7 +25,7 @@ class Slopes(NamedTuple):
 
     gradient: jax.Array
     curvature: jax.Array
-    sizes: jax.Array  # the largest column's mean absolute gradient, and the mean curvature
+    sizes: jax.Array  # the largest of the columns' mean absolute gradients, and curvatures
 
 
 def slopes(
@@ -34,6 +34,7 @@ def slopes(
     rows: Batch,
     window: list[jax.Array] | None,
     round_number: int,
+    rate: float,
     curvature: bool,
     rescale: bool,
 ) -> Slopes:
@@ -47,20 +48,20 @@ def slopes(
     def of_batches(index: jax.Array) -> tuple[jax.Array, jax.Array]:
         def one(number: jax.Array) -> tuple[jax.Array, jax.Array]:
             own_key = jax.random.fold_in(key, index[number, 0])
-            return _slopes(trainer, state, gather(rows, index, number), own_key, curvature)
+            return _slopes(trainer, state, gather(rows, index, number), own_key, rate, curvature)
 
         at_once = max(1, _NUMBERS_AT_ONCE // (index.shape[1] * rows["x"].shape[1]))
         found = jax.lax.map(one, jnp.arange(len(index)), batch_size=min(at_once, len(index)))
         return jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), found)
 
     if window is None:
-        first, second = _slopes(trainer, state, rows, key, curvature)
+        first, second = _slopes(trainer, state, rows, key, rate, curvature)
     else:
         first, second = (jnp.concatenate(p) for p in zip(*map(of_batches, window), strict=True))
-    size = jnp.stack([jnp.abs(column).mean() for column in first.T])
-    pulls, sizes = size > _LEAST_GRADIENT, jnp.stack([size.max(), second.ravel().mean()])
-    factor = 1 / jnp.where(pulls & jnp.isfinite(size) & rescale, size, 1)[None]
-    both = [first * (pulls[None] * factor), (second + _LEAST_CURVATURE) * factor]
+    size, bend = (jnp.stack([jnp.abs(c).mean() for c in both.T]) for both in (first, second))
+    pulls, sizes = size > _LEAST_MEAN, jnp.stack([size.max(), bend.max()])
+    factor = 1 / jnp.where((bend > _LEAST_MEAN) & jnp.isfinite(bend) & rescale, bend, 1)[None]
+    both = [first * (pulls[None] * factor), second * factor + _LEAST_CURVATURE]
     if window is not None:
         numbers = jnp.concatenate([index.ravel() for index in window])
         blank = jnp.zeros(rows["x"].shape, first.dtype)
@@ -69,7 +70,7 @@ def slopes(
 
 
 def _slopes(
-    trainer: Trainer, state: TrainState, batch: Batch, key: jax.Array, curvature: bool
+    trainer: Trainer, state: TrainState, batch: Batch, key: jax.Array, rate: float, curvature: bool
 ) -> tuple[jax.Array, jax.Array]:
     model = step.live_model(trainer, state)
     batch = step.device_rows(model, batch)
@@ -85,19 +86,39 @@ def _slopes(
         )
         return scale * sum(found.totals.parts[name] for name in names)
 
-    def gauss_newton(names: list[str]) -> jax.Array:
-        """Along a shift of one column in all rows: exact for a term that treats rows apart."""
-        _, bend = jax.linearize(lambda x: jax.grad(loss)(x, _straightened(steady), names), margins)
+    def gauss_newton(names: list[str]) -> tuple[jax.Array, jax.Array]:
+        """Each row's curvature, and how much more there is where these terms are stiff.
+
+        The first is along a shift of a column in all rows, which is exact, and the second 0, for
+        terms that treat rows apart. A gap between groups is blind to such a shift.
+        """
+        straight = _straightened(steady)
+        pull, bend = jax.linearize(lambda x: jax.grad(loss)(x, straight, names), margins)
         shifts = jnp.eye(margins.shape[1], dtype=margins.dtype)
         along = jax.vmap(lambda e: bend(jnp.broadcast_to(e, margins.shape)) @ e, out_axes=1)
-        return jnp.maximum(along(shifts), 0)
+        rows = jnp.maximum(along(shifts), 0)
+
+        def excess(way: jax.Array) -> jax.Array:
+            way /= jnp.abs(way).max().clip(_LEAST_MEAN)
+            beyond = bend(way) - margins.shape[1] * rows * way
+            return (way * beyond).sum() / (way**2).sum().clip(1)
+
+        # A term at its minimum has no pull, so also try the one that this round would give it.
+        return rows, jnp.maximum(excess(pull), excess(bend(gradient)))
 
     gradient = jax.grad(loss)(margins, steady, terms)
     if not curvature:
         weight = batch.get("weight", jnp.ones(len(margins)))
         return gradient, jnp.broadcast_to(weight[:, None], margins.shape)
-    # Apart, so that a regularizer that bends down cannot cancel the task's curvature.
-    return gradient, gauss_newton(terms[:1]) + (gauss_newton(terms[1:]) if terms[1:] else 0)
+    try:
+        total = gauss_newton(terms[:1])[0]
+        if terms[1:]:  # apart, so that a regularizer that bends down cannot cancel the task
+            rows, excess = gauss_newton(terms[1:])
+            total = jnp.maximum(total + rows, rate * excess)  # a round then cannot overshoot it
+    except TypeError as error:
+        error.add_note("Curvatures need forward-mode derivatives. Pass Trees(curvature=False).")
+        raise
+    return gradient, total
 
 
 def _straightened(apply: ApplyFn) -> ApplyFn:

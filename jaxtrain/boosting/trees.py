@@ -30,10 +30,10 @@ class Trees:
         every: Grow on the rows of every so many batches, and on the rest at an epoch's end. None
             is once an epoch, on all rows.
         rounds: How many rounds to grow each time.
-        warmup_epochs, warmup_rate: In so many first epochs the network stays as it is, and one
-            round is grown each time, at this learning rate if given.
-        rescale: Divide a column's gradients and curvatures by its mean absolute gradient, so that
-            ``lambda`` and ``min_child_weight`` do not depend on the scale of the network.
+        warmup_epochs, warmup_rate: In so many first epochs the network's parameters stay as they
+            are, and one round is grown each time, at this learning rate if given.
+        rescale: Divide a column's gradients and curvatures by its mean curvature. ``lambda`` and
+            ``min_child_weight`` then count average rows, whatever the scale of network and loss.
         curvature: Whether to take Newton steps. If False, a row's curvature is its weight, which
             suits losses that are straight in places.
 

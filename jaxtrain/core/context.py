@@ -27,6 +27,7 @@ class Context:
         memory: This term's memory, if it is a ``jt.Term`` with an ``init``.
         term_params: This term's own parameters, if it has ``init_params``.
         frozen: This term's ``frozen`` arrays.
+        uses_exposure: Whether the task adds log(exposure) to the output.
 
     >>> def input_gradient(ctx):
     ...     slope = jax.grad(lambda x: ctx.apply(x).sum())(ctx.batch["x"])
@@ -43,6 +44,7 @@ class Context:
     memory: PyTree = None
     term_params: PyTree = None
     frozen: PyTree = None
+    uses_exposure: bool = False
     _model: Model
     _raw_batch: Batch
     _model_key: jax.Array

@@ -134,6 +134,7 @@ def forward(
             key=key,
             step=state.step,
             train=train,
+            uses_exposure=objective.terms["task"].uses_exposure,
             _model=model,
             _raw_batch=raw,
             _model_key=model_key,

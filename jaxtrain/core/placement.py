@@ -27,11 +27,13 @@ class Placement:
         mesh: None for the default device.
         axis: The mesh's axis that divides the rows of a batch.
         split: The path, shape and layout of each parameter that is not whole on every device.
+        home: The mesh that the parameters came on, if it differs from ``mesh`` only in its types.
     """
 
     mesh: Mesh | None = None
     axis: str = "data"
     split: tuple[tuple[str, tuple[int, ...], PartitionSpec], ...] = ()
+    home: Mesh | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def of(cls, devices: Devices, params: PyTree, shard_params: bool = False) -> Self:
@@ -43,7 +45,11 @@ class Placement:
             if not isinstance(leaf, jax.core.Tracer)
             and isinstance(getattr(leaf, "sharding", None), NamedSharding)
         }
-        mesh = _as_mesh(devices, next((sharding.mesh for sharding in found.values()), None))
+        home: Any = next((sharding.mesh for sharding in found.values()), None)
+        # Under jax.set_mesh every new array is on that mesh, which says nothing of the user's wish.
+        is_whole = all(sharding.is_fully_replicated for sharding in found.values())
+        is_ambient = devices is None and is_whole and home and home.explicit_axes
+        mesh = None if is_ambient else _as_mesh(devices, home)
         if mesh is None:
             if shard_params:
                 raise ValueError("shard_params=True needs devices, as in devices=jax.devices().")
@@ -58,11 +64,20 @@ class Placement:
                 sizes = [size * (size % mesh.shape[axis] == 0) for size in shape]
                 if max(sizes):
                     split.append((path, shape, _along(sizes.index(max(sizes)), axis)))
-        return cls(mesh, axis, tuple(split))
+        is_home = (
+            home
+            and home.axis_names == mesh.axis_names
+            and home.devices.tolist() == mesh.devices.tolist()
+        )
+        return cls(mesh, axis, tuple(split), home if is_home else None)
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
         """Make the mesh JAX's current one, so that a model's own annotations find it."""
         return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)
+
+    def inactive(self) -> contextlib.AbstractContextManager[Any]:
+        """Within ``active``, for users' code, whose arrays may be on any device."""
+        return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(None)
 
     def whole(self, tree: PyTree) -> PyTree:
         """A full copy on every device."""

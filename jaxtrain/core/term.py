@@ -43,6 +43,7 @@ class Term:
             value, on purpose. ``jt.check`` then does not compare the two.
         expected: For a task, ``ctx -> the mean of y`` that the output stands for.
         missing_targets: For a task, whether ``y`` may hold NaN.
+        uses_exposure: For a task, whether it adds log(exposure) to the output. Metrics then do too.
 
     >>> drift = jt.Term(
     ...     lambda ctx: ((ctx.params["w"] - ctx.memory) ** 2).sum(),
@@ -64,6 +65,7 @@ class Term:
     exact_gradient: bool = True
     expected: TermFn | None = None
     missing_targets: bool = False
+    uses_exposure: bool = False
 
     def __post_init__(self) -> None:
         if self.groups is not None:

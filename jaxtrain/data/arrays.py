@@ -30,6 +30,7 @@ class ArrayFeed:
     def __init__(
         self,
         data: Batch,
+        own_rows: slice,
         place: str,
         columns: Columns,
         site: Site,
@@ -39,7 +40,7 @@ class ArrayFeed:
         balanced: bool,
     ) -> None:
         self.place, self.columns, self.site, self.key = place, columns, site, key
-        self.data, self.own_rows = site.hosts.pool(data, place)
+        self.data, self.own_rows = data, own_rows  # which of them this process brought
         self.rows = row_count(self.data)
         self.batch_size = clamp_batch_size(batch_size, self.rows)
         self.steps: int | None = -(-self.rows // self.batch_size)

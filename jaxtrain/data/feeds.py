@@ -33,12 +33,15 @@ def open_feed(
         kind = StreamFeed if site.hosts.size == 1 else JointStreamFeed
         return kind(data, place, columns, site, missing_targets)
     try:
-        rows = as_batch(data)
+        with site.placement.inactive():
+            rows = site.on_host(as_batch(data), place)
         columns = matching_columns(data, columns)
     except DataError as error:
         raise error.moved(error.row, place) from None
     except (TypeError, ValueError) as error:
         error.add_note(f"This is in {place}.")
         raise
-    rows = rows if max_rows is None else scattered(rows, -(-max_rows // site.hosts.size))
-    return ArrayFeed(rows, place, columns, site, batch_size, key, on_device, balanced)
+    site.hosts.require_same({f"the columns of {place}": columns}, "Put them in one order.")
+    rows, own_rows = site.hosts.pool(rows, place)
+    rows = rows if max_rows is None else scattered(rows, max_rows)
+    return ArrayFeed(rows, own_rows, place, columns, site, batch_size, key, on_device, balanced)

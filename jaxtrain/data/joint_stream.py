@@ -44,6 +44,7 @@ class JointStreamFeed(StreamFeed):
             {
                 f"the length of {self.place}, or in where its batches change shape": batches,
                 f"the batch size of {self.place}": packed.batch_size,
+                f"the columns of {self.place}": self.columns,
                 f"the arrays of {self.place}": [str(packed.layout[0]), layout],
             },
             "Give every process as many batches as the others, of the same shapes: fill up a "

@@ -89,5 +89,6 @@ def _as_supply(name: str, source: Any, site: Site) -> Supply:
     if callable(source):
         return Supply(None, draw_fn=source)
     data, size = (source.data, source.batch_size) if isinstance(source, Source) else (source, None)
-    rows, _ = site.hosts.pool(as_batch(data), f"the source {name!r}")
+    place = f"the source {name!r}"
+    rows, _ = site.hosts.pool(site.on_host(as_batch(data), place), place)
     return Supply(rows, size if size and size < row_count(rows) else None)

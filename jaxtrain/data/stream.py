@@ -146,7 +146,7 @@ class StreamFeed:
     def _accept(self, item: Any, number: int) -> Batch:
         try:
             item = tuple(item) if _is_pair_of_arrays(item) else item  # PyTorch's loaders give lists
-            batch = as_batch(item)
+            batch = self.site.on_host(as_batch(item), self.place)
             self.columns = matching_columns(item, self.columns)
         except DataError as error:
             raise error.moved(error.row, self._batch_place(number)) from None

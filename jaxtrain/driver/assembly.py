@@ -35,6 +35,11 @@ from jaxtrain.driver.validation import Validator, place_of
 from jaxtrain.store.directory import RunDirectory
 from jaxtrain.store.journal import Row
 
+_CALL_ALIKE = (
+    "Call fit alike in every process. Only the first writes run_dir, and calls a "
+    "jt.Callback(writes=True)."
+)
+
 
 def run(
     trainer: Trainer,
@@ -107,10 +112,10 @@ class _Call:
     def __post_init__(self) -> None:
         start = self.options.state or self.trainer.model
         if self.site.hosts.size > 1:
+            require = self.site.hosts.require_same
+            require(self.options.schedule(), _CALL_ALIKE)
             repair = "Build the model from the same key in every process."
-            self.site.hosts.require_same(
-                {"the parameters' checksum": checksum(start.params)}, repair
-            )
+            require({"the parameters' checksum": checksum(start.params)}, repair)
         self.previous = self.site.placement.state(self.options.state)
         self.stack.enter_context(self.site.placement.active())
         if self.options.max_rows is not None:
@@ -130,8 +135,7 @@ class _Call:
 
     def checkpoints(self, facts: dict[str, Any]) -> Checkpoints | None:
         options, hosts = self.options, self.site.hosts
-        limits = {"epochs": int(options.epochs), "max_steps": str(options.max_steps)}
-        hosts.require_same(facts | limits, "Call fit alike in every process.")
+        hosts.require_same(facts, _CALL_ALIKE)
         if options.run_dir is None:
             return None
         directory = RunDirectory(options.run_dir)

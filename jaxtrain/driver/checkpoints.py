@@ -6,7 +6,6 @@ import time
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
 
 from jaxtrain.core.model import Model
 from jaxtrain.core.state import TrainState
@@ -81,7 +80,9 @@ class Checkpoints:
         if saved is not None:
             state = restored("state", state)
             stopping = saved.restore("stopping", selection.state)
-            selection = dataclasses.replace(selection, state=stopping)
+            selection = dataclasses.replace(
+                selection, state=stopping, best_step=self.position.best_step
+            )
             if selection.best_epoch:
                 selection = dataclasses.replace(selection, best=restored("best", model))
             for name, journal in self.directory.journals.items():
@@ -114,19 +115,11 @@ class Checkpoints:
         events.check_memories(self.position.memories)
         record = {"position": dataclasses.asdict(self.position), "outcome": outcome}
         tree = {"state": state, "stopping": selection.state, "best": selection.best}
-        if self.needs_all_hosts:
-            self._site.hosts.exchange()
-            tree = jax.tree.map(self._fetched, tree)
+        tree = self._site.gathered(tree)
         # A finished run that is called again has nothing new.
         if self._writes and _untimed(record) != _untimed(self._last_record):
-            self.directory.save(self._site.local(tree) | {"interludes": kept}, record, self._setup)
+            self.directory.save(tree | {"interludes": kept}, record, self._setup)
         self._last_record, self._last_time = record, time.perf_counter()
-
-    def _fetched(self, leaf: Any) -> Any:
-        """One array at a time, so that no device holds them all."""
-        if getattr(leaf, "is_fully_replicated", True):
-            return leaf
-        return np.asarray(self._site.placement.whole(leaf))
 
 
 def _untimed(record: dict[str, Any] | None) -> str:

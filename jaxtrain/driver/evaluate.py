@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxtrain import targets
 from jaxtrain.core import start
-from jaxtrain.core.batch import as_mapping
+from jaxtrain.core.batch import as_mapping, check_pandas_alignment
 from jaxtrain.core.context import Context
 from jaxtrain.core.measure import row_arrays
 from jaxtrain.core.model import Model
@@ -110,10 +110,13 @@ def _by_row(
     if fn not in known:
         task = trainer.objective.terms["task"]
         if fn is _expected:
-            parts = {
-                name: getattr(task, name) for name in ("expected", "frozen", "missing_targets")
-            }
-            task = Term(lambda ctx: jnp.zeros(()), check=targets.check_exposure, **parts)
+            task = Term(
+                lambda ctx: jnp.zeros(()),
+                check=targets.check_exposure,
+                frozen=task.frozen,
+                expected=task.expected,
+                missing_targets=True,
+            )
         known[fn] = trainer.replace(objective=Objective(task), metrics=None)
     with _opened(known[fn], model, data, size, None, devices) as (evaluator, fixed):
         feed = evaluator.feed
@@ -157,4 +160,5 @@ def _encoded(pipeline: Pipeline, data: Any) -> Any:
     if is_stream(data):
         return (_encoded(pipeline, batch) for batch in data)
     data = as_mapping(data)
+    check_pandas_alignment(data)
     return data | {"x": pipeline.encode(data["x"])}

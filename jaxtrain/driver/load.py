@@ -31,7 +31,7 @@ class SavedRun:
     """What ``jt.load`` found, for a finished, a killed or a running run.
 
     Attributes:
-        history, validations, best_epoch, stop_message, setup: As in ``jt.Result``.
+        history, validations, best_epoch, best_step, stop_message, setup: As in ``jt.Result``.
         stop_reason: None unless the last checkpoint ended a call of ``fit``.
         step: The step of the last checkpoint. The history may reach further.
         versions: Of the libraries that the run began with.
@@ -52,6 +52,7 @@ class SavedRun:
     params: dict[str, np.ndarray] = dataclasses.field(repr=False)
     _model: Any = dataclasses.field(repr=False)
     setup: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    best_step: int | None = None
     versions: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
@@ -81,6 +82,11 @@ def load(run_dir: str | os.PathLike[str], like: Trainer | Model | None = None) -
 
 def read_run(directory: RunDirectory, like: Trainer | Model | None) -> tuple[SavedRun, Checkpoint]:
     setup = directory.setup()
+    if (directory.path / "study.json").exists():
+        raise RunDirectoryError(
+            f"{directory.path} holds a study. Repeat its call of jt.sweep, which trains nothing if "
+            f"it had finished, or load a directory under members."
+        )
     if setup is None:
         raise RunDirectoryError(f"{directory.path} holds no run. Pass the run_dir given to fit.")
     saved = directory.latest()
@@ -102,6 +108,7 @@ def read_run(directory: RunDirectory, like: Trainer | Model | None) -> tuple[Sav
         params=saved.under(params),
         _model=model,
         setup=setup,
+        best_step=outcome.get("best_step"),
         versions=directory.versions(),
     )
     return run, saved

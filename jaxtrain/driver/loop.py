@@ -245,7 +245,7 @@ class Loop:
             return self.selection
         position, training = self.position, self.training
         violation = goals.violation(training.trainer.objective, training.means(position.sums))
-        return self.selection.judge(values, position.epoch, violation, self._model())
+        return self.selection.judge(values, position.epoch, self._step, violation, self._model())
 
     def _row(self, values: Row) -> Row:
         position = self.position
@@ -285,12 +285,14 @@ class Loop:
                 self._call_one(name, hook, logs or {}, **details)
 
     def _call_one(self, name: str, hook: str, logs: Row, **details: Any) -> None:
-        hosts = self._site.hosts
-        hosts.exchange()
-        if self.callbacks[name].writes and not hosts.leads:
-            return
+        site, callback, state = self._site, self.callbacks[name], self.state
+        site.hosts.exchange()
+        if alone := callback.writes and site.hosts.size > 1:
+            state = site.gathered(state)
+            if not site.hosts.leads:
+                return
         event = Event(
-            state=self.state,
+            state=state,
             epoch=self.position.epoch,
             step=self._step,
             logs=dict(logs),
@@ -300,9 +302,12 @@ class Loop:
             resumed=self._resumed,
             **details,
         )
-        state, stop = events.call(getattr(self.callbacks[name], hook), event, f"{hook} of {name!r}")
-        if state is not self.state:
-            self.state, self._step = self._site.placement.state(state), int(state.step)
+        with site.placement.inactive():
+            state, stop = events.call(getattr(callback, hook), event, f"{hook} of {name!r}")
+        if state is not event.state:
+            if alone:
+                raise ValueError(f"{name!r} has writes=True, so it may not return a state.")
+            self.state, self._step = site.placement.state(state), int(state.step)
         if stop is not None and self.position.stop_message is None and hook != "on_train_end":
             self.position.stop_message = str(stop.reason)
 
@@ -319,11 +324,12 @@ class Loop:
         if self.checkpoints is None:
             return
         self._tick()
-        final = final or self.selection
+        final, self.position.best_step = final or self.selection, self.selection.best_step
         is_kept_best = final.best is not None and final.best is self.selection.best
         outcome = {
             "stop_reason": reason,
             "best_epoch": final.best_epoch,
+            "best_step": final.best_step,
             "model": "best" if is_kept_best else "average" if self.state.average else "live",
             "columns": self.columns,
         } | ({"error": error} if error else {})
@@ -352,6 +358,7 @@ class Loop:
             history=as_table(self.columns["history"], self.tables["history"]),
             validations=as_table(self.columns["validations"], self.tables["validations"]),
             best_epoch=selection.best_epoch,
+            best_step=selection.best_step,
             stop_reason=reason,
             stop_message=self.position.stop_message or "",
             predictions=predictions,

@@ -13,7 +13,7 @@ from jaxtrain.core.keys import as_key
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.stopping import EarlyStopping
 from jaxtrain.data.stream import is_stream
-from jaxtrain.driver.events import Callback
+from jaxtrain.driver.events import HOOKS, Callback, by_name
 from jaxtrain.driver.validation import Validation
 from jaxtrain.reweighting import Reweighting
 
@@ -74,6 +74,17 @@ class Options:
             raise ValueError("checkpoint_every needs a run_dir to save to.")
         if self.balanced and not self.shuffle:
             raise ValueError("balanced=True samples rows, so it needs arrays and shuffle=True.")
+
+    def schedule(self) -> dict[str, str]:
+        """All that decides what happens when, on which several processes must agree."""
+        plan, named = self.valid, by_name(self.callbacks).values()
+        counts = ("epochs", "max_steps", "max_rows", "checkpoint_every", "gradients", "stop")
+        found = {name: getattr(self, name) for name in (*counts, "keep_on_device")} | {
+            "whether there is a run_dir": self.run_dir is not None,
+            "callbacks": [[c.every, c.writes, *(h for h in HOOKS if getattr(c, h))] for c in named],
+            "valid": [list(plan.sets), *(v for name, v in vars(plan).items() if name != "data")],
+        }
+        return {name: str(value) for name, value in found.items()}
 
     def check_for(self, train: Any) -> None:
         if not is_stream(train):

@@ -25,6 +25,7 @@ class Position:
     periods: dict[str, list[float] | None] = dataclasses.field(default_factory=dict)
     memories: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)  # by interlude, of this epoch
+    best_step: int | None = None  # of the best model, as of the last save
     stop_message: str | None = None  # set once a callback has stopped the run
 
     @property

@@ -42,6 +42,7 @@ class Result(Generic[M]):
         history: Equal-length columns with one row an epoch, as ``pandas.DataFrame`` takes.
         validations: Likewise, with one row a validation.
         best_epoch: The epoch of ``model``, from 1; 0 if it is simply the last.
+        best_step: Its ``state.step``, as in ``validations``; None if it is simply the last.
         stop_reason: Why the run ended.
         stop_message: What a callback's ``jt.Stop`` said, or the error's message.
         predictions: ``model``'s outputs on each validation set, if asked to keep them.
@@ -62,6 +63,7 @@ class Result(Generic[M]):
     predictions: dict[str, PyTree]
     targets: dict[str, TargetReport]
     setup: dict[str, Any] = dataclasses.field(default_factory=dict)
+    best_step: int | None = None
 
     def report(self, path: str | os.PathLike[str]) -> Path:
         """Write one self-contained HTML page about the run. It needs the ``report`` extra."""

@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxtrain.core.checks import require_rows
 from jaxtrain.core.context import Context
-from jaxtrain.core.measure import context_of, rows_or_scalar
+from jaxtrain.core.keys import derive
+from jaxtrain.core.measure import rows_or_scalar
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.trainer import Trainer
 from jaxtrain.data.arrays import ArrayFeed
@@ -22,7 +23,7 @@ from jaxtrain.reweighting import FactorsFn, Reweighting
 if TYPE_CHECKING:
     from jaxtrain.driver.loop import Loop
 
-_FACTORS = "reweight/factors"
+_FACTORS, _NUMBERS = "reweight/factors", "reweight/numbers"
 
 
 class Reweigher(Interlude):
@@ -48,7 +49,8 @@ class Reweigher(Interlude):
         if loop.position.epoch <= self._rule.after_epoch:
             return
         trainer, feed = loop.training.trainer, self._feed.in_order()
-        feed.revise(weight=self._own, **{_FACTORS: self._factors})
+        numbers = np.arange(feed.rows, dtype=np.int32)
+        feed.revise(weight=self._own, **{_FACTORS: self._factors, _NUMBERS: numbers})
         fixed = trainer.model_at(loop.state), loop.state
         factors = row_values(trainer, _Factors(self._rule.fn), fixed, feed.blocks())
         problem = (
@@ -70,6 +72,7 @@ class _Factors:
     fn: FactorsFn
 
     def __call__(self, trainer: Trainer, state: TrainState, ctx: Context) -> jax.Array:
-        old, ctx = ctx.batch[_FACTORS], context_of("/reweight", ctx, state)
+        key = jax.random.fold_in(derive(state.key, "reweight", state.step), ctx.batch[_NUMBERS][0])
+        old, ctx = ctx.batch[_FACTORS], ctx.replace(key=key)
         new = rows_or_scalar("reweight", lambda ctx: self.fn(ctx, old), ctx)
         return jax.numpy.broadcast_to(new, old.shape)

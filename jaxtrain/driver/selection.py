@@ -19,6 +19,7 @@ class Selection:
     monitor: str | None = None
     state: StoppingState | None = None  # of NumPy values
     best: Model | None = None
+    best_step: int | None = None
 
     @classmethod
     def of(cls, stop: EarlyStopping | None, columns: Sequence[str], sets: Sequence[str]) -> Self:
@@ -34,7 +35,7 @@ class Selection:
         return cls(stop, monitor, jax.device_get(stop.init()))
 
     def judge(
-        self, values: Mapping[str, float], epoch: int, violation: float, model: Model
+        self, values: Mapping[str, float], epoch: int, step: int, violation: float, model: Model
     ) -> Self:
         """Take the monitored value, if it is among ``values``."""
         if self.monitor is None or self.monitor not in values or self.stopped:
@@ -42,7 +43,8 @@ class Selection:
         state = jax.device_get(
             _update(self.stop, self.state, values[self.monitor], epoch, violation)
         )
-        return dataclasses.replace(self, state=state, best=model if state.improved else self.best)
+        best, at = (model, step) if state.improved else (self.best, self.best_step)
+        return dataclasses.replace(self, state=state, best=best, best_step=at)
 
     @property
     def stopped(self) -> bool:

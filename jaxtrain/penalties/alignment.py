@@ -133,7 +133,8 @@ def dann(
         return [(draw(k, s), jnp.zeros((1, s[1]))) for k, s in zip(keys, shapes, strict=True)]
 
     def value(ctx: Context) -> jax.Array:
-        x, (*layers, (kernel, bias)) = optax.scale_gradient(read(ctx), -1.0), ctx.term_params
+        x, (*layers, (kernel, bias)) = read(ctx), ctx.term_params
+        x = 2 * jax.lax.stop_gradient(x) - x  # reversed in forward mode too, which boosting needs
         for w, b in layers:
             x = jax.nn.relu(x @ w + b)
         slots = ctx.memory.slots(ctx).T

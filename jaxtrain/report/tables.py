@@ -44,10 +44,16 @@ def text(value: Any) -> str:
 
 
 def chosen_row(run: Any) -> dict[str, float]:
-    """The history's row for the epoch of the run's model."""
-    epochs = run.history["epoch"]
-    row = epochs.index(run.best_epoch) if run.best_epoch in epochs else -1
-    return {name: column[row] for name, column in run.history.items() if column}
+    """The history's row for the epoch of the run's model, with that very model's validation."""
+
+    def row(table: Mapping[str, list[float]], at: int) -> dict[str, float]:
+        return {name: column[at] for name, column in table.items() if column}
+
+    epochs, steps = run.history["epoch"], run.validations["step"]
+    chosen = row(run.history, epochs.index(run.best_epoch) if run.best_epoch in epochs else -1)
+    return chosen | (
+        row(run.validations, steps.index(run.best_step)) if run.best_step in steps else {}
+    )
 
 
 def ending(run: Any) -> str:

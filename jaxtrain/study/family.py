@@ -19,7 +19,7 @@ from jaxtrain.core.programs import Programs, program_name
 from jaxtrain.core.trainer import Trainer
 from jaxtrain.core.trees import PyTree
 from jaxtrain.driver.stepper import STEPPING
-from jaxtrain.study.lockstep import Lockstep
+from jaxtrain.study.lockstep import Lockstep, vectorised
 from jaxtrain.study.points import Point
 
 _TRACING = threading.RLock()  # start-up checks change the warning filters, which threads share
@@ -28,6 +28,7 @@ _TRACING = threading.RLock()  # start-up checks change the warning filters, whic
 class Family:
     def __init__(self, build: Callable[..., Trainer], static: Point) -> None:
         self._build, self._programs = functools.partial(build, **static), dict[Hashable, Any]()
+        self.together = jax.jit(functools.partial(vectorised), static_argnums=(0, 1))
 
     def trainer(self, key: jax.Array, values: Point, lockstep: Lockstep | None) -> Trainer:
         return self.built(key, values).variant(programs=_Shared(self, (key, values), lockstep))
@@ -40,19 +41,26 @@ class Family:
         return trainer
 
     def program(self, trainer: Trainer, fn: Callable[..., Any], static: dict[str, Any]) -> Any:
-        changes = trainer.changes
+        changes, layout = trainer.changes, _layout(trainer)
 
         def run(inputs: tuple[jax.Array, Point], *arguments: PyTree) -> PyTree:
             with _TRACING:
                 try:
                     own = self.built(*inputs).variant(**changes)
+                    if _layout(own) != layout:
+                        raise ValueError(
+                            "The model's parameters change structure from one call of build to "
+                            "the next. A value from over= that an Equinox module stores belongs in "
+                            "static=, and a function that it stores is defined outside build."
+                        )
+                    return _hollowed(fn(own, *_filled(arguments, own), **static), own)
                 except (TypeError, IndexError) as error:
                     error.add_note(
-                        "build is also called with a traced key and traced over= values. Draw "
-                        "with jax.random, and move what must be a Python number to static=."
+                        "build is also called with a traced key, and over= values as traced "
+                        "floats. Draw with jax.random, and move what must be a Python number to "
+                        "static=."
                     )
                     raise
-                return _hollowed(fn(own, *_filled(arguments, own), **static), own)
 
         name = program_name(trainer, fn, static)
         if name not in self._programs:
@@ -110,6 +118,10 @@ def _models(trainer: Trainer) -> list[Model]:
     frozen = [term.frozen for term in trainer.objective.terms.values()]
     leaves = jax.tree.leaves(frozen, is_leaf=_is_model)
     return [trainer.model.replace(preprocess_fn=trainer.preprocess_fn), *filter(_is_model, leaves)]
+
+
+def _layout(trainer: Trainer) -> Any:
+    return jax.tree.structure([(model.params, model.state) for model in _models(trainer)])
 
 
 def _is_model(node: Any) -> bool:

@@ -5,7 +5,6 @@ When it comes to take steps it waits here, and once all wait, those with like ca
 ``vmap``. Members that have finished are stood in for, so the width and the program stay the same.
 """
 
-import functools
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
@@ -20,8 +19,9 @@ _ROWS = 3  # the place of the data among a stepping program's arguments
 
 
 class Lockstep:
-    def __init__(self, members: int, width: int) -> None:
-        self._running, self._width = members, width
+    def __init__(self, members: int, width: int, together: Callable[..., Any]) -> None:
+        """``together`` is ``vectorised``, compiled by whoever should keep its programs."""
+        self._running, self._width, self._together = members, width, together
         self._lock = threading.Lock()
         self._waiting: dict[Hashable, list[tuple[Any, Future[Any]]]] = {}
 
@@ -31,7 +31,9 @@ class Lockstep:
     def call(self, program: Any, arguments: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(arguments)
         shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)
-        return self._meet((_together, (program, structure, shapes, self._width)), arguments)
+        return self._meet(
+            (_together, (program, structure, shapes, self._width, self._together)), arguments
+        )
 
     def leave(self) -> None:
         with self._lock:
@@ -66,7 +68,7 @@ def _least(numbers: tuple[int, ...]) -> list[int]:
 
 
 def _together(
-    calls: tuple[PyTree, ...], program: Any, structure: Any, shapes: Any, width: int
+    calls: tuple[PyTree, ...], program: Any, structure: Any, shapes: Any, width: int, run: Any
 ) -> list[PyTree]:
     """Data and step counts that all members share go in once."""
     calls += calls[:1] * (width - len(calls))
@@ -76,11 +78,10 @@ def _together(
         same_rows = place == _ROWS and all(leaf is each[0] for leaf in each)
         same_count = place > _ROWS + 1 and len(set(each)) == 1
         leaves.append(each[0] if same_rows or same_count else each)
-    return _vectorised(program, structure, leaves)
+    return run(program, structure, leaves)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _vectorised(program: Any, structure: Any, leaves: list[Any]) -> list[PyTree]:
+def vectorised(program: Any, structure: Any, leaves: list[Any]) -> list[PyTree]:
     axes = [0 if isinstance(leaf, tuple) else None for leaf in leaves]
     stacked = [jnp.stack(leaf) if isinstance(leaf, tuple) else leaf for leaf in leaves]
     found = jax.vmap(lambda *each: program(*jax.tree.unflatten(structure, each)), tuple(axes))(

@@ -44,7 +44,7 @@ def as_points(argument: str, given: Points) -> list[Point]:
 
 
 def traceable(points: list[Point]) -> list[Point]:
-    """With one type for each name, since 0 and 0.1 would compile apart."""
+    """As floats: 0 and 0.1 would compile apart, and for a traced integer n, 10**-n is 0."""
     for point in points:
         for name, value in point.items():
             if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -52,8 +52,7 @@ def traceable(points: list[Point]) -> list[Point]:
                     f"over= takes numbers, which may arrive traced, but {name!r} is {value!r}. "
                     f"Move it to static=."
                 )
-    whole = {name for name in points[0] if all(isinstance(p[name], int) for p in points)}
-    return [{name: v if name in whole else float(v) for name, v in p.items()} for p in points]
+    return [{name: float(value) for name, value in point.items()} for point in points]
 
 
 def check_size(members: int) -> None:

@@ -43,8 +43,8 @@ def sweep(
 
     Args:
         build: A pure function of a key and a point. It is also called with traced arguments.
-        over: Numbers that may arrive traced, such as mu, a learning rate or a target: a grid
-            ``{"mu": [0.1, 1.0]}``, or a list of points. One compilation serves them all.
+        over: A grid ``{"mu": [0.1, 1.0]}``, or a list of points, of numbers such as mu, a learning
+            rate or a target. They arrive as floats, perhaps traced; one compilation serves all.
         static: Likewise for any other values, such as a width. Each compiles anew, and is
             combined with every point of ``over``.
         seeds: How many runs each point gets. Seed n has the key ``jax.random.fold_in(key, n)``.
@@ -64,7 +64,12 @@ def sweep(
     for name in sorted(fit_options.keys() & {"state", "shard_params"}):
         raise TypeError(f"sweep takes no {name}=: each member starts from build, on one device.")
     options = Options(key=key, **fit_options)
-    jobs = _jobs(build, over, static, seeds, options.key)
+    with jax.set_mesh(None):  # members run in other threads, which have no mesh
+        words, kind = (
+            jax.device_get(jax.random.key_data(options.key)),
+            jax.random.key_impl(options.key),
+        )
+        jobs = _jobs(build, over, static, seeds, jax.random.wrap_key_data(words, impl=kind))
     sites = _sites(devices)
     chosen, width = _schedule(
         mode, parallel, sites, len(jobs), [train, *options.valid.sets.values()]
@@ -130,4 +135,4 @@ def _in_lockstep(jobs: list[Job], width: int) -> Iterator[Group]:
         family = list(group)
         count = -(-len(family) // width)
         for batch in (family[first::count] for first in range(count)):
-            yield batch, Lockstep(len(batch), -(-len(family) // count))
+            yield batch, Lockstep(len(batch), -(-len(family) // count), batch[0].family.together)

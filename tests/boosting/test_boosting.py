@@ -86,7 +86,7 @@ def test_slopes_are_those_of_the_whole_objective_without_dropout(rounds):
     p = 1 / (1 + np.exp(-output) / data["exposure"])
     first = (data["weight"] * (p - data["y"] + 0.6 * output))[:, None] * slope
     second = (data["weight"] * (p * (1 - p) + 0.6))[:, None] * slope**2
-    size = np.abs(first).mean(0)
+    size = second.mean(0)
     s.assert_close((gradient, curvature), (first / size, second / size), 1e-4, 1e-5)
 
 
@@ -119,12 +119,14 @@ def test_it_stops_early_resumes_exactly_and_loads(tmp_path):
     train, valid = policies(90), policies(60, seed=1)
     trainer = PLAIN.replace(model=network(), optimizer=optax.adam(0.02))
     trees = Trees(2, 0.15, {"subsample": 0.7, "max_depth": 3}, every=2)
-    options = {"valid": valid, "epochs": 30, "batch_size": 30, "stop": jt.EarlyStopping(patience=2)}
+    plan = jt.Validation(valid, keep_predictions=True)
+    options = {"valid": plan, "epochs": 30, "batch_size": 30, "stop": jt.EarlyStopping(patience=2)}
     options["reweight"] = jt.reweighting.by_label(0.01)
     whole = boost(trainer, train, trees, **options)
     assert whole.stop_reason == "early_stopping"
     best = whole.best_epoch - 1
     assert whole.model.trees.num_boosted_rounds() == whole.history["rounds"][best] == 2 * best + 2
+    s.assert_same(whole.predictions["valid"], jt.predict(whole.model, valid["x"]))
     found = jt.evaluate(trainer, whole.model, valid)["task"]
     assert found == pytest.approx(whole.history["valid/task"][best], 1e-5)
 
@@ -142,8 +144,12 @@ def test_it_stops_early_resumes_exactly_and_loads(tmp_path):
 
 def test_new_rows_are_read_by_name_and_by_label():
     train = policies()
-    model, x = boost(PLAIN, train, Trees(), epochs=3).model, train["x"].iloc[:40]
+    trees = Trees(params={"monotone_constraints": {"age": 1}})
+    model, x = boost(PLAIN, train, trees, epochs=3).model, train["x"].iloc[:40]
     wanted = model(x)
+    assert set(model.trees.get_score()) == {"age", "car"}
+    with pytest.raises(ValueError, match="same pandas index in different orders"):
+        jt.evaluate(PLAIN, model, (x[::-1], pd.Series(train["y"][:40])))
     other = x.astype({"age": "Float64", "car": pd.CategoricalDtype(list("zedcba"))}).assign(id=1)
     s.assert_same(model(other[["id", "car", "age"]]), wanted)
     s.assert_same(model(x[x.car == "d"]), wanted[(x.car == "d").to_numpy()])
@@ -185,3 +191,25 @@ def test_what_cannot_work_is_explained():
     flat = jt.from_function(lambda params, margins: jax.nn.relu(margins), {})
     with pytest.warns(UserWarning, match="use tanh"):
         boost(PLAIN.replace(model=flat), data, Trees())
+
+
+def test_the_scale_of_the_targets_does_not_matter():
+    data, trainer = s.amounts(200), PLAIN.replace(objective=jt.Objective(jt.losses.squared_error()))
+    small, large = (boost(trainer, (data["x"], k * data["y"]), Trees()).model for k in (1, 2**17))
+    assert np.std(small(data["x"])) > 0.2
+    s.assert_close(large(data["x"]) / 2**17, small(data["x"]), atol=1e-5)
+
+
+def test_a_stiff_gap_between_groups_is_not_overshot_and_dann_trains():
+    data = policies()
+    data["group"] = data["x"].car.isin(["a", "d"]).to_numpy()
+
+    def gap(ctx):
+        output, inside = ctx.output[:, 0], ctx.batch["group"]
+        return (output.mean(where=inside) - output.mean(where=~inside)) ** 2
+
+    dann = jt.penalties.dann(2, lambda ctx: ctx.output, hidden=[2])
+    objective = PLAIN.objective.add("gap", gap, 100.0).add("dann", dann, 1e-3)
+    history = boost(PLAIN.replace(objective=objective), data, Trees(), epochs=15).history
+    assert max(history["train/loss"][1:]) < history["train/loss"][0]
+    assert max(history["train/gap"]) < 0.01

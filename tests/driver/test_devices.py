@@ -129,3 +129,21 @@ def test_a_non_finite_row_is_found_on_its_device():
     data["z"] = np.where(np.arange(16) == 13, -1.0, 1.0)
     with pytest.raises(jt.NonFiniteError, match="at row 13 of the training data"):
         s.fit(s.regressor().replace(objective=objective), data, batch_size=8, devices=FOUR)
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_under_the_callers_explicit_mesh(asked):
+    data, mesh = s.classes(16), jax.make_mesh((4,), ("data",), devices=FOUR)
+    wanted = s.fit(s.classifier(), data, batch_size=8).model(data["x"])
+    with jax.set_mesh(mesh):
+        rows = jax.tree.map(lambda array: 1 * jnp.asarray(array), data)
+        result = s.fit(s.classifier(), rows, batch_size=8, devices=mesh if asked else None)
+        s.assert_close(result.model(rows["x"]), wanted, atol=1e-5)
+
+
+def test_data_and_a_callbacks_arrays_may_be_on_any_device():
+    data, seen = jax.device_put(s.classes(16), FOUR[1]), []
+    watch = jt.Callback(on_epoch_end=lambda event: seen.append(float(jnp.sum(data["y"]))))
+    options = {"batch_size": 8, "callbacks": [watch]}
+    assert_alike(*(s.fit(s.classifier(), data, devices=d, **options) for d in (FOUR[1:2], FOUR)))
+    assert seen == [s.classes(16)["y"].sum()] * 4

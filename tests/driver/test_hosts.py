@@ -93,6 +93,8 @@ def test_what_fails_in_one_fails_in_both(reports):
         assert "process 0 has 4 batches and process 1 has 3 batches" in report["short"]
         assert "batch 3 of the training data, 'y' at row 4" in report["bad row"]
         assert "from the same key" in report["models"]
+        assert "differ in callbacks" in report["callbacks"]
+        assert "differ in the columns" in report["columns"]
 
 
 def test_each_gets_the_predictions_of_its_own_rows(reports):
@@ -107,3 +109,5 @@ def test_a_killed_run_resumes_exactly_and_sharded_parameters_are_saved(reports, 
     first, second = launch(folder, "resume")
     assert first["resumed"] == second["resumed"] == reports[0]["stream"]
     assert_like_one_process(first["split"], two_hosts.DATA, batch_size=16)
+    last = jt.callbacks.load_snapshots(folder / "snapshots", two_hosts.make_trainer())[2]
+    s.assert_close(last.params, [np.array(leaf) for leaf in first["split"]["params"]])

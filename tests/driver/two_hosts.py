@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
+import pandas as pd
 from jax.experimental import multihost_utils
 
 import jaxtrain as jt
@@ -65,6 +66,7 @@ def main(rank, folder, scene):
     if scene == "resume":
         report("resumed", stream, **saved)
         split = {"batch_size": 16, "run_dir": folder / "split", "shard_params": True}
+        split["callbacks"] = [jt.callbacks.snapshots(folder / "snapshots")]
         report("part", own, max_steps=4, **split)
         report("split", own, **split)
         return
@@ -79,6 +81,9 @@ def main(rank, folder, scene):
     report("failure", stream, callbacks=at_step(3, lambda: 1 / 0))
     report("short", stream[: 4 - rank])
     report("bad row", [*stream[:3], stream[3] | {"y": stream[3]["y"] - 5 * rank}])
+    report("callbacks", stream, callbacks=[jt.callbacks.log_periods(3)] * rank)
+    frame = pd.DataFrame(own["x"], columns=list("abcd")[:: 1 - 2 * rank])
+    report("columns", (frame, own["y"]))
     report("models", stream, s.linear(seed=rank))
     outputs = jt.predict(trainer.model, own["x"], 16, devices=jax.devices())
     print(json.dumps({"predicted": outputs.tolist()}), flush=True)

@@ -76,7 +76,7 @@ def test_members_match_solo_runs_compile_once_and_survive_a_diverging_one(mode, 
     assert [type(m.error) for m in study.members[3:]] == [type(None), *[jt.NonFiniteError] * 2]
     assert study.table()["failed"] == [0, 0, 2]
     # Training and validation; under vmap, also the step in which the controller measures.
-    stepping = [name for name in compilations if name in ("jit(_loop)", "jit(_vectorised)")]
+    stepping = [name for name in compilations if name in ("jit(_loop)", "jit(vectorised)")]
     assert len(stepping) == (2 if mode == "threads" else 3)
     assert compilations.count("jit(_build)") == 1
 
@@ -182,3 +182,30 @@ def test_a_value_that_cannot_be_traced_is_pointed_to_static():
         jt.sweep(
             lambda key, mu: simple(key, float(mu)), TRAIN, over={"mu": [1]}, key=s.KEY, **OPTIONS
         )
+
+
+def test_whole_numbers_are_traced_as_floats_and_the_table_is_of_the_chosen_model():
+    options = OPTIONS | {"valid": jt.Validation(VALID, every_steps=1), "epochs": 2}
+    study = jt.sweep(
+        lambda key, e: simple(key, mu=10 ** (e - 2), lr=3.0),
+        TRAIN,
+        over={"e": [-1, 0]},
+        key=s.KEY,
+        stop=jt.EarlyStopping(patience=None),
+        **options,
+    )
+    assert study.table()["mu/l2 mean"] == pytest.approx([1e-3, 1e-2])
+    lowest = [min(member.result.validations["valid/task"]) for member in study.members]
+    assert study.table()["valid/task mean"] == lowest
+    assert lowest != [min(member.result.history["valid/task"]) for member in study.members]
+
+
+def test_a_traced_value_inside_an_equinox_module_is_refused():
+    import equinox as eqx
+
+    def dropping(key, p):
+        net = eqx.nn.Sequential([eqx.nn.Dropout(p), eqx.nn.Linear(4, 3, key=key)])
+        return s.classifier(jt.from_equinox(net))
+
+    with pytest.raises(ValueError, match="belongs in static="):
+        jt.sweep(dropping, TRAIN, over={"p": [0.1]}, key=s.KEY, **OPTIONS)
