@@ -22,7 +22,7 @@ def max_pool(x: jax.Array, size: int | tuple[int, ...] = 2) -> jax.Array:
     >>> jt.max_pool(jnp.zeros((5, 28, 28, 3))).shape
     (5, 14, 14, 3)
     """
-    window = size if isinstance(size, tuple) else (size, size)
+    x, window = jnp.asarray(x), size if isinstance(size, tuple) else (size, size)
     if x.ndim < len(window) + 2:
         raise ValueError(
             f"A window of {window} needs [rows, ..., channels] with {len(window)} axes between, "

@@ -146,6 +146,7 @@ def snapshots(
     check_count("every_epochs", every_epochs)
     if keep is not None:
         check_count("keep", keep)
+    checkpoint.import_orbax()
 
     def on_train_begin(event: Event) -> None:
         if _snapshot_paths(directory) and not event.resumed:

@@ -1,5 +1,6 @@
 """One checkpoint: named arrays and a JSON record, written atomically. All Orbax calls are here."""
 
+import importlib
 import json
 import threading
 import zlib
@@ -50,6 +51,15 @@ class Checkpoint(NamedTuple):
             for name, leaf in leaves.items()
         ]
         return jax.tree.unflatten(jax.tree.structure(template), values)
+
+
+def import_orbax() -> None:
+    """Call it before compiling what will be saved, and in every process.
+
+    The import empties JAX's caches. At the first save it would have the step compiled again, and
+    on CPUs a program compiled again by one process alone waits for ever in its collectives.
+    """
+    importlib.import_module("orbax.checkpoint")
 
 
 def write(path: Path, tree: PyTree, record: Mapping[str, Any]) -> None:

@@ -35,6 +35,7 @@ class RunDirectory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if "://" in str(path):
             raise ValueError(f"run_dir must be a local or mounted path, got {str(path)!r}.")
+        checkpoint.import_orbax()
         self.path = Path(path).expanduser().absolute()
         self.journals = {name: Journal(self.path / f"{name}.jsonl") for name in TABLES}
         self._manifest, self._checkpoints = self.path / "run.json", self.path / "checkpoints"

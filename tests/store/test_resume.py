@@ -219,3 +219,26 @@ def test_only_its_own_history_is_cleared_from_a_directory_without_a_run(run_dir)
         fit(run_dir)
     (run_dir / "history.jsonl").write_text(own)
     s.assert_same_run(fit(run_dir), fit())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "saving",
+    [
+        "run_dir=path, checkpoint_every=4, callbacks=[pause]",
+        "callbacks=[jt.callbacks.snapshots(path)]",
+    ],
+)
+def test_the_first_save_of_a_process_compiles_no_step_again(tmp_path, saving):
+    code = f"""
+import sys, time, jax, jaxtrain as jt
+from tests import support as s
+compiled, path = [], sys.argv[1]
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, _, fun_name="", **more: "backend_compile" in event and compiled.append(fun_name)
+)
+pause = jt.Callback(on_epoch_end=lambda event: time.sleep(1))  # for a background save to begin
+s.fit(s.classifier(), s.classes(32), batch_size=8, epochs=3, {saving})
+print(sum("_loop" in name or "_single" in name for name in compiled))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=s.ROOT) == b"1\n"
