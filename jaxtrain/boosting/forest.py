@@ -25,12 +25,15 @@ class Forest:
 
     def __init__(self, trees: Trees, schema: Schema, tables: list[np.ndarray], seed: int) -> None:
         xgboost = _xgboost()
-        self._params = dict(trees.params) | {
+        self._params: dict[str, Any] = dict(trees.params) | {
             "num_target": trees.columns,
             "base_score": [0.0] * trees.columns,
             "seed": seed,
             "seed_per_iteration": True,
         }
+        # Rows are drawn here: XGBoost 3.2 would draw others in the first round after a resume.
+        is_uniform = self._params.get("sampling_method", "uniform") == "uniform"
+        self._share = self._params.pop("subsample", 1) if is_uniform else 1
         self._matrices = [_matrix(schema, table) for table in tables]
         self._booster = xgboost.Booster(self._params, self._matrices)
         self._booster.feature_names = self._matrices[0].feature_names
@@ -46,6 +49,10 @@ class Forest:
         if rate != self._rate:
             self._booster.set_param("eta", rate)
         self._rate = rate
+        if self._share < 1:
+            generator = np.random.default_rng([self._params["seed"], self.rounds])
+            drawn = generator.random(gradient.shape, np.float32) < self._share
+            gradient, curvature = gradient * drawn, curvature * drawn
         self._booster.boost(self._matrices[0], self.rounds, grad=gradient, hess=curvature)
 
     def margins(self, table: int) -> np.ndarray:

@@ -61,5 +61,6 @@ class Trees:
         if self.warmup_rate is not None:
             check_number("warmup_rate", self.warmup_rate, least=0)
         vars(self)["params"] = dict(self.params)
+        check_number("subsample", self.params.get("subsample", 1), least=0, most=1)
         for name in sorted(self.params.keys() & _OURS.keys()):
             raise ValueError(f"params may not set {name!r}. {_OURS[name]}")

@@ -130,7 +130,7 @@ def test_it_stops_early_resumes_exactly_and_loads(tmp_path):
     found = jt.evaluate(trainer, whole.model, valid)["task"]
     assert found == pytest.approx(whole.history["valid/task"][best], 1e-5)
 
-    for steps in (4, 3 * whole.best_epoch + 2, None):
+    for steps in (1, 4, 3 * whole.best_epoch + 2, None):
         resumed = boost(trainer, train, trees, run_dir=tmp_path, max_steps=steps, **options)
     s.assert_same(resumed.state, whole.state)
     np.testing.assert_equal(s.untimed(resumed.history), s.untimed(whole.history))
@@ -191,6 +191,19 @@ def test_what_cannot_work_is_explained():
     flat = jt.from_function(lambda params, margins: jax.nn.relu(margins), {})
     with pytest.warns(UserWarning, match="use tanh"):
         boost(PLAIN.replace(model=flat), data, Trees())
+
+
+def test_subsample_draws_that_share_of_rows_anew_for_each_tree():
+    data, trainer = (
+        s.amounts(2000),
+        PLAIN.replace(objective=jt.Objective(jt.losses.squared_error())),
+    )
+    model = boost(trainer, (data["x"], data["y"]), Trees(params={"subsample": 0.3}), epochs=4).model
+    rows = model.trees.trees_to_dataframe().query("Node == 0").Cover
+    assert rows.nunique() > 1
+    np.testing.assert_allclose(rows, 600, atol=4 * np.sqrt(2000 * 0.3 * 0.7))
+    with pytest.raises(ValueError, match="subsample must be"):
+        Trees(params={"subsample": 70})
 
 
 def test_the_scale_of_the_targets_does_not_matter():
