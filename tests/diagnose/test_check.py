@@ -191,7 +191,6 @@ def script(monkeypatch):
             del sys.modules[name]
 
 
-@pytest.mark.slow
 def test_nothing_fires_on_the_examples(script):
     """`scripts/check_examples.py` does this for all of them, on their real data."""
     for name, (trainer, data, options) in script("check_examples").without_files():

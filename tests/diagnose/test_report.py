@@ -10,7 +10,6 @@ import jaxtrain as jt
 from jaxtrain.diagnose.command import main
 from tests import support as s
 
-pytestmark = pytest.mark.slow
 ODD = '_<img src=x onerror="document.title=1">$\\x$&'
 TRAIN = s.classes(48)
 OPTIONS = {"epochs": 8, "batch_size": 16, "valid": s.classes(32, seed=1), "progress": False}

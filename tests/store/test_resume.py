@@ -198,9 +198,10 @@ def test_a_full_disk_loses_nothing(run_dir, monkeypatch):
     s.assert_same_run(fit(run_dir), fit())
 
 
-@pytest.mark.slow
-def test_sigkill_at_random_moments(monkeypatch):
+def test_sigkill_at_random_moments(monkeypatch, tmp_path):
     monkeypatch.delenv("XLA_FLAGS")
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     command = [sys.executable, s.ROOT / "scripts" / "kill_and_resume.py", "--kills", "2"]
     assert "identical" in subprocess.check_output(command, text=True)
 
@@ -221,7 +222,6 @@ def test_only_its_own_history_is_cleared_from_a_directory_without_a_run(run_dir)
     s.assert_same_run(fit(run_dir), fit())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "saving",
     [
