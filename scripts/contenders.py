@@ -13,7 +13,7 @@ import resource
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -44,7 +44,8 @@ def pool(x: jax.Array) -> jax.Array:
     return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
 
 
-def function_model(layers: Layers, key: jax.Array, pool: Callable[..., Any] = pool) -> Any:
+def function_model(layers: Layers, key: jax.Array, pools_first: bool = False) -> Any:
+    """A maximum commutes with a bias and a ReLU, so pooling first gives the same model."""
     import jaxtrain as jt
 
     shapes = itertools.pairwise(layers) if layers else [(3, 3, 1, 16), (3, 3, 16, 32), (1568, 10)]
@@ -60,7 +61,7 @@ def function_model(layers: Layers, key: jax.Array, pool: Callable[..., Any] = po
             else:
                 axes = ("NHWC", "HWIO", "NHWC")
                 x = jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=axes)
-                x = pool(jax.nn.relu(x + b))
+                x = jax.nn.relu(jt.max_pool(x) + b) if pools_first else pool(jax.nn.relu(x + b))
         return x.reshape(len(x), -1) @ kernel + bias, {"hidden": x}
 
     return jt.from_function(apply, params, features=True)
@@ -107,9 +108,9 @@ def run_jaxtrain(
         features = ["hidden"] if penalty == "coral" else []
         objective = objective.add(penalty, getattr(jt.penalties, penalty)(GROUPS, *features))
         train["group"] = groups_of(x)
-    pooling = jt.max_pool if name == "fit_max_pool" else pool
+    pools_first = name == "fit_max_pool"
     key = jax.random.key(0)
-    model = nnx_model(layers) if name == "fit_nnx" else function_model(layers, key, pooling)
+    model = nnx_model(layers) if name == "fit_nnx" else function_model(layers, key, pools_first)
     trainer = jt.Trainer(model, objective, optax.adam(1e-3))
     options: dict[str, Any] = {"batch_size": batch, "key": key, "epochs": 10**6}
     options["gradients"] = name == "fit_gradients"
