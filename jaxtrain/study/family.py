@@ -28,6 +28,7 @@ _TRACING = threading.RLock()  # start-up checks change the warning filters, whic
 class Family:
     def __init__(self, build: Callable[..., Trainer], static: Point) -> None:
         self._build, self._programs = functools.partial(build, **static), dict[Hashable, Any]()
+        # JAX keeps programs by function, so a new partial lets them be freed with the family.
         self.together = jax.jit(functools.partial(vectorised), static_argnums=(0, 1))
 
     def trainer(self, key: jax.Array, values: Point, lockstep: Lockstep | None) -> Trainer:
@@ -41,6 +42,9 @@ class Family:
         return trainer
 
     def program(self, trainer: Trainer, fn: Callable[..., Any], static: dict[str, Any]) -> Any:
+        name = program_name(trainer, fn, static)
+        if name in self._programs:
+            return self._programs[name]
         changes, layout = trainer.changes, _layout(trainer)
 
         def run(inputs: tuple[jax.Array, Point], *arguments: PyTree) -> PyTree:
@@ -62,11 +66,8 @@ class Family:
                     )
                     raise
 
-        name = program_name(trainer, fn, static)
-        if name not in self._programs:
-            run.__name__ = fn.__name__
-            self._programs.setdefault(name, jax.jit(run))
-        return self._programs[name]
+        run.__name__ = fn.__name__
+        return self._programs.setdefault(name, jax.jit(run))
 
 
 class _Shared(Programs):
