@@ -19,7 +19,7 @@ from jaxtrain.adapters.keras import from_keras
 from jaxtrain.adapters.linen import from_linen
 from jaxtrain.adapters.nnx import from_nnx
 from jaxtrain.core.batch.checks import DataError, require_rows
-from jaxtrain.core.errors import InterruptWarning, TrainingWarning
+from jaxtrain.core.errors import TrainingWarning
 from jaxtrain.core.model import Model, Preprocess
 from jaxtrain.core.sampler import Sampler
 from jaxtrain.core.state import StepInfo, TrainState
@@ -30,7 +30,6 @@ from jaxtrain.core.terms.controller import Controller, Signals
 from jaxtrain.core.terms.objective import Objective
 from jaxtrain.core.terms.squares import squared
 from jaxtrain.core.terms.term import Metric, Term
-from jaxtrain.core.trainer import Trainer
 from jaxtrain.data.order import batches
 from jaxtrain.data.sources import Source
 from jaxtrain.devices.hosts import PeerError
@@ -41,19 +40,20 @@ from jaxtrain.driver import callbacks
 from jaxtrain.driver.callbacks.events import Callback, Event, Stop
 from jaxtrain.driver.evaluation.evaluate import evaluate, expected, row_losses
 from jaxtrain.driver.evaluation.predict import predict
-from jaxtrain.driver.evaluation.validation import Validation
 from jaxtrain.driver.fit import fit
 from jaxtrain.driver.limits import TargetReport
 from jaxtrain.driver.load import SavedRun, load
 from jaxtrain.driver.result import Result, StopReason
 from jaxtrain.driver.stepping.nonfinite import NonFiniteError
 from jaxtrain.pooling import max_pool
+from jaxtrain.setup.validation import Validation
 from jaxtrain.store.errors import RunDirectoryError, SaveError
 from jaxtrain.store.export import export
 from jaxtrain.study.results import Member, Study
 from jaxtrain.study.sweep import sweep
+from jaxtrain.trainer import Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Callback",
@@ -64,7 +64,6 @@ __all__ = [
     "EarlyStopping",
     "Event",
     "Finding",
-    "InterruptWarning",
     "Member",
     "Metric",
     "Model",

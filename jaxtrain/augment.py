@@ -20,11 +20,10 @@ import numpy as np
 
 from jaxtrain.core.arguments import check_choice, check_count, check_number
 from jaxtrain.core.batch.rows import Batch, row_count
-from jaxtrain.core.errors import warn
 from jaxtrain.core.factories import factory
-from jaxtrain.core.promotion import over, times
+from jaxtrain.core.promotion import users_call
 from jaxtrain.core.pytrees import Scalar, is_float, named_leaves
-from jaxtrain.core.step.batch import Augment
+from jaxtrain.core.step.batch import Augment, BlendingAugment
 
 __all__ = ["chain", "elastic", "flip", "mixup", "rotate", "scale", "shift"]
 
@@ -44,11 +43,11 @@ def chain(*augments: Augment) -> Augment:
 
     def augment(key: jax.Array, batch: Batch) -> Batch:
         for number, step in enumerate(augments):
-            batch = step(jax.random.fold_in(key, number), batch)
+            batch = users_call(step, jax.random.fold_in(key, number), batch)
         return batch
 
-    vars(augment)["blends_rows"] = any(getattr(step, "blends_rows", False) for step in augments)
-    return augment
+    blends = any(isinstance(step, BlendingAugment) for step in augments)
+    return BlendingAugment(augment) if blends else augment
 
 
 @factory
@@ -128,8 +127,8 @@ def elastic(strength: Scalar = 0.5, sigma: Scalar = 4.0, *, maps: Maps = None) -
 
     def blur(size: int) -> jax.Array:
         distance = jnp.arange(size)[:, None] - jnp.arange(size)[None, :]
-        mass = jnp.exp(-0.5 * over(jnp.arange(1 - size, size), sigma) ** 2).sum()
-        return jnp.exp(-0.5 * over(distance, sigma) ** 2) / mass
+        mass = jnp.exp(-0.5 * (jnp.arange(1 - size, size) / sigma) ** 2).sum()
+        return jnp.exp(-0.5 * (distance / sigma) ** 2) / mass
 
     def source(key: jax.Array, grid: jax.Array) -> jax.Array:
         _, height, width = grid.shape
@@ -162,25 +161,24 @@ def mixup(alpha: Scalar = 0.4, *, classes: int | None = None) -> Augment:
         share = label_share = jnp.maximum(share, 1 - share)
 
         def blend(values: jax.Array, share: jax.Array) -> jax.Array:
-            values = times(values, 1.0)
+            values = values * 1.0
             share = share.reshape(-1, *[1] * (values.ndim - 1)).astype(values.dtype)
             return share * values + (1 - share) * values[partner]
 
         changed = {}
         if "weight" in batch:  # so that the row's loss is the blend of the two weighted losses
-            weight = times(batch["weight"], 1.0)
+            weight = batch["weight"] * 1.0
             mixes = (weight > 0) & (weight[partner] > 0)
             share = jnp.where(mixes, share, 1)
             changed["weight"] = blend(weight, share)
-            label_share = jnp.where(mixes, over(times(share, weight), changed["weight"]), 1)
+            label_share = jnp.where(mixes, share * weight / changed["weight"], 1)
         for name in batch.keys() & {"x", "offset"}:
             changed[name] = jax.tree.map(lambda values: blend(values, share), batch[name])
         if "y" in batch:
             changed["y"] = blend(_soft_targets(batch["y"], classes), label_share)
         return batch | changed
 
-    vars(augment)["blends_rows"] = True  # so that a trainer with masked terms refuses it
-    return augment
+    return BlendingAugment(augment)
 
 
 def symmetric_beta(key: jax.Array, alpha: Scalar, count: int) -> jax.Array:
@@ -241,11 +239,14 @@ def _checked_maps(leaves: dict[str, jax.Array], maps: Maps) -> Mapping[str, floa
                 f"{name!r} is {leaves[name].dtype}, which cannot hold the fill {fill}. Choose "
                 f"another fill, or a wider type."
             )
-    if maps != {} and (left := [name for name in alike if name not in (maps or {})]):
-        warn(
-            f"{left[0]!r} has the image's height and width, but augmentation moves the image "
+    if maps != {} and (
+        left := [name for name in alike if name not in (maps or {}) and name[0] != "_"]
+    ):
+        raise ValueError(
+            f"{left[0]!r} has the image's height and width, but augmentation would move the image "
             f"without it. Pass maps={{{left[0]!r}: fill}} to each geometric augmentation, with a "
-            f"fill that jt.masked leaves out; or maps={{}} if nothing should move."
+            f"fill that jt.masked leaves out; or maps={{}} if nothing should move. To keep "
+            f"just this array still, begin its name with '_'."
         )
     return maps or {}
 

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 
 from jaxtrain.core.arguments import check_number
 from jaxtrain.core.factories import factory
-from jaxtrain.core.promotion import minus, over, promote
 from jaxtrain.core.pytrees import Scalar
 from jaxtrain.core.terms.controller import Schedule
 
@@ -47,7 +46,7 @@ def equal(after: Scalar = 0, every: Scalar = 1) -> Schedule:
     check_number("every", every, least=1)
 
     def share(updates: jax.Array) -> jax.Array:
-        taken, since = jnp.divmod(*promote(minus(updates, after), every))
-        return jnp.where(taken < 1, 1, over(since == 0, taken.astype(jnp.result_type(float))))
+        taken, since = jnp.divmod(updates - after, every)
+        return jnp.where(taken < 1, 1, (since == 0) / taken.astype(jnp.result_type(float)))
 
     return share

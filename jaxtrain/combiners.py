@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxtrain.core.factories import factory
-from jaxtrain.core.promotion import plus, times
 from jaxtrain.core.pytrees import PyTree, widen
-from jaxtrain.core.step.combine import Combine
+from jaxtrain.core.step.combine import Combine, Combiner
 
 __all__ = ["config", "pcgrad", "upgrad"]
 
@@ -56,9 +55,7 @@ def config() -> Combine:
         square = shares @ along
         return jnp.where(square > noise, shares * (norms @ along) / square, 0)
 
-    combine = functools.partial(_combined, rule)
-    vars(combine)["ignores_mu"] = True
-    return combine
+    return Combiner(functools.partial(_combined, rule), ignores_mu=True)
 
 
 @factory
@@ -92,13 +89,13 @@ def _combined(rule: _Rule, gradients: Mapping[str, PyTree], key: jax.Array) -> P
     """Rules see unit gradients, so that a small term is not lost in the rounding of a large one."""
     trees = widen(list(gradients.values()))
     with jax.default_matmul_precision("highest"):
-        products = functools.reduce(plus, jax.tree.leaves(jax.tree.map(_products, *trees)))
+        products = sum(jax.tree.leaves(jax.tree.map(_products, *trees)))
         norms = jnp.sqrt(jnp.diag(products))
         inverse = jnp.where(norms > 0, 1 / norms, 0)
         weights = rule(products * inverse[:, None] * inverse[None], norms, key) * inverse
 
     def joined(*arrays: jax.Array) -> jax.Array:
-        return functools.reduce(plus, map(times, weights, arrays))
+        return functools.reduce(jnp.add, map(jnp.multiply, weights, arrays))
 
     return jax.tree.map(joined, *trees)
 

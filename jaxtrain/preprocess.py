@@ -1,6 +1,8 @@
 """Fitted preprocessing, for ``Trainer(preprocess=)``."""
 
 import dataclasses
+import itertools
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +11,9 @@ import numpy as np
 from jaxtrain.core.batch.checks import DataError
 from jaxtrain.core.batch.rows import Batch, chunks
 from jaxtrain.core.factories import factory
-from jaxtrain.core.model import Preprocess, Statistics
-from jaxtrain.core.promotion import minus, over, times
-from jaxtrain.core.pytrees import PyTree, is_traced, widen
+from jaxtrain.core.model import Preprocess, Statistics, UnfittedError
+from jaxtrain.core.promotion import as_float, standard_promotion
+from jaxtrain.core.pytrees import PyTree, is_traced
 
 __all__ = ["normalize"]
 
@@ -26,7 +28,8 @@ def normalize(
 ) -> Preprocess:
     """Scale each column or channel of ``x`` to mean 0 and standard deviation 1.
 
-    The statistics are fitted on the training rows, and stay with the trained model.
+    The statistics are fitted on the training rows, and stay with the trained model. A stream is
+    read once for them, so give ``mean`` and ``std`` for one that has no end.
 
     Args:
         axis: Where the columns or channels are: -1 for ``[rows, columns]`` and
@@ -44,22 +47,24 @@ def normalize(
     if std is not None and not is_traced(std) and not (np.asarray(std) > 0).all():
         raise ValueError(f"std must be positive, got {std}. Use 1 for a constant column.")
 
-    def init(data: Batch) -> Statistics:
-        x = _input(data, input_name)
+    def init_batches(batches: Iterator[Batch]) -> Statistics:
+        x = _input(next(batches), input_name)
         if not -x.ndim <= axis < x.ndim:
             raise ValueError(f"normalize has axis={axis}, but 'x' has only {x.ndim} axes.")
         kept = axis % x.ndim or None
         shape = [size if i == kept else 1 for i, size in enumerate(x.shape)]
         if mean is None:
-            centre, spread = _moments(x, tuple(i for i in range(x.ndim) if i != kept))
+            rest = (_input(batch, input_name) for batch in batches)
+            centre, spread = _moments(x, rest, tuple(i for i in range(x.ndim) if i != kept))
             _check_resolution(x, f"x/{input_name}" if input_name else "x", shape, centre, spread)
         else:
             centre, spread = (
                 jnp.broadcast_to(jnp.ravel(jnp.array(v)), max(shape)) for v in (mean, std)
             )
-        return {"mean": _floats(centre).reshape(shape), "std": _floats(spread).reshape(shape)}
+        return {"mean": (1.0 * centre).reshape(shape), "std": (1.0 * spread).reshape(shape)}
 
-    return Preprocess(init, _Normalize(input_name, repr((axis, mean, std))))
+    apply = _Normalize(input_name, repr((axis, mean, std)))
+    return Preprocess(lambda data: init_batches(iter([data])), apply, init_batches)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,11 +74,12 @@ class _Normalize:
     input_name: str | None
     settings: str
 
+    @standard_promotion()
     def __call__(self, statistics: Statistics, batch: Batch) -> Batch:
         try:
             mean = statistics["mean"]
         except KeyError as error:
-            raise ValueError(
+            raise UnfittedError(
                 "normalize has no fitted mean, because this model was not trained with it. Load "
                 "the model with the same preprocess= as in training."
             ) from error
@@ -85,14 +91,9 @@ class _Normalize:
                 f"'x' has shape {x.shape}, but normalize was fitted for {mean.shape}. Pass a batch "
                 f"with the columns or channels of the training rows."
             )
-        dtype = widen(_floats(x)).dtype
-        x = over(minus(x, mean), statistics["std"]).astype(dtype)
+        dtype = as_float(x).dtype
+        x = ((x - mean) / statistics["std"]).astype(dtype)
         return batch | {"x": x if self.input_name is None else {**batch["x"], self.input_name: x}}
-
-
-def _floats(array: PyTree) -> PyTree:
-    """A NumPy array stays one, and so keeps its 64 bits."""
-    return times(array, 1.0) if isinstance(array, jax.Array) else 1.0 * array
 
 
 def _input(batch: Batch, name: str | None) -> PyTree:
@@ -125,16 +126,17 @@ def _check_resolution(
         raise DataError(key, 0, first, problem, column=column)
 
 
-def _moments(x: PyTree, axes: tuple[int, ...]) -> tuple[PyTree, PyTree]:
+def _moments(x: PyTree, rest: Iterator[PyTree], axes: tuple[int, ...]) -> tuple[PyTree, PyTree]:
     if is_traced(x):
         centre, spread = x.mean(axes), x.std(axes)
         return centre, jnp.where(x.max(axes) > x.min(axes), spread, 1)
     # Sums about the first value, in float64: exact for a constant column, and one pass.
     origin = np.asarray(x[tuple(slice(1) if i in axes else slice(None) for i in range(x.ndim))])
-    total = squares = np.zeros(())
-    for _, chunk in chunks({"x": x}):
-        shifted = chunk["x"].astype(np.float64) - origin
-        total, squares = total + shifted.sum(axes), squares + (shifted**2).sum(axes)
-    count = x.size // origin.size
+    total, squares, count = np.zeros(()), np.zeros(()), 0
+    for part in itertools.chain([x], rest):
+        count += part.size // origin.size
+        for _, chunk in chunks({"x": part}):
+            shifted = chunk["x"].astype(np.float64) - origin
+            total, squares = total + shifted.sum(axes), squares + (shifted**2).sum(axes)
     spread = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
     return origin.reshape(np.shape(total)) + total / count, np.where(spread > 0, spread, 1)

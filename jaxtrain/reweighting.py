@@ -11,11 +11,10 @@ from collections.abc import Callable, Mapping
 
 import jax
 
-from jaxtrain import labels
 from jaxtrain.core.arguments import check_count, check_number
 from jaxtrain.core.factories import factory
-from jaxtrain.core.promotion import plus, times
 from jaxtrain.core.terms.context import Context
+from jaxtrain.losses import labels
 
 __all__ = ["by_function", "by_label", "by_probability"]
 
@@ -75,7 +74,7 @@ def _probability(scale: float, power: float) -> FactorsFn:
     def factors(ctx: Context, old: jax.Array) -> jax.Array:
         p, y = ctx.expected(), ctx.batch["y"]
         if p.shape[1:] not in ((), (1,)):
-            p = times(p, y if y.shape == p.shape else labels.label_mask(y, p)).sum(-1)
+            p = (p * (y if y.shape == p.shape else labels.label_mask(y, p))).sum(-1)
         return scale * _one_a_row(p, "expected value") ** power
 
     return factors
@@ -83,7 +82,7 @@ def _probability(scale: float, power: float) -> FactorsFn:
 
 @functools.lru_cache
 def _label(increment: float) -> FactorsFn:
-    return lambda ctx, old: plus(old, times(increment, _one_a_row(ctx.batch["y"], "'y'")))
+    return lambda ctx, old: old + increment * _one_a_row(ctx.batch["y"], "'y'")
 
 
 def _one_a_row(values: jax.Array, what: str) -> jax.Array:

@@ -13,10 +13,14 @@ import jax
 import numpy as np
 from synthetic import WORKLOADS
 
+from jaxtrain.data.arrays import ArrayFeed
 from jaxtrain.data.block import Block
+from jaxtrain.data.feed import FeedRequest
 from jaxtrain.devices.placement import Placement
-from jaxtrain.driver.stepping import stepper, training
-from jaxtrain.driver.stepping.programs import Programs
+from jaxtrain.devices.runtime import Runtime
+from jaxtrain.driver.stepping.ownership import Ownership
+from jaxtrain.driver.stepping.training import Training
+from jaxtrain.setup.programs import Programs
 
 # Assumed, not measured: sustained arithmetic, a device's network link, and one hop's delay.
 DEVICES, FLOPS, BYTES_A_SECOND, HOP_SECONDS = 256, 200e12, 50e9, 5e-6
@@ -35,9 +39,9 @@ def main() -> None:
         with placement.active():
             state, programs = jax.eval_shape(trainer.init, key, data), Programs(trainer, placement)
             block = Block(*placement.whole((data, np.arange(rows)[None])), 0, 1, last=True)
-            both = (state, None), ({}, None)
-            step = stepper.Stepper(programs, training._step, *both, data, guarded=False)
-            program = step.trace(*both, block).lower().compile()
+            feed = ArrayFeed(data, FeedRequest(name, Runtime(placement)))
+            steps = Training(programs, feed, {}, state, data, Ownership())
+            program = steps.trace(state, block).lower().compile()
         found = re.findall(COLLECTIVE, program.as_text())
         shapes = re.findall(r"\[([\d,]*)\]", " ".join(shape for shape, _ in found))
         sent = sum(math.prod(map(int, filter(None, shape.split(",")))) for shape in shapes)

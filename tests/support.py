@@ -10,11 +10,12 @@ import numpy as np
 import optax
 
 import jaxtrain as jt
+from jaxtrain.data.feed import FeedRequest
 from jaxtrain.data.feeds import open_feed
 from jaxtrain.devices.runtime import Runtime
 from jaxtrain.driver.stepping.ownership import Ownership
-from jaxtrain.driver.stepping.programs import Programs
 from jaxtrain.driver.stepping.training import Training
+from jaxtrain.setup.programs import Programs
 
 ROOT = Path(__file__).parents[1]
 KEY = jax.random.key(0)
@@ -90,6 +91,15 @@ def regressor(optimizer=None, **options):
     return jt.Trainer(linear(1), objective, optimizer or optax.sgd(0.05), **options)
 
 
+ONE_ROW = {"x": [0.0], "y": [10.0]}
+
+
+def towards_ten(optimizer):
+    """On ``ONE_ROW``, a step of SGD at the rate r covers 2 r of the way from 0 to 10."""
+    model = jt.from_function(lambda w, x: w + 0 * x, np.zeros(()))
+    return jt.Trainer(model, jt.Objective(jt.losses.squared_error()), optimizer)
+
+
 def fit(trainer, data, **options):
     return jt.fit(trainer, data, **{"key": KEY, "epochs": 2, "progress": False, **options})
 
@@ -98,7 +108,10 @@ def fit(trainer, data, **options):
 def traced_steps(trainer, data, batch_size, devices=None):
     """The program in which `fit` would take its steps."""
     runtime = Runtime.of(devices, None)
-    with runtime.placement.active(), open_feed(data, "", batch_size, (), runtime) as feed:
+    with (
+        runtime.placement.active(),
+        open_feed(data, FeedRequest("", runtime, batch_size=batch_size)) as feed,
+    ):
         programs, state = Programs(trainer, runtime.placement), trainer.init(KEY, data)
         block = next(feed.blocks())
         yield Training(programs, feed, {}, state, block.batch(0), Ownership()).trace(state, block)

@@ -39,8 +39,8 @@ def from_equinox(
         features: Whether the module returns ``(output, {name: array})``.
         batched: Whether the module takes a whole batch, so that no ``vmap`` is needed.
         keep_modes: Whether layers that are in evaluation mode now, such as a frozen batch norm,
-            stay in it during training. By default they do, unless the whole model seems to have
-            been left in evaluation mode.
+            stay in it during training. By default they do. If the whole model is in evaluation
+            mode and has batch statistics, you must say which you mean.
 
     >>> import equinox as eqx
     >>> jt.from_equinox(eqx.nn.Linear(2, 3, key=jax.random.key(0)))(jnp.ones((5, 2))).shape
@@ -65,7 +65,7 @@ def from_equinox(
         batched=batched,
     )
     rules = Rules(holds_norms=True)
-    return Model(adapter.apply, params, _fresh(state), unwrap_fn=adapter.unwrap, _rules=rules)
+    return Model(adapter.apply, params, _fresh(state), unwrap_fn=adapter.unwrap, rules=rules)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -83,8 +83,8 @@ class _Equinox(Adapter):
     ) -> tuple[PyTree, PyTree, Features]:
         import equinox as eqx
 
-        if train and self.modes.doubt:
-            self.warn_once(self.modes.doubt)
+        if train and self.modes.ambiguity:
+            raise ValueError(self.modes.ambiguity)
         net = eqx.combine(params, self.static)
         if not (train and self.modes.keep):
             net = eqx.nn.inference_mode(net, not train)

@@ -12,7 +12,7 @@ from jaxtrain.adapters import keras_copies
 from jaxtrain.adapters.adapter import Adapter, refuse_float8
 from jaxtrain.core.keys import derive
 from jaxtrain.core.model import Features, Model, Rules, frozen_parts
-from jaxtrain.core.pytrees import PyTree
+from jaxtrain.core.pytrees import PyTree, widen
 
 _IN_USE = threading.RLock()  # layers note their losses on themselves, and a sweep has threads
 
@@ -46,7 +46,7 @@ def from_keras(model: Any) -> Model:
         for variables in (model.trainable_variables, model.non_trainable_variables)
     )
     rules = Rules(constrain=adapter.constrain, loss="losses", mask="mask", holds_norms=True)
-    return Model(adapter.apply, params, state, unwrap_fn=adapter.unwrap, _rules=rules)
+    return Model(adapter.apply, params, state, unwrap_fn=adapter.unwrap, rules=rules)
 
 
 class _Keras(Adapter):
@@ -77,22 +77,14 @@ class _Keras(Adapter):
         if train:
             self._check_training(half)
         values = list(zip(self.variables, [*params, *seeded], strict=True))
-        with self._as_wrapped(half, self._frozen(params)):
-            if isinstance(self.model, keras.Model) and not half:
-                given = {id(variable): value for variable, value in values}
-                trained = [given[id(variable)] for variable in self.model.trainable_variables]
-                others = list(map(id, self.model.non_trainable_variables))
-                output, new, losses = self.model.stateless_call(
-                    trained, [given[n] for n in others], x, training=train, return_losses=True
-                )
-                given.update(zip(others, new, strict=True))
-                new = [given[id(variable)] for variable in own]
-            else:  # that skips the outermost layer's casts, and its activity regularizer
-                with keras.StatelessScope(values, collect_losses=True) as scope:
-                    output, losses = self.model(x, training=train), self.model.losses
-                new = [scope.get_current_value(variable) for variable in own]
+        with (
+            self._as_wrapped(half, self._frozen(params)),
+            keras.StatelessScope(values, collect_losses=True) as scope,
+        ):
+            output, losses = self.model(x, training=train), self.model.losses
+        new = [scope.get_current_value(variable) for variable in own]
         new = [old if seed else value for seed, old, value in zip(seeds, state, new, strict=True)]
-        total = sum((jnp.sum(_at_least_float32(loss)) for loss in losses), jnp.zeros(()))
+        total = sum((jnp.sum(widen(loss)) for loss in losses), jnp.zeros(()))
         return output, new, {"losses": total, **_mask_of(output)}
 
     def constrain(self, params: PyTree, state: PyTree) -> PyTree:
@@ -172,19 +164,18 @@ class _Keras(Adapter):
         for method in ("train_step", "compute_loss"):
             base = getattr(keras.Model, method)
             if getattr(type(self.model), method, base) is not base:
-                self.warn_once(
+                raise ValueError(
                     f"{type(self.model).__name__} has its own {method}, which only Keras's fit "
-                    f"calls. Express it as terms of the objective, and then remove the method."
+                    f"calls. Express what it does as terms of the objective. Then remove the "
+                    f"method, or wrap just its forward pass, as keras.Sequential([input, model]) "
+                    f"does."
                 )
         if not half and any(layer.compute_dtype == "float16" for layer in self.layers):
-            self.warn_once(
-                "This model computes in float16, for which Keras's fit scales the loss. Nothing "
-                "does so here, and small gradients may round to 0. Use the policy 'mixed_bfloat16'."
+            raise ValueError(
+                "This model computes in float16, whose small gradients round to 0 unless the loss "
+                "is scaled, as only Keras's fit does. Use the policy 'mixed_bfloat16', or pass "
+                "precision='bfloat16' to the trainer."
             )
-
-
-def _at_least_float32(value: jax.Array) -> jax.Array:
-    return value if value.dtype == jnp.float64 else value.astype(jnp.float32)
 
 
 def _mask_of(output: PyTree) -> Features:

@@ -45,8 +45,8 @@ def from_linen(
         layer_outputs: Whether each submodule's output also becomes a feature, named by the
             submodule's path.
         keep_modes: Whether a field ``use_running_average=True`` of this module stays true during
-            training. By default it does, unless the module's other fields are set for evaluation
-            too.
+            training. By default it does. If the module's other fields are set for evaluation too,
+            you must say which you mean.
 
     >>> from flax import linen
     >>> dense = linen.Dense(3)
@@ -69,7 +69,7 @@ def from_linen(
     kept = variables.keys() - {"params", "intermediates"}
     state = {name: variables[name] for name in kept if not is_sown(variables[name])}
     params, state = copied((variables["params"], unfreeze(state)))
-    return Model(adapter.apply, params, state, unwrap_fn=_variables, _rules=Rules(holds_norms=True))
+    return Model(adapter.apply, params, state, unwrap_fn=_variables, rules=Rules(holds_norms=True))
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -91,8 +91,8 @@ class _Linen(Adapter):
 
         if train and OVERWRITE_WITH_GRADIENT in state:
             raise refuse_float8("Linen's Fp8 operations")
-        if train and self.modes.doubt:
-            self.warn_once(self.modes.doubt)
+        if train and self.modes.ambiguity:
+            raise ValueError(self.modes.ambiguity)
         # A flag may be a field or an argument, but not both. Some modules read the mode from
         # whether they have a random stream, or may change their batch statistics.
         flags, settings = mode_flags(self.names, train), mode_flags(self.fields, train)

@@ -2,8 +2,7 @@
 
 Linen serves a missing stream from ``"params"``, but ``scan`` and ``vmap`` split each stream by its
 name, so every step would get the same draw. A module does not list its streams: they are learnt by
-watching it run. They all share the key of ``"params"`` and its count of draws, so that a stream
-draws the same whether or not it was known.
+watching it run.
 """
 
 import contextlib
@@ -16,15 +15,11 @@ from jaxtrain.core.keys import derive
 
 Method = Callable[[Any], Any]
 
-# linen.jit draws once from every stream in turn, which is one draw of the shared count. This
-# stream sorts first and no module asks for it, so it shows when such a round begins.
-_ROUND = "!"
-
 
 class Streams:
     def __init__(self) -> None:
         # By mode. They are kept because linen.jit does not run a module that it has seen before.
-        self.known: dict[bool, frozenset[str]] = dict.fromkeys([True, False], frozenset(["params"]))
+        self.known = {True: frozenset(["params", "dropout"]), False: frozenset(["params"])}
 
     def run(
         self,
@@ -36,11 +31,9 @@ class Streams:
         """``apply(rngs, method)``, repeated for as long as the module asks for more streams."""
         from flax import errors, linen
 
-        own = {"dropout": derive(key, "dropout")} if train else {}
         while True:
-            watch = _Watch(self.known[train], frozenset(own), train)
-            names = [_ROUND] * (len(watch.shared) > 1) + sorted(watch.shared)
-            rngs = dict.fromkeys(names, derive(key, "params")) | own
+            watch = _Watch(self.known[train], train)
+            rngs = {name: derive(key, name) for name in sorted(watch.given)}
             try:
                 with linen.intercept_methods(watch.intercept):
                     result = apply(rngs, watch.around(method))
@@ -55,8 +48,8 @@ class Streams:
 class _Watch:
     """Stands between each bound module and its ``make_rng`` and ``has_rng``, for one pass."""
 
-    def __init__(self, shared: frozenset[str], own: frozenset[str], train: bool) -> None:
-        self.shared, self.given, self.train = shared, shared | own, train
+    def __init__(self, given: frozenset[str], train: bool) -> None:
+        self.given, self.train = given, train
         self.missing: set[str] = set()
 
     def around(self, method: Method) -> Method:
@@ -73,22 +66,10 @@ class _Watch:
     @contextlib.contextmanager
     def _watching(self, module: Any) -> Iterator[None]:
         kind = type(module)
-        in_round: set[str] = set()
 
         def make_rng(name: str = "params") -> jax.Array:
-            if name == _ROUND:
-                in_round.update(self.shared, [name])
-            if name in in_round:
-                in_round.remove(name)
-                return kind.make_rng(module, name)
             self.missing |= {name} - self.given
-            if not kind.has_rng(module, name) and kind.has_rng(module, "params"):
-                name = "params"
-            drawn = kind.make_rng(module, name)
-            for other in self.shared - {name} if name in self.shared else ():
-                if kind.has_rng(module, other):
-                    kind.make_rng(module, other)
-            return drawn
+            return kind.make_rng(module, name)
 
         def has_rng(name: str) -> bool:
             """Modules ask this to learn whether they are training."""

@@ -20,7 +20,7 @@ class Switch(NamedTuple):
 
 class Modes(NamedTuple):
     keep: bool  # whether the layers that were evaluating stay so
-    doubt: str = ""  # a warning for training, if that is a guess
+    ambiguity: str = ""  # why training is refused, if the model does not show what is meant
 
 
 def hold(norm: Any, base: type, flag: str) -> None:
@@ -55,11 +55,10 @@ def modes_of(switches: Collection[Switch], keep: bool | None) -> Modes:
     norms = [switch.name for switch in off if switch.has_statistics]
     if not norms:
         return Modes(False)
-    keep = len(norms) == len(off)  # nobody builds dropout in order to keep it off
     return Modes(
-        keep,
+        False,
         f"This whole model was in evaluation mode when it was wrapped, so it is unclear whether "
-        f"the running statistics of {norms[0] or 'the model'!r} are meant to be frozen. They are "
-        f"{'kept frozen' if keep else 'updated'} in this run. Wrap the model with keep_modes=True "
-        f"to keep its layers as they are, or with keep_modes=False to train them all.",
+        f"the running statistics of {norms[0] or 'the model'!r} are meant to be frozen. Wrap it "
+        f"with keep_modes=True to keep its layers as they are, or with keep_modes=False to train "
+        f"them all.",
     )

@@ -43,8 +43,8 @@ def from_nnx(
         layer_outputs: Whether each submodule's output also becomes a feature, named by the
             submodule's path.
         keep_modes: Whether layers that are in evaluation mode now, such as a frozen batch norm,
-            stay in it during training. By default they do, unless the whole model seems to have
-            been left in evaluation mode.
+            stay in it during training. By default they do. If the whole model is in evaluation
+            mode and has batch statistics, you must say which you mean.
 
     >>> from flax import nnx
     >>> sorted(jt.from_nnx(nnx.Linear(2, 3, rngs=nnx.Rngs(0))).params)
@@ -66,7 +66,7 @@ def from_nnx(
     adapter = _Nnx(graph, streams, call, layer_outputs, names, unsaid, modes)
     rules = Rules(holds_norms=True)
     return Model(
-        adapter.apply, _values(params), _values(rest), unwrap_fn=adapter.rebuild, _rules=rules
+        adapter.apply, _values(params), _values(rest), unwrap_fn=adapter.rebuild, rules=rules
     )
 
 
@@ -89,8 +89,8 @@ class _Nnx(Adapter):
     def apply(
         self, params: PyTree, state: PyTree, x: PyTree, key: jax.Array, train: bool
     ) -> tuple[PyTree, PyTree, Features]:
-        if train and self.modes.doubt:
-            self.warn_once(self.modes.doubt)
+        if train and self.modes.ambiguity:
+            raise ValueError(self.modes.ambiguity)
         result, replaced = self._run(params, state, x, key, train)
         if train and replaced and not self.checked_writes:
             self._check_writes(params, state, x, key)
@@ -127,12 +127,11 @@ class _Nnx(Adapter):
         )(params)
         for name, variable in zip(named_leaves(replaced), program.jaxpr.outvars, strict=True):
             if is_computed(program.jaxpr, variable):
-                self.warn_once(
+                raise ValueError(
                     f"The forward pass assigns to the parameter {name!r}, but only the optimizer "
-                    f"can change parameters here, so the new value lasts for just that pass. Keep "
-                    f"it in an nnx.Variable if it is state, or project it in the optimizer."
+                    f"can change parameters here, so the new value would be lost. Keep it in an "
+                    f"nnx.Variable if it is state, or project it in the optimizer."
                 )
-                break
         self.checked_writes = True
 
 

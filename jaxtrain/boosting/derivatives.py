@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jaxtrain.core.batch.rows import Batch, row_count
 from jaxtrain.core.keys import derive
 from jaxtrain.core.model import ApplyFn, Features
-from jaxtrain.core.promotion import times
 from jaxtrain.core.pytrees import PyTree, is_float
 from jaxtrain.core.state import TrainState, live_model
 from jaxtrain.core.step.batch import device_rows
 from jaxtrain.core.step.stages import Stages
+from jaxtrain.core.terms.objective import term_weights
 from jaxtrain.data.block import gather
 
 _NUMBERS_AT_ONCE = 2**19  # rows times columns
@@ -61,7 +61,7 @@ def slopes(
     size, bend = (jnp.stack([jnp.abs(c).mean() for c in both.T]) for both in (first, second))
     pulls, sizes = size > _LEAST_MEAN, jnp.stack([size.max(), bend.max()])
     factor = 1 / jnp.where((bend > _LEAST_MEAN) & jnp.isfinite(bend) & rescale, bend, 1)[None]
-    both = [first * times(pulls[None], factor), second * factor + _LEAST_CURVATURE]
+    both = [first * jnp.where(pulls[None], factor, 0), second * factor + _LEAST_CURVATURE]
     if window is not None:
         numbers = jnp.concatenate([index.ravel() for index in window])
         blank = jnp.zeros(rows["x"].shape, first.dtype)
@@ -73,7 +73,7 @@ def _slopes(
     stages: Stages, state: TrainState, batch: Batch, key: jax.Array, rate: float, curvature: bool
 ) -> tuple[jax.Array, jax.Array]:
     model, objective = live_model(stages.loss.model, state), stages.loss.objective
-    batch, mus = device_rows(model, batch), objective.weights(state.step, state.mu)
+    batch, mus = device_rows(model, batch), term_weights(objective, state)
     margins, terms = batch["x"], list(objective.terms)
     scale = state.mean_weight * (row_count(batch) if objective.reduction == "mean" else 1)
 

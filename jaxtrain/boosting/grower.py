@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 import numpy as np
@@ -14,19 +15,19 @@ from jaxtrain.boosting.trees import Trees
 from jaxtrain.core.arguments import MAX_COUNT
 from jaxtrain.core.batch.checks import require_rows
 from jaxtrain.data.arrays import ArrayFeed
-from jaxtrain.data.feeds import Feed
+from jaxtrain.data.feed import Feed
 from jaxtrain.data.position import Position
 from jaxtrain.driver.extensions.base import Extension, Saved
 from jaxtrain.driver.extensions.reweighting import Reweigher
 from jaxtrain.driver.stepping.boundaries import Boundary
-from jaxtrain.driver.stepping.training import Taken
+from jaxtrain.driver.stepping.training import Chunk
 from jaxtrain.store.journal import Row
 
 
 class RoundReweigher(Reweigher):
     """The grower calls it, after each round."""
 
-    def after_steps(self, now: Boundary, taken: Taken) -> None:
+    def after_steps(self, now: Boundary, chunk: Chunk) -> None:
         pass
 
 
@@ -41,27 +42,27 @@ class Grower(Extension):
         settings["params"] = {
             k: v for k, v in trees.params.items() if k not in ("nthread", "n_jobs")
         }
-        settings["opened by"] = "jt.boosting.load"
+        settings["opened_by"] = "jt.boosting.load"
         self.facts = json.loads(json.dumps(settings | dataclasses.asdict(schema), default=str))
         self._best: tuple[int | None, int] = None, 0  # the best network's step and rounds
         self._order = 0, np.zeros(0, np.int32)  # of the latest epoch
         self.has_pulled = False  # whether any round has had a gradient to follow
 
     def begin(self, train: Feed, valid: Sequence[Feed], saved: Saved) -> None:
-        self._feeds = [feed for feed in [train, *valid] if isinstance(feed, ArrayFeed)]
+        self._feeds = cast(list[ArrayFeed], [train, *valid])  # boosting takes only arrays
         if saved.arrays:
             self.forest.restore(saved.arrays["booster"])
             self._best = saved.best_step, int(saved.arrays["best_rounds"])
-            self.has_pulled = True
+            self.has_pulled = bool(self.forest.margins(0).any())
             self._refresh(range(len(self._feeds)))
 
     def steps_until_due(self, position: Position) -> int:
         every = self._trees.every
         return every - position.batches % every if every else MAX_COUNT
 
-    def after_steps(self, now: Boundary, taken: Taken) -> None:
-        trees, done = self._trees, taken.batches.stop
-        if not (taken.ends_epoch or (trees.every and done % trees.every == 0)):
+    def after_steps(self, now: Boundary, chunk: Chunk) -> None:
+        trees, done = self._trees, chunk.batches.stop
+        if not (chunk.ends_epoch or (trees.every and done % trees.every == 0)):
             return
         warming = now.position.epoch <= trees.warmup_epochs
         rate = (

@@ -14,30 +14,32 @@ from jaxtrain.boosting.grower import Grower, RoundReweigher
 from jaxtrain.boosting.model import BoostedModel
 from jaxtrain.boosting.table import Schema
 from jaxtrain.boosting.trees import Trees
+from jaxtrain.core.batch.checks import TRAINING
 from jaxtrain.core.batch.convert import as_mapping
 from jaxtrain.core.batch.frames import check_pandas_alignment
-from jaxtrain.core.errors import warn
-from jaxtrain.core.init.start import TRAINING
 from jaxtrain.core.keys import host_generator
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import checksum
-from jaxtrain.core.trainer import Trainer, as_trainer, scorers_of
+from jaxtrain.core.step.stages import model_of
+from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.data.order import clamp_batch_size
 from jaxtrain.data.stream import is_stream
 from jaxtrain.devices.placement import Placement
 from jaxtrain.devices.runtime import Runtime
-from jaxtrain.driver import interrupts, setup
+from jaxtrain.driver import interrupts
 from jaxtrain.driver.callbacks.events import by_name
 from jaxtrain.driver.evaluation.predict import predict
-from jaxtrain.driver.evaluation.validation import place_of
 from jaxtrain.driver.load import SavedRun, read_run
 from jaxtrain.driver.options import Options
+from jaxtrain.driver.phases import run_phases
 from jaxtrain.driver.result import Result
 from jaxtrain.driver.resuming.checkpoints import EXTENSIONS
 from jaxtrain.driver.stepping.nonfinite import NonFiniteError
-from jaxtrain.driver.stepping.programs import Programs
+from jaxtrain.setup.programs import Programs
+from jaxtrain.setup.validation import validation_place, validation_sets
 from jaxtrain.store.directory import RunDirectory
 from jaxtrain.store.errors import RunDirectoryError, SaveError
+from jaxtrain.trainer import Trainer, as_trainer
 
 _NOT_OFFERED = {"sources", "balanced", "max_rows", "state", "keep_on_device", "devices"}
 
@@ -65,8 +67,8 @@ def fit(
     """
     _check(as_trainer(trainer), trees, fit_options)
     options = Options(key=key, epochs=epochs, keep_on_device=True, **fit_options)
-    places = [TRAINING, *map(place_of, options.valid.sets)]
-    sets = [_as_rows(data) for data in (train, *options.valid.sets.values())]
+    places = [TRAINING, *map(validation_place, validation_sets(options.valid))]
+    sets = [_as_rows(data) for data in (train, *validation_sets(options.valid).values())]
     schema = Schema.of(sets[0]["x"])
     tables = [schema.encode(data["x"], place) for data, place in zip(sets, places, strict=True)]
     train, *valid = (
@@ -77,13 +79,12 @@ def fit(
     reweigher = RoundReweigher(options.reweight) if options.reweight else None
     grower = Grower(trees, schema, forest.Forest(trees, schema, tables, seed), reweigher)
     if options.run_dir is not None:
-        grower.contents = {
-            f"the table in {p}": checksum(t) for p, t in zip(places, tables, strict=True)
-        }
+        names = ["train", *(f"valid/{name}" for name in validation_sets(options.valid))]
+        grower.contents = dict(zip(names, map(checksum, tables), strict=True))
     trainer = _warming_up(trainer, trees, len(tables[0]), options.batch_size)
     del tables
-    raw = dict(zip(options.valid.sets, sets[1:], strict=True))
-    named = dict(zip(options.valid.sets, valid, strict=True)) or None
+    raw = dict(zip(validation_sets(options.valid), sets[1:], strict=True))
+    named = dict(zip(validation_sets(options.valid), valid, strict=True)) or None
     plan = dataclasses.replace(options.valid, data=named)
     options = dataclasses.replace(options, valid=plan, reweight=None)
 
@@ -97,12 +98,12 @@ def fit(
     extensions = [grower, reweigher] if reweigher else [grower]
     try:
         with interrupts.deferred(options.run_dir is not None) as interrupt:
-            result = setup.run(programs, train, options, Runtime(), interrupt, extensions)
+            result = run_phases(programs, train, options, Runtime(), interrupt, extensions)
     except (NonFiniteError, SaveError) as error:
         error.result = error.result and with_trees(error.result)
         raise
     if grower.forest.rounds and not grower.has_pulled:
-        warn(
+        raise ValueError(
             "The loss had no gradient with respect to the trees' output, so every tree is 0. That "
             "output starts at 0, where ReLU units without a bias are flat. Use tanh, or add the "
             "network's input to its output."
@@ -135,9 +136,13 @@ def _check(trainer: Trainer, trees: Any, options: dict[str, Any]) -> None:
         raise TypeError(f"trees must be a jt.boosting.Trees(...), got {trees!r}.")
     for name in sorted(options.keys() & _NOT_OFFERED):
         raise TypeError(f"jt.boosting.fit takes no {name}=: it trains on all rows, on one device.")
-    if "snapshots" in by_name(options.get("callbacks", ())):
+    if any(each.traits.saves_model for each in by_name(options.get("callbacks", ())).values()):
         raise ValueError("snapshots would save the network without its trees. Use run_dir.")
-    if trainer.preprocess_fn or trainer.augment or scorers_of(trainer).sources:
+    if (
+        model_of(trainer).preprocess_fn
+        or trainer.augment
+        or Scorers(trainer.objective, trainer.metrics).sources
+    ):
         raise ValueError(
             "The trees read 'x' as it is and the network sees only their output, so preprocess=, "
             "augment= and terms with on= do not apply. Leave them out."

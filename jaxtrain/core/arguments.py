@@ -1,9 +1,10 @@
 """Checks of the settings that users pass to factories and to the driver."""
 
 import difflib
+import inspect
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -51,3 +52,38 @@ def check_name(kind: str, name: Any, taken: Iterable[str]) -> None:
         raise ValueError(
             f"The {kind} name {name!r} is reserved or already used. Choose one outside {taken}."
         )
+
+
+def accepts(function: Any, count: int) -> bool:
+    """Whether ``function`` can be called with this many positional arguments."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # it has no signature to go by
+        return True
+    return True
+
+
+def wants(function: Callable[..., Any], count: int, name: str) -> bool:
+    """Whether a user's function takes an optional argument after its first ``count``.
+
+    It does if it has an argument of that ``name``, or needs one more. Any other argument with a
+    default is a setting of its own, as in ``lambda key, size=size``.
+    """
+    return not accepts(function, count) or name in _argument_names(function)[count:]
+
+
+def call_with_optional(function: Callable[..., Any], arguments: list[Any], **optional: Any) -> Any:
+    """Call a user's function, and give it the one optional argument if it ``wants`` that."""
+    ((name, value),) = optional.items()
+    if name in _argument_names(function)[len(arguments) :]:
+        return function(*arguments, **optional)
+    return function(*arguments, *[value] * wants(function, len(arguments), name))
+
+
+def _argument_names(function: Callable[..., Any]) -> list[str]:
+    try:
+        return list(inspect.signature(function).parameters)
+    except ValueError:
+        return []

@@ -1,12 +1,18 @@
-"""The library's own warnings."""
+"""The library's warning, which points at the line of the user's code that led to it."""
 
+import contextvars
+import sys
+import traceback
 import warnings
+from typing import Any, NamedTuple
+
+_PLUMBING = ("jaxtrain", "contextlib", "threading", "concurrent")
 
 
 class TrainingWarning(UserWarning):
-    """A warning that training continues, but probably does not do what you meant.
+    """A warning about a result that is right, but about which you would want to know something.
 
-    Use a warning filter to turn it into an error.
+    A set-up that would give a wrong result raises an error instead.
 
     >>> import warnings
     >>> with warnings.catch_warnings():
@@ -14,17 +20,25 @@ class TrainingWarning(UserWarning):
     """
 
 
-class InterruptWarning(TrainingWarning, KeyboardInterrupt):
-    """A warning that Ctrl-C or SIGTERM ended training early, and that the program continues.
-
-    The interrupted call saves a checkpoint, if it has a ``run_dir``, and returns its result so far.
-    To end the program instead, turn this warning into an error.
-
-    >>> import warnings
-    >>> with warnings.catch_warnings():
-    ...     warnings.simplefilter("error", jt.InterruptWarning)
-    """
+class Caller(NamedTuple):
+    filename: str
+    line: int
+    module_globals: dict[str, Any]
 
 
-def warn(message: str, kind: type[TrainingWarning] = TrainingWarning) -> None:
-    warnings.warn(message, kind, stacklevel=2)
+# Our own threads have no frame of the user's, so they are told who started them.
+THREAD_CALLER: contextvars.ContextVar[Caller] = contextvars.ContextVar("caller")
+
+
+def caller() -> Caller:
+    """Return the line from which the user's code called the library."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _PLUMBING:
+            return Caller(frame.f_code.co_filename, line, frame.f_globals)
+    return THREAD_CALLER.get(Caller("<unknown>", 0, {}))
+
+
+def warn(message: str) -> None:
+    filename, line, names = caller()
+    module, shown = names.get("__name__", ""), names.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, TrainingWarning, filename, line, module, shown)

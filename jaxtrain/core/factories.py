@@ -2,14 +2,18 @@
 
 Each closure in the result remembers the call that made it, and loading repeats that call. The
 closures carry this and not the result, so it outlives ``dataclasses.replace`` and ``jt.masked``.
+Those that are our own formulas also run under standard dtype promotion.
 """
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, Self, TypeVar
+
+from jaxtrain.core.promotion import standard_promotion
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -49,7 +53,9 @@ class _Closure:
         functools.update_wrapper(self, function)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        return self._function(*arguments, **keywords)
+        module = getattr(self._function, "func", self._function).__module__
+        with standard_promotion() if module.startswith("jaxtrain.") else contextlib.nullcontext():
+            return self._function(*arguments, **keywords)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Closure) and self._function == other._function

@@ -22,39 +22,19 @@ def programs_among(params: Iterable[Any]) -> list[Any]:
     return [each for each in flat if hasattr(each, "eqns")]
 
 
-def part(name: str) -> contextlib.AbstractContextManager[Any]:
+def named_part(name: str) -> contextlib.AbstractContextManager[Any]:
     """Mark what is traced inside as one part of the step. Profilers show the name too."""
     return jax.named_scope(f"jt[{name}]")
 
 
 def part_of(equation: Any) -> str | None:
-    """The innermost ``part`` in which an equation was traced."""
+    """The innermost ``named_part`` in which an equation was traced."""
     names = re.findall(r"jt\[(.*?)\](?=$|[/)])", str(equation.source_info.name_stack))
     return names[-1] if names else None
 
 
 def uses(jaxpr: Any, primitive: Any) -> bool:
     return any(equation.primitive is primitive for equation in equations(jaxpr))
-
-
-def needed_inputs(jaxpr: Any, outputs: Iterable[int] | None = None) -> list[bool]:
-    """For each input, whether these outputs (by default all) or a side effect may depend on it.
-
-    It looks into calls. Any other equation is taken to need all of its inputs.
-    """
-    chosen = jaxpr.outvars if outputs is None else [jaxpr.outvars[n] for n in outputs]
-    needed = set(map(id, chosen))
-    for equation in reversed(jaxpr.eqns):
-        wanted = [n for n, variable in enumerate(equation.outvars) if id(variable) in needed]
-        if not (wanted or equation.effects):
-            continue
-        inputs = equation.invars
-        if equation.primitive.name == "jit":
-            inner = equation.params["jaxpr"]
-            flags = needed_inputs(getattr(inner, "jaxpr", inner), wanted)
-            inputs = [variable for variable, flag in zip(inputs, flags, strict=True) if flag]
-        needed.update(map(id, inputs))
-    return [id(variable) in needed for variable in jaxpr.invars]
 
 
 def is_computed(jaxpr: Any, variable: Any) -> bool:
@@ -78,3 +58,23 @@ def slow_in_loops(jaxpr: Any) -> bool:
     that runs repeat exactly.
     """
     return jax.default_backend() == "cpu" and uses(jaxpr, jax.lax.conv_general_dilated_p)
+
+
+def needed_inputs(jaxpr: Any, outputs: Iterable[int] | None = None) -> list[bool]:
+    """For each input, whether these outputs (by default all) or a side effect may depend on it.
+
+    It looks into calls. Any other equation is taken to need all of its inputs.
+    """
+    chosen = jaxpr.outvars if outputs is None else [jaxpr.outvars[n] for n in outputs]
+    needed = set(map(id, chosen))
+    for equation in reversed(jaxpr.eqns):
+        wanted = [n for n, variable in enumerate(equation.outvars) if id(variable) in needed]
+        if not (wanted or equation.effects):
+            continue
+        inputs = equation.invars
+        if equation.primitive.name == "jit":
+            inner = equation.params["jaxpr"]
+            flags = needed_inputs(getattr(inner, "jaxpr", inner), wanted)
+            inputs = [variable for variable, flag in zip(inputs, flags, strict=True) if flag]
+        needed.update(map(id, inputs))
+    return [id(variable) in needed for variable in jaxpr.invars]

@@ -2,7 +2,8 @@
 
 import contextvars
 import dataclasses
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, TypeAlias
 
 import jax
@@ -13,7 +14,8 @@ from jaxtrain.core.batch.columns import Columns, matching_columns
 from jaxtrain.core.batch.convert import as_array_tree
 from jaxtrain.core.batch.frames import check_pandas_alignment, naming_columns
 from jaxtrain.core.batch.rows import Batch
-from jaxtrain.core.jaxprs import part
+from jaxtrain.core.jaxprs import named_part
+from jaxtrain.core.promotion import users_call
 from jaxtrain.core.pytrees import (
     PyTree,
     cast_floats,
@@ -34,6 +36,10 @@ PreprocessFn: TypeAlias = Callable[[Statistics, Batch], Batch]
 Selector: TypeAlias = Callable[[str, jax.Array], bool]
 
 
+class UnfittedError(ValueError):
+    """A model was called before its preprocessing had been fitted."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Preprocess:
     """A transformation of every batch, fitted on the training data and kept with the model.
@@ -43,6 +49,8 @@ class Preprocess:
             arrays.
         apply: A function ``apply(statistics, batch)`` that returns the transformed batch. At
             prediction time, the batch holds only ``x``.
+        init_batches: A function like ``init`` that takes an iterator over the training data in
+            parts. Without it, a stream's batches are joined in memory for ``init``, up to 2 GiB.
 
     >>> scale = jt.Preprocess(
     ...     init=lambda data: {"peak": abs(data["x"]).max()},
@@ -52,6 +60,7 @@ class Preprocess:
 
     init: Callable[[Batch], Statistics]
     apply: PreprocessFn
+    init_batches: Callable[[Iterator[Batch]], Statistics] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +105,9 @@ class Model:
         statistics: The fitted statistics of that preprocessing.
         columns: The column names of the data frames on which ``fit`` trained the model.
         frozen: The arrays that ``freeze`` took out of ``params``, or None.
+        row_keys: Which of ``"exposure"`` and ``"offset"`` the training data had. Data on which the
+            model is scored must have them too.
+        rules: What the model's own library does in training, which a wrapper fills in.
 
     >>> def apply(params, state, x, key, train):
     ...     hidden = jnp.tanh(x @ params["w"])
@@ -115,7 +127,8 @@ class Model:
     statistics: Statistics = dataclasses.field(default_factory=dict)
     columns: Columns = dataclasses.field(default=(), metadata=STATIC)
     frozen: PyTree = None
-    _rules: Rules = dataclasses.field(default=Rules(), metadata=STATIC, repr=False)
+    row_keys: tuple[str, ...] = dataclasses.field(default=(), metadata=STATIC)
+    rules: Rules = dataclasses.field(default=Rules(), metadata=STATIC, repr=False)
 
     def __call__(self, x: Any) -> PyTree:
         """Return the model's output for the batch of inputs ``x``, in evaluation mode."""
@@ -182,15 +195,15 @@ class Model:
             dtype: If given, the floating-point parameters and inputs are cast to this type.
             batch: The rest of the batch, for preprocessing that reads keys other than ``x``.
         """
-        params, x = all_params(self), self.inputs(x)
+        params, x = all_params(self), as_inputs(self, x)
         if self.preprocess_fn:
-            x = self.preprocess({**(batch or {}), "x": x})["x"]
+            x = preprocess_batch(self, (batch or {}) | {"x": x})["x"]
         if dtype is not None:
             params, x = cast_floats((params, x), dtype)
         outer = _RUNNING.set(self)
         try:
-            with part("the model"):
-                result = self.apply(params, self.state, x, key, train)
+            with named_part("model"):
+                result = users_call(self.apply, params, self.state, x, key, train)
         finally:
             _RUNNING.reset(outer)
         if not (isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], Mapping)):
@@ -200,33 +213,35 @@ class Model:
             )
         output, state, features = result
         state = conform(state, self.state, "The model's state")
-        if self.frozen is not None and not self._rules.holds_norms:
+        if self.frozen is not None and not self.rules.holds_norms:
             state = _with_frozen_state(self, state)
         return output, state, dict(features)
 
-    def inputs(self, x: PyTree) -> PyTree:
-        """Convert ``x`` to JAX arrays, with uint8 as float so that ``x - 128`` cannot wrap."""
-        floats = [a.dtype for a in jax.tree.leaves(all_params(self)) if _is_float_array(a)]
-        widest = max([jnp.dtype(jnp.float32), *floats], key=lambda dtype: dtype.itemsize)
-        dtype = jax.dtypes.canonicalize_dtype(widest)
-        return jax.tree.map(lambda a: jnp.asarray(a, dtype if a.dtype == "uint8" else None), x)
 
-    def preprocess(self, batch: Batch) -> Batch:
-        """Apply the fitted preprocessing to ``batch``, if the model has any."""
-        if self.preprocess_fn is None:
-            return batch
-        try:
-            with part("preprocess"):
-                changed = self.preprocess_fn(self.statistics, dict(batch))
-        except KeyError as error:
-            raise ValueError(
-                f"preprocess read the key {error}, but it is also applied at prediction, where a "
-                f"batch holds only 'x'. Return {{**batch, 'x': ...}}, and test for other keys with "
-                f"`in`."
-            ) from error
-        if not isinstance(changed, Mapping) or "x" not in changed:
-            raise TypeError("preprocess must return a batch, such as {**batch, 'x': new_x}.")
-        return dict(changed)
+def as_inputs(model: Model, x: PyTree) -> PyTree:
+    """Convert ``x`` to JAX arrays, with uint8 as float so that ``x - 128`` cannot wrap."""
+    floats = [a.dtype for a in jax.tree.leaves(all_params(model)) if _is_float_array(a)]
+    widest = max([jnp.dtype(jnp.float32), *floats], key=lambda dtype: dtype.itemsize)
+    dtype = jax.dtypes.canonicalize_dtype(widest)
+    return jax.tree.map(lambda a: jnp.asarray(a, dtype if a.dtype == "uint8" else None), x)
+
+
+def preprocess_batch(model: Model, batch: Batch) -> Batch:
+    """Apply the fitted preprocessing to ``batch``, if the model has any."""
+    if model.preprocess_fn is None:
+        return batch
+    try:
+        with named_part("preprocess"):
+            changed = users_call(model.preprocess_fn, model.statistics, batch.copy())
+    except KeyError as error:
+        raise (ValueError if model.statistics else UnfittedError)(
+            f"preprocess read the key {error}, but it is also applied at prediction, where a "
+            f"batch holds only 'x'. Return {{**batch, 'x': ...}}, and test for other keys with "
+            f"`in`."
+        ) from error
+    if not isinstance(changed, Mapping) or "x" not in changed:
+        raise TypeError("preprocess must return a batch, such as {**batch, 'x': new_x}.")
+    return dict(changed)
 
 
 def all_params(holder: Any) -> PyTree:
@@ -284,9 +299,9 @@ def _with_frozen_state(model: Model, new: PyTree) -> PyTree:
 
 def constrained(model: Model, params: PyTree) -> PyTree:
     """``params`` under the model's own constraints, which leave frozen arrays alone."""
-    if model._rules.constrain is None:
+    if model.rules.constrain is None:
         return params
-    whole = model._rules.constrain(all_params(model.replace(params=params)), model.state)
+    whole = model.rules.constrain(all_params(model.replace(params=params)), model.state)
     return jax.tree.map(
         lambda old, new: None if old is None else new.astype(old.dtype),
         params,
@@ -297,3 +312,17 @@ def constrained(model: Model, params: PyTree) -> PyTree:
 
 def _is_float_array(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and is_float(leaf)
+
+
+def blanked(model: Model) -> Model:
+    """Return a model whose results are constants, to trace code without what the model does."""
+
+    def blank(params: PyTree, state: PyTree, x: PyTree, key: jax.Array, train: bool) -> Any:
+        def constant(path: jax.tree_util.KeyPath, like: Any) -> jax.Array:
+            return jnp.full(like.shape, zlib.crc32(path_name(path).encode()) % 127, like.dtype)
+
+        output, _, features = jax.eval_shape(lambda: model.apply(params, state, x, key, train))
+        output, features = jax.tree.map_with_path(constant, (output, features))
+        return output, state, features
+
+    return model.replace(apply=blank)

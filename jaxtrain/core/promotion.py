@@ -1,53 +1,52 @@
-"""Explicit casts, so that the package runs under ``jax_numpy_dtype_promotion="strict"``."""
+"""Let our own formulas mix dtypes, also under ``jax_numpy_dtype_promotion="strict"``.
+
+They run under JAX's standard promotion. A user's function that they call gets the user's own
+setting back, so that strict promotion still checks it.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-
-def promote(*values: ArrayLike) -> list[jax.Array]:
-    """The values in the dtype that standard promotion gives them, which strict promotion will not.
-
-    Floats beat integers, which beat booleans. A Python number takes on the others' width.
-    """
-    arrays = [jnp.asarray(value) for value in values]
-    for kind in (jnp.inexact, jnp.integer, jnp.bool_):
-        if leading := [a for a in arrays if jnp.issubdtype(a.dtype, kind)]:
-            break
-    dtypes = {a.dtype for a in leading if not a.weak_type}
-    if not dtypes:  # full_like keeps a scalar weak, so that it will not widen what it meets next
-        like = leading[0]
-        return [
-            a if a.dtype == like.dtype else jnp.full_like(like, a, shape=a.shape) for a in arrays
-        ]
-    if len(dtypes) > 1:  # NumPy has no rule for bfloat16
-        dtypes = {np.result_type(*(np.float32 if d == jnp.bfloat16 else d for d in dtypes))}
-    dtype = jax.dtypes.canonicalize_dtype(dtypes.pop())
-    return [a if a.dtype == dtype else a.astype(dtype) for a in arrays]
+T = TypeVar("T")
+_USERS_SETTING: contextvars.ContextVar[str | None] = contextvars.ContextVar(
+    "promotion", default=None
+)
 
 
-def times(a: ArrayLike, b: ArrayLike) -> jax.Array:
-    """``a * b``, for any two dtypes."""
-    return jnp.multiply(*promote(a, b))
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """Use it around our own arithmetic, also as a decorator. ``@factory`` does so for closures."""
+    if (setting := jax.numpy_dtype_promotion.value) == "standard":
+        yield
+        return
+    outer = _USERS_SETTING.set(setting)
+    try:
+        with jax.numpy_dtype_promotion("standard"):
+            yield
+    finally:
+        _USERS_SETTING.reset(outer)
 
 
-def plus(a: ArrayLike, b: ArrayLike) -> jax.Array:
-    """``a + b``, for any two dtypes."""
-    return jnp.add(*promote(a, b))
+def users_promotion() -> contextlib.AbstractContextManager[object]:
+    """Use it around a call of a user's function from within ``standard_promotion``."""
+    setting = _USERS_SETTING.get()
+    return contextlib.nullcontext() if setting is None else jax.numpy_dtype_promotion(setting)
 
 
-def minus(a: ArrayLike, b: ArrayLike) -> jax.Array:
-    """``a - b``, for any two dtypes."""
-    return jnp.subtract(*promote(a, b))
+def users_call(function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
+    """Call a user's function under ``users_promotion``."""
+    with users_promotion():
+        return function(*arguments, **keywords)
 
 
-def either(condition: ArrayLike, a: ArrayLike, b: ArrayLike) -> jax.Array:
-    """``jnp.where``, for any two dtypes."""
-    a, b = promote(a, b)
-    return jnp.where(condition, a, b)
-
-
-def over(a: ArrayLike, b: ArrayLike) -> jax.Array:
-    """``a / b``, for any two dtypes."""
-    return jnp.divide(*promote(a, b))
+def as_float(values: ArrayLike) -> jax.Array:
+    """Return ``values`` as floats of at least 32 bits. Complex numbers stay complex."""
+    values = jnp.asarray(values)
+    is_wide = jnp.issubdtype(values.dtype, jnp.inexact) and values.dtype.itemsize >= 4
+    return values if is_wide and not values.weak_type else values.astype(jnp.float32)

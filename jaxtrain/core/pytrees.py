@@ -154,3 +154,13 @@ def checksum(tree: PyTree) -> int:
                 part = np.ascontiguousarray(array[start : start + rows])
                 total = zlib.crc32(part.reshape(-1).view(np.uint8).data, total)
     return total
+
+
+def shapes_of(tree: PyTree, rows: int | None = None) -> PyTree:
+    """Return the shapes and the types on a device, with ``rows`` for each first axis if given."""
+
+    def shape(leaf: Any) -> jax.ShapeDtypeStruct:
+        dtype = leaf.dtype if is_key(leaf) else jax.dtypes.canonicalize_dtype(leaf.dtype)
+        return jax.ShapeDtypeStruct(leaf.shape if rows is None else (rows, *leaf.shape[1:]), dtype)
+
+    return jax.tree.map(shape, tree)

@@ -1,6 +1,8 @@
 """What a step needs, and what it reports."""
 
 import dataclasses
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -35,6 +37,28 @@ class Drawn(NamedTuple):
     label: PyTree  # which draw of which sampler it is; a step that needs another draws anew
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Definitions:
+    """What made each part of a state. All instances are equal, so that none causes a compilation.
+
+    Attributes:
+        digests: A function that gives a digest of each part, by a name such as ``"term/dann"``.
+        objects: The optimizer, terms and rules themselves. A copy or a pickle has none.
+    """
+
+    digests: Callable[[], dict[str, str]]
+    objects: Mapping[str, object] = dataclasses.field(default_factory=dict)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Definitions)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Definitions, (functools.partial(dict, self.digests()),)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainState:
@@ -63,6 +87,11 @@ class TrainState:
         frozen: The model's frozen parameters, or None.
         drawn: The batches that samplers reuse for several steps, or None. Each is in the ``rows``
             attribute of an entry named ``"train"`` or ``"source/<name>"``.
+        schedule_starts: The step at which a term's schedule or rule for mu began, by the term's
+            name, if that was in a later call of ``fit(state=)``.
+        row_keys: Which of ``"exposure"`` and ``"offset"`` the training data had.
+        definitions: How the trainer defined the optimizer, the terms and the rules that own this
+            state. ``fit(state=)`` compares them with its own trainer's.
 
     >>> state = trainer.init(jax.random.key(0), data)
     >>> float(state.replace(mu={"l2": 0.5}).mu["l2"])
@@ -85,6 +114,9 @@ class TrainState:
     columns: Columns = dataclasses.field(default=(), metadata=STATIC)
     frozen: PyTree = None
     drawn: dict[str, Drawn] | None = None
+    schedule_starts: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    row_keys: tuple[str, ...] = dataclasses.field(default=(), metadata=STATIC)
+    definitions: Definitions | None = dataclasses.field(default=None, metadata=STATIC, repr=False)
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy in which the given fields are replaced.
@@ -147,5 +179,11 @@ def live_model(model: Model, state: TrainState) -> Model:
         state=state.model_state,
         statistics=state.statistics,
         columns=state.columns,
+        row_keys=state.row_keys,
         frozen=state.frozen,
     )
+
+
+def own_step(state: TrainState, name: str) -> jax.Array:
+    """Return the number of steps since the schedule or rule for a term's weight began."""
+    return state.step - state.schedule_starts[name] if name in state.schedule_starts else state.step

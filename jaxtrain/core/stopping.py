@@ -47,11 +47,13 @@ class EarlyStopping:
     """Stop training when a value no longer improves, and keep the best model.
 
     The rule is that of Keras's callback, except that NaN never counts as the best value.
+    In ``fit``, epochs in which a schedule from ``jt.mu`` has not yet ended are ignored.
 
     Attributes:
         monitor: A column of the history, or a function of a dict of the columns. The default is
             ``valid/task``, or ``train/task`` without validation data. It is not the total loss,
-            because that changes whenever a mu does.
+            because that changes whenever a mu does. If a term has data of its own (``on=``), the
+            task alone does not say how good a model is, and you must give a monitor.
         mode: Whether ``"min"`` or ``"max"`` is best. It is required if you give ``monitor``.
         patience: Stop after this many values in a row without improvement. With None, the best
             model is kept but training never stops early.
@@ -106,7 +108,7 @@ class EarlyStopping:
 
     def init(self) -> StoppingState:
         """Return the initial state, for use in a loop of your own."""
-        return self._init(jnp)
+        return first_stopping_state(self, jnp)
 
     def update(
         self, state: StoppingState, value: Scalar, epoch: int | None = None, violation: Scalar = 0.0
@@ -122,52 +124,59 @@ class EarlyStopping:
                 any that does not. Once one has met them, later misses do not count against the
                 patience, because a controller overshoots before it settles.
         """
-        return self._update(jnp, state, value, epoch, violation)
+        return next_stopping_state(self, jnp, state, value, epoch, violation)
 
-    def _init(self, xp: Any) -> StoppingState:
-        """``xp`` is ``jax.numpy``, or for ``fit`` NumPy, which has nothing to compile."""
-        no, zero, real = xp.array(False), xp.array(0, np.int32), jnp.result_type(float)
-        worst, inf = xp.asarray(self._sign * np.inf, real), xp.asarray(np.inf, real)
-        return StoppingState(no, worst, zero, inf, no, zero, zero, inf, zero)
 
-    def _update(
-        self, xp: Any, state: StoppingState, value: Scalar, epoch: int | None, violation: Scalar
-    ) -> StoppingState:
-        violation = xp.asarray(violation, state.best.dtype)
-        now = xp.asarray(state.epoch + 1 if epoch is None else epoch, np.int32)
-        value = xp.asarray(value, state.best.dtype)
-        share = 2 / (self.smoothing + 1)
-        begun = xp.isfinite(state.smoothed)
-        blend = share * value + (1 - share) * xp.where(begun, state.smoothed, 0)
-        value = xp.where(begun, blend, value)
+def first_stopping_state(rule: EarlyStopping, xp: Any) -> StoppingState:
+    """``xp`` is ``jax.numpy``, or for ``fit`` NumPy, which has nothing to compile."""
+    no, zero, real = xp.array(False), xp.array(0, np.int32), jnp.result_type(float)
+    worst, inf = xp.asarray(_sign(rule) * np.inf, real), xp.asarray(np.inf, real)
+    return StoppingState(no, worst, zero, inf, no, zero, zero, inf, zero)
 
-        def beats(other: Scalar) -> jax.Array:
-            return self._sign * value + self.min_delta < self._sign * other
 
-        watching = now > self.start_from_epoch
-        nearer = (state.best_epoch == 0) | (violation < state.violation)
-        better = (violation == state.violation) & beats(state.best)
-        improved = watching & ~xp.isnan(value) & (nearer | better)
-        resets = improved if self.baseline is None else improved & beats(self.baseline)
-        overshot = (state.violation == 0) & (violation > 0)
-        wait = xp.where(resets, 0, state.wait + (watching & ~overshot).astype(np.int32))
-        fires = xp.array(False) if self.patience is None else ~improved & (wait >= self.patience)
-        if self.threshold is not None:
-            fires |= (violation == 0) & (self._sign * value <= self._sign * self.threshold)
-        trigger = xp.where(watching & fires & (state.trigger_epoch == 0), now, state.trigger_epoch)
-        new = StoppingState(
-            stopped=(trigger > 0) & (now >= trigger + self.extra_epochs),
-            best=xp.where(improved, value, state.best),
-            best_epoch=xp.where(improved, now, state.best_epoch),
-            violation=xp.where(improved, violation, state.violation),
-            improved=improved,
-            epoch=now,
-            wait=wait,
-            smoothed=xp.where(xp.isfinite(value), value, state.smoothed),
-            trigger_epoch=trigger,
-        )
-        return jax.tree.map(lambda a, b: xp.where(state.stopped, a, b).astype(a.dtype), state, new)
+def next_stopping_state(
+    rule: EarlyStopping,
+    xp: Any,
+    state: StoppingState,
+    value: Scalar,
+    epoch: int | None,
+    violation: Scalar,
+) -> StoppingState:
+    violation = xp.asarray(violation, state.best.dtype)
+    now = xp.asarray(state.epoch + 1 if epoch is None else epoch, np.int32)
+    value = xp.asarray(value, state.best.dtype)
+    share = 2 / (rule.smoothing + 1)
+    begun = xp.isfinite(state.smoothed)
+    blend = share * value + (1 - share) * xp.where(begun, state.smoothed, 0)
+    value = xp.where(begun, blend, value)
 
-    @property
-    def _sign(self) -> int:
-        return -1 if self.mode == "max" else 1
+    def beats(other: Scalar) -> jax.Array:
+        return _sign(rule) * value + rule.min_delta < _sign(rule) * other
+
+    watching = now > rule.start_from_epoch
+    nearer = (state.best_epoch == 0) | (violation < state.violation)
+    better = (violation == state.violation) & beats(state.best)
+    improved = watching & ~xp.isnan(value) & (nearer | better)
+    resets = improved if rule.baseline is None else improved & beats(rule.baseline)
+    overshot = (state.violation == 0) & (violation > 0)
+    wait = xp.where(resets, 0, state.wait + (watching & ~overshot).astype(np.int32))
+    fires = xp.array(False) if rule.patience is None else ~improved & (wait >= rule.patience)
+    if rule.threshold is not None:
+        fires |= (violation == 0) & (_sign(rule) * value <= _sign(rule) * rule.threshold)
+    trigger = xp.where(watching & fires & (state.trigger_epoch == 0), now, state.trigger_epoch)
+    new = StoppingState(
+        stopped=(trigger > 0) & (now >= trigger + rule.extra_epochs),
+        best=xp.where(improved, value, state.best),
+        best_epoch=xp.where(improved, now, state.best_epoch),
+        violation=xp.where(improved, violation, state.violation),
+        improved=improved,
+        epoch=now,
+        wait=wait,
+        smoothed=xp.where(xp.isfinite(value), value, state.smoothed),
+        trigger_epoch=trigger,
+    )
+    return jax.tree.map(lambda a, b: xp.where(state.stopped, a, b).astype(a.dtype), state, new)
+
+
+def _sign(rule: EarlyStopping) -> int:
+    return -1 if rule.mode == "max" else 1

@@ -10,56 +10,72 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxtrain.core.batch.columns import Columns
-from jaxtrain.core.batch.rows import Batch, row_count, take
+from jaxtrain.core.batch.checks import TRAINING, check_data, located
+from jaxtrain.core.batch.columns import matching_columns
+from jaxtrain.core.batch.convert import as_batch
+from jaxtrain.core.batch.frames import check_categories, naming_columns, without_rows
+from jaxtrain.core.batch.rows import Batch, row_count, scattered, take
+from jaxtrain.core.pytrees import PyTree
 from jaxtrain.data.block import Block, CheckFn
-from jaxtrain.data.order import clamp_batch_size, row_order
+from jaxtrain.data.feed import Batches, Feed, FeedRequest
+from jaxtrain.data.order import batches, clamp_batch_size, row_order
 from jaxtrain.data.packing import Numbered, pack
 from jaxtrain.data.position import START, Position
 from jaxtrain.data.prefetch import prefetch
-from jaxtrain.devices.runtime import Runtime
 
 # Arrays stay on the device up to this share of its memory, or on a CPU, up to this size.
 _DEVICE_SHARE = 0.25
 _CPU_BYTES = 2**31
 
 
-class ArrayFeed:
+class ArrayFeed(Feed):
     """Keeps the arrays on the device if they fit, and otherwise sends a block at a time.
 
     Each of several devices keeps them all, so that it finds its part of any batch by itself.
     """
 
-    def __init__(
-        self,
-        data: Batch,
-        own_rows: slice,
-        place: str,
-        columns: Columns,
-        runtime: Runtime,
-        batch_size: int | None,
-        key: jax.Array | None,
-        on_device: bool | None,
-        balanced: bool,
-    ) -> None:
-        self.place, self.columns, self.runtime, self.key = place, columns, runtime, key
-        self.data, self.own_rows = data, own_rows  # which of them this process brought
-        self.rows = row_count(self.data)
-        self.batch_size = clamp_batch_size(batch_size, self.rows)
-        self.steps: int | None = -(-self.rows // self.batch_size)
+    rows: int
+    batch_size: int
+
+    def __init__(self, data: Any, request: FeedRequest) -> None:
+        super().__init__(data, request)
+        place, runtime = request.place, request.runtime
+        with located(place), runtime.placement.inactive():
+            try:
+                rows = runtime.on_host(as_batch(data), place)
+                self.columns = matching_columns(data, request.columns)
+            except (TypeError, ValueError) as error:
+                error.add_note(f"This is in {place}.")
+                raise
+        runtime.hosts.require_same(
+            {f"the columns of {place}": self.columns}, "Put them in one order."
+        )
+        rows, self.own_rows = runtime.hosts.pool(rows, place)
+        self.data = rows if request.max_rows is None else scattered(rows, request.max_rows)
+        self._frames, self.rows = without_rows(data), row_count(self.data)
+        if place == TRAINING:
+            check_categories(data)
+        with naming_columns(self._frames, place):
+            check_data(self.data, place, request.nan_keys)
+        self.batch_size = clamp_batch_size(request.batch_size, self.rows)
+        self.steps = -(-self.rows // self.batch_size)
+        self._key, self._balanced, on_device = request.key, request.balanced, request.on_device
+        self.shuffles = self._key is not None and not self._is_one_batch
         self._on_device = self.steps == 1 or (_fits(self.data) if on_device is None else on_device)
-        self._balanced = balanced
         self._resident: Batch | None = None
 
+    @staticmethod
+    def accepts(data: Any) -> bool:
+        return True  # so that as_batch says what is wrong with anything else
+
     @contextlib.contextmanager
-    def preview(self, at: Position = START) -> Iterator[tuple[Batch, int]]:
-        """The rows that can be checked before a pass, which are all, and the batch size."""
-        yield self.data, self.batch_size
+    def preview(self) -> Iterator[Batches]:
+        with naming_columns(self._frames, self.place):
+            yield Batches(self.data, self.batch_size)
 
     def blocks(
         self, at: Position = START, check: CheckFn | None = None
     ) -> Generator[Block, None, None]:
-        """The rest of the pass. ``check`` is for rows that ``preview`` did not show."""
         step, done = at.order_step, at.batches
         if not self._on_device:
             order = self.order(step)
@@ -78,19 +94,21 @@ class ArrayFeed:
 
     def order(self, step: int) -> np.ndarray:
         """The row numbers of the pass that began at ``step``."""
-        return row_order(self.data, self.batch_size, self.key, step, self._balanced)
+        return row_order(self.data, self.batch_size, self._key, step, self._balanced)
 
     def row_numbers(self, at: Position) -> np.ndarray:
-        """Of the rest of the pass."""
         return self.order(at.order_step)[at.batches * self.batch_size :]
 
     def in_order(self) -> Self:
-        """A feed of the same arrays, each row once and unshuffled."""
-        feed = copy.copy(self)
-        feed.key, feed._balanced = None, False
-        if self._on_device:
-            feed._resident = self.resident
+        feed, resident = copy.copy(self), self.resident if self._on_device else None
+        vars(feed).update(_key=None, _balanced=False, _resident=resident)
         return feed
+
+    def inputs(self) -> Iterator[PyTree]:
+        return (
+            self.runtime.placement.rows(b["x"])
+            for b in batches({"x": self.data["x"]}, self.batch_size)
+        )
 
     def revise(self, **arrays: Any) -> None:
         """Put other arrays under some keys."""
@@ -99,7 +117,6 @@ class ArrayFeed:
         self.data = self.data | arrays
 
     def revised(self, block: Block) -> Block:
-        """A block on the device, with the arrays as they are now."""
         return dataclasses.replace(block, rows=self.resident) if self._on_device else block
 
     @property
@@ -124,8 +141,8 @@ class ArrayFeed:
     def _from_host(self, order: np.ndarray, done: int, closed: threading.Event) -> Iterator[Block]:
         size, data = self.batch_size, jax.tree.map(np.asarray, self.data)
         starts = range(done * size, self.rows, size)
-        batches = (Numbered(at // size, take(data, order[at : at + size])) for at in starts)
-        packs = pack(batches, closed, timed=self.runtime.hosts.size == 1)
+        numbered = (Numbered(at // size, take(data, order[at : at + size])) for at in starts)
+        packs = pack(numbered, closed, timed=self.runtime.hosts.size == 1)
         return (packed.to_device(self.runtime.placement) for packed in packs)
 
 

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import jax
 
 from jaxtrain.core.batch.rows import Batch
 from jaxtrain.data.position import Bookmark
+from jaxtrain.devices.placement import Placement
 
 CheckFn: TypeAlias = Callable[[Batch, str], Any]  # of rows, and their data set's name
 
@@ -30,6 +31,11 @@ class Block:
     stop: int
     last: bool
     bookmark: Bookmark | None = None
+
+    @classmethod
+    def of_batch(cls, batch: Batch, placement: Placement, last: bool) -> Self:
+        """Put a single batch on the device."""
+        return cls(placement.rows(batch), None, 0, 1, last)
 
     def batch(self, number: int) -> Batch:
         return _gather(self.rows, self.index, number)

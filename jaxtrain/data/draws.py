@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain.core.batch.rows import Batch
-from jaxtrain.core.jaxprs import part
+from jaxtrain.core.jaxprs import named_part
 from jaxtrain.core.keys import derive
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import as_arrays, same_layout
 from jaxtrain.core.state import Drawn, TrainState, live_model
-from jaxtrain.data.sampled import Draw
+from jaxtrain.data.draw import Draw
 from jaxtrain.data.sources import SourceFeed
 
 _OWN = "train"  # with ``source/<name>``, it names a stream of keys and an entry of a checkpoint
@@ -42,14 +42,14 @@ class Draws:
         """
         model, rows, kept = live_model(model, state), {}, {}
         for stream, draw in self.samplers.items():
-            with part("the sampler" if stream == _OWN else "a source"):
+            with named_part("sampler" if stream == _OWN else "source"):
                 if draw.every == 1:
                     rows[stream] = draw(derive(state.key, stream, state.step), model)
                 else:
                     kept[stream] = _kept(draw, stream, model, state, due)
                     rows[stream] = kept[stream].rows
         batch = dict(rows.get(_OWN, {}))
-        with part("a source"):
+        with named_part("source"):
             for name, source in self.sources.items():
                 stream = f"source/{name}"
                 key = derive(state.key, stream)

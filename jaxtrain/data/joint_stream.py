@@ -7,9 +7,9 @@ from collections.abc import Generator
 import jax
 import numpy as np
 
-from jaxtrain.core.errors import warn
 from jaxtrain.core.pytrees import checksum
 from jaxtrain.data.block import Block
+from jaxtrain.data.feed import Batches, Fingerprint
 from jaxtrain.data.packing import Pack
 from jaxtrain.data.position import Bookmark, Position
 from jaxtrain.data.prefetch import prefetch
@@ -18,6 +18,21 @@ from jaxtrain.devices.hosts import stacked
 
 
 class JointStreamFeed(StreamFeed):
+    def fingerprint(self) -> Fingerprint:
+        return {"processes": self.runtime.hosts.exchange(self._own_fingerprint())}
+
+    def changes_since(self, stored: Fingerprint) -> list[str] | None:
+        hosts, shares = self.runtime.hosts, stored.get("processes", ())
+        if len(shares) != hosts.size:
+            return None
+        verdicts = hosts.exchange(self._own_changes(shares[hosts.rank]))
+        changed = sorted({key for verdict in verdicts for key in verdict or ()})
+        return changed or (None if None in verdicts else [])
+
+    def _all_shares(self, packed: Pack) -> Batches:
+        """The first pack of a pass has been pooled already."""
+        return super()._all_shares(_pooled(packed) if packed.first.number else packed)
+
     def _items(self, at: Position) -> Generator[Item, None, None]:
         """Reading is in the background, but exchanges are here: they must keep their order."""
         hosts, is_first = self.runtime.hosts, True
@@ -28,10 +43,10 @@ class JointStreamFeed(StreamFeed):
                 self._require_alike(packed)
                 block = self._joined(packed, {"processes": hosts.exchange(mark)})
                 if is_first and len(set(hosts.exchange(checksum(packed.rows)))) == 1:
-                    warn(
+                    raise ValueError(
                         f"Every process reads the same batches from {self.place}, so each row "
-                        f"counts {hosts.size} times. Give each process its own share of the data, "
-                        f"chosen by jax.process_index()."
+                        f"would count {hosts.size} times. Give each process its own share of the "
+                        f"data, chosen by jax.process_index()."
                     )
                 # Whatever is measured before training is measured on the same rows everywhere.
                 yield _pooled(packed) if is_first else packed, block

@@ -79,6 +79,6 @@ def _groups_in_turn(data: Batch, generator: np.random.Generator) -> np.ndarray:
     order = np.empty(len(group), np.int32)
     for turn, number in enumerate(generator.permutation(len(sizes))):
         places = order[turn :: len(sizes)]
-        cycles = np.tile(members[number], (-(-len(places) // sizes[number]), 1))
+        cycles = np.tile(members[number], (-(-len(places) // int(sizes[number])), 1))
         places[:] = generator.permuted(cycles, axis=1).ravel()[: len(places)]
     return order

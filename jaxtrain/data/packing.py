@@ -65,6 +65,10 @@ class Pack:
     def is_full(self) -> bool:
         return self.count * self.batch_size == len(self.buffers[0])
 
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers)
+
     def add(self, leaves: list[Any]) -> None:
         start = self.count * self.batch_size
         for buffer, leaf in zip(self.buffers, leaves, strict=True):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,13 @@ from jaxtrain.core.arguments import check_count
 from jaxtrain.core.batch.checks import check_data
 from jaxtrain.core.batch.columns import Columns, matching_columns
 from jaxtrain.core.batch.convert import as_batch, as_mapping
-from jaxtrain.core.batch.frames import frames_of, naming_columns
+from jaxtrain.core.batch.frames import check_categories, frames_of, naming_columns
 from jaxtrain.core.batch.rows import Batch, row_count, scattered, take
-from jaxtrain.core.errors import warn
 from jaxtrain.core.keys import host_generator
 from jaxtrain.core.sampler import Sampler
 from jaxtrain.core.terms.scorers import Scorers
-from jaxtrain.data.sampled import Draw
+from jaxtrain.data.draw import Draw, Drawer
+from jaxtrain.data.feed import Fingerprint, checksums_by_key
 from jaxtrain.devices.runtime import Runtime
 
 _EVALUATED_ROWS = 4096
@@ -50,7 +50,7 @@ class SourceFeed:
     """A source in the form that a compiled step draws from.
 
     Attributes:
-        rows: All of them. With a ``sampler`` they are one fixed draw, which the driver fills in.
+        rows: All of them. With a ``sampler``, they are one fixed draw.
     """
 
     rows: Batch | None
@@ -59,6 +59,13 @@ class SourceFeed:
 
     def whole(self) -> Batch:
         return as_batch(self.rows)
+
+    def fingerprint(self) -> Fingerprint:
+        """A sampler's function is a part of the traced step, so its rows are left out."""
+        return {"checksums": {} if self.sampler else checksums_by_key([self.whole()])}
+
+    def settings(self) -> dict[str, Any]:
+        return {"every": self.sampler.every if self.sampler else 1}
 
     def for_evaluation(self, least: int) -> Batch:
         """A source is evaluated in one batch, so one that comes in batches is sampled."""
@@ -83,9 +90,13 @@ class SourceFeed:
         return dataclasses.replace(self, rows=runtime.placement.whole(rows))
 
 
+OpenSource: TypeAlias = SourceFeed | Sampler
+
+
 def open_sources(
     sources: Mapping[str, Any] | None, needed: Collection[str], runtime: Runtime, columns: Columns
-) -> dict[str, SourceFeed]:
+) -> dict[str, OpenSource]:
+    """Convert the sources that are arrays. Samplers wait for the model, in ``drawn_sources``."""
     sources = sources or {}
     if set(sources) != set(needed):
         raise ValueError(
@@ -96,6 +107,26 @@ def open_sources(
     return {name: _opened(name, sources[name], runtime, columns) for name in needed}
 
 
+def drawn_sources(sources: Mapping[str, OpenSource], drawer: Drawer) -> dict[str, SourceFeed]:
+    """Give each sampler the fixed draw on which it is checked and evaluated."""
+
+    def drawn(name: str, sampler: Sampler) -> SourceFeed:
+        draw = drawer.prepared(sampler, source_place(name))
+        return SourceFeed(drawer(draw, jax.random.key(0)), sampler=draw)
+
+    return {name: drawn(name, s) if isinstance(s, Sampler) else s for name, s in sources.items()}
+
+
+def redrawn_rows(sources: Mapping[str, SourceFeed], drawer: Drawer) -> dict[str, Batch]:
+    """Return the fixed draws of the sources that depend on the model, for the drawer's model."""
+    draws = {name: s.sampler for name, s in sources.items() if s.sampler and s.sampler.takes_model}
+    return {name: drawer(draw, jax.random.key(0)) for name, draw in draws.items()}
+
+
+def source_place(name: str) -> str:
+    return f"the source {name!r}"
+
+
 def evaluation_rows(sources: dict[str, SourceFeed], scorers: Scorers) -> dict[str, Batch]:
     """A source that only ``jt.across`` reads goes with every batch, so it keeps its batch size."""
     return {
@@ -104,10 +135,10 @@ def evaluation_rows(sources: dict[str, SourceFeed], scorers: Scorers) -> dict[st
     }
 
 
-def _opened(name: str, source: Any, runtime: Runtime, columns: Columns) -> SourceFeed:
-    place = f"the source {name!r}"
+def _opened(name: str, source: Any, runtime: Runtime, columns: Columns) -> OpenSource:
+    place = source_place(name)
     if callable(source) or isinstance(source, Sampler):
-        return SourceFeed(None, sampler=Draw.of(source, place))
+        return Sampler(source) if callable(source) else source
     data, size = (source.data, source.batch_size) if isinstance(source, Source) else (source, None)
     rows, _ = runtime.hosts.pool(runtime.on_host(as_batch(data), place), place)
     if frames_of(data):
@@ -119,7 +150,8 @@ def _check_frames(data: Any, rows: Batch, place: str, columns: Columns) -> None:
     """While the names of the columns are at hand. The terms' checks see only arrays."""
     with naming_columns(data, place):
         check_data({"x": rows["x"]}, place)
+    check_categories(data)
     try:
         matching_columns({"x": as_mapping(data)["x"]}, columns)
     except ValueError as error:
-        warn(f"The model reads columns by position, but in {place}, {error}")
+        raise ValueError(f"The model reads columns by position, but in {place}, {error}") from None

@@ -1,29 +1,45 @@
 """Feed rows from any iterable of batches."""
 
 import base64
+import collections
 import contextlib
-import functools
+import itertools
+import operator
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxtrain.core.batch.checks import DataError, check_data
-from jaxtrain.core.batch.columns import Columns, matching_columns
+from jaxtrain.core.arguments import MAX_COUNT
+from jaxtrain.core.batch.checks import TRAINING, DataError, check_data, relocated
+from jaxtrain.core.batch.columns import matching_columns
 from jaxtrain.core.batch.convert import as_batch
-from jaxtrain.core.batch.frames import Report, check_categories, frames_of, naming_columns
+from jaxtrain.core.batch.frames import check_categories, naming_columns, without_rows
 from jaxtrain.core.batch.rows import Batch, row_count, take
 from jaxtrain.core.errors import warn
-from jaxtrain.core.init.start import TRAINING
 from jaxtrain.core.pytrees import checksum
 from jaxtrain.data.block import Block, CheckFn
+from jaxtrain.data.feed import (
+    Batches,
+    EndlessError,
+    Feed,
+    FeedRequest,
+    Fingerprint,
+    checksums_by_key,
+    differing_keys,
+)
 from jaxtrain.data.packing import Numbered, Pack, pack
 from jaxtrain.data.position import START, Bookmark, Position
 from jaxtrain.data.prefetch import prefetch
-from jaxtrain.devices.runtime import Runtime
+from jaxtrain.data.stream_head import StreamHead, changes_in_any_order, changes_in_head
 
 Item = tuple[Pack, Block]
+_HELD_BYTES, _HELD_BATCHES = 2**28, 10_000  # of a first pass that is read ahead
+_OWN_BATCHES = (
+    "This data is read as a stream, which makes its own batches. Leave out batch_size and max_rows "
+    "(for a quick trial, use max_steps), or pass arrays as (x, y)."
+)
 
 
 def is_stream(data: Any) -> bool:
@@ -32,82 +48,166 @@ def is_stream(data: Any) -> bool:
     return isinstance(data, Iterable) and not is_rows
 
 
-class StreamFeed:
+class StreamFeed(Feed):
     """Reads, checks and packs batches in the background, once for each pass."""
 
-    rows = batch_size = None
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "batch_size": _OWN_BATCHES,
+        "max_rows": _OWN_BATCHES,
+        "balanced": "balanced=True samples rows, so it needs arrays and shuffle=True.",
+        "reweight": "reweight keeps a factor for each row, so it needs arrays. For a stream, "
+        "weight the rows inside a term instead, with weights computed from "
+        "jax.lax.stop_gradient(ctx.expected()).",
+    }
 
-    def __init__(
-        self,
-        stream: Iterable[Any],
-        place: str,
-        columns: Columns,
-        runtime: Runtime,
-        gaps: tuple[str, ...],
-        report: Report,
-    ) -> None:
-        self.stream, self.place, self.columns, self.runtime = stream, place, columns, runtime
-        self._gaps, self._report = gaps, functools.cache(report)  # each message once
+    def __init__(self, data: Iterable[Any], request: FeedRequest) -> None:
+        super().__init__(data, request)
+        self._is_list = isinstance(data, list)
+        self._is_used_up = isinstance(data, Iterator) and not isinstance(data, Sized)  # by a pass
+        self._is_resumed = bool(request.position.steps)
+        self.reads_whole = not self._is_resumed or (self._is_list and self.runtime.hosts.size == 1)
         self._frames: Any = {}  # of the first batch, without their rows
-        self.watch: Callable[[Batch, int], None] | None = None  # of checked rows, and a batch size
-        self.steps: int | None = None  # known after a pass
-        self._structure: Any = None
-        self._peeked: tuple[Item, Generator[Item, None, None]] | None = None
+        self._keys: list[str] | None = None
+        self._head = StreamHead()
+        self._reordered: str | None = None  # the batch that has changed since an interruption
+        self._ahead: list[Item] = []  # the start of the next pass, which has been read already
+        self._rest: Generator[Item, None, None] | None = None  # the rest of that pass
+
+    @staticmethod
+    def accepts(data: Any) -> bool:
+        return is_stream(data)
 
     @contextlib.contextmanager
-    def preview(self, at: Position = START) -> Iterator[tuple[Batch, int]]:
+    def preview(self) -> Iterator[Batches]:
         """Open a pass and show its first batches. The next call of ``blocks`` continues it."""
-        (packed, _), _ = self._peeked = self._peeked or self._opened(at)
+        packed, _ = self._read_ahead(self.request.position)[0]
         with self._locating(packed):
-            yield packed.rows, packed.batch_size
+            yield Batches(packed.rows, packed.batch_size)
 
     def blocks(
         self, at: Position = START, check: CheckFn | None = None
     ) -> Generator[Block, None, None]:
-        """The rest of the pass, each block checked just before it is used."""
-        item: Item | None
-        (item, items), self._peeked = self._peeked or self._opened(at), None
-        with contextlib.closing(items):
-            while item:
+        ahead, rest = collections.deque(self._read_ahead(at)), self._rest
+        self._ahead, self._rest = [], None
+        assert rest is not None
+        with contextlib.closing(rest):
+            while item := ahead.popleft() if ahead else next(rest, None):
                 packed, block = item
+                self._warn_if_reordered()
                 if check:
                     with self._locating(packed):
-                        seen = check(packed.rows, self.place)
-                    if self.watch:
-                        self.watch(seen, packed.batch_size)
+                        check(packed.rows, self.place)
                 if packed.last:
                     self.steps = packed.first.number + packed.count
                 yield block
-                item = next(items, None)
 
-    def listed(self) -> Iterator[Batch]:
-        """The batches of a list that can be read. A pass reports the others when it gets there."""
-        for item in self.stream:
-            try:
-                yield self._converted(item)
-            except (TypeError, ValueError):
-                return
+    def read_once(self) -> Iterator[Batches]:
+        """What is read is kept for the first epoch while it is small, and else read again."""
+        if self._is_resumed:
+            yield from self._listed() if self.reads_whole else super().read_once()
+            return
+        for packed, _ in list(self._read_ahead(START)):
+            yield self._all_shares(packed)
+        held = sum(item[0].nbytes for item in self._ahead)
+        while not packed.last:
+            self._require_end(packed.first.number + packed.count, held > _HELD_BYTES)
+            assert self._rest is not None
+            packed, _ = item = next(self._rest)
+            if held > _HELD_BYTES:
+                self._ahead.clear()
+            else:
+                self._ahead.append(item)
+            held += packed.nbytes
+            yield self._all_shares(packed)
 
-    def row_numbers(self, at: Position) -> None:
-        """A stream's rows have none."""
+    def splits_rows(self) -> bool:
+        packed, _ = self._read_ahead(self.request.position)[0]
+        return not packed.last or packed.first.number + packed.count > 1
 
-    def revised(self, block: Block) -> Block:
-        return block
+    def fingerprint(self) -> Fingerprint:
+        return self._own_fingerprint()
+
+    def changes_since(self, stored: Fingerprint) -> list[str] | None:
+        return self._own_changes(stored)
+
+    def _own_fingerprint(self) -> Fingerprint:
+        """A list is known by all of its batches, and any other stream by its first."""
+        if self._is_list:
+            return {"checksums": checksums_by_key([part.rows for part in self._listed()])}
+        if self._is_used_up or not self._is_resumed:
+            self._read_ahead(self.request.position)
+        elif not self._head.batches:
+            self._head = StreamHead.of(self._first_epoch())
+        return self._head.as_json()
+
+    def _own_changes(self, stored: Fingerprint) -> list[str] | None:
+        if self._is_list:
+            then = stored.get("checksums")
+            return (
+                None if then is None else differing_keys(then, self._own_fingerprint()["checksums"])
+            )
+        changed = changes_in_head(stored, head := self._own_fingerprint())
+        if not changed or self._is_used_up:
+            return changed
+        if not changes_in_head(head, StreamHead.of(self._first_epoch()).as_json()):
+            return changed
+        # It shuffles anew in each pass, so the stored rows may be anywhere.
+        return changes_in_any_order(
+            stored, itertools.islice(self._first_epoch(), self.request.most_batches)
+        )
 
     def close(self) -> None:
-        if self._peeked is not None:
-            self._peeked[1].close()
-            self._peeked = None
+        if self._rest is not None:
+            self._rest.close()
+        self._ahead, self._rest = [], None
 
-    def _opened(self, at: Position) -> tuple[Item, Generator[Item, None, None]]:
+    def _listed(self) -> Iterator[Batches]:
+        """Yield a list's batches, up to one that cannot be read. A pass reports that one."""
+        with contextlib.suppress(TypeError, ValueError):
+            for item in self.data:
+                rows = self._converted(item)
+                yield Batches(rows, row_count(rows))
+
+    def _first_epoch(self) -> Iterator[Batch]:
+        self.close()  # a loader has one position
+        return (item.batch for item in self._read(START, threading.Event()))
+
+    def _all_shares(self, packed: Pack) -> Batches:
+        return Batches(packed.rows, packed.batch_size)
+
+    def _require_end(self, batches: int, is_large: bool) -> None:
+        length = operator.length_hint(self.data) if isinstance(self.data, Sized) else 0
+        if self._is_used_up and (is_large or batches > _HELD_BATCHES):
+            cause = "can be read only once, and is too long to be held in memory"
+        elif length > MAX_COUNT or batches > max(length, self.request.most_batches):
+            cause = f"has not ended after {batches} batches, and has no __len__ that says it will"
+        else:
+            return
+        raise EndlessError(f"{self.place.capitalize()} {cause}.")
+
+    def _warn_if_reordered(self) -> None:
+        if batch := self._reordered:
+            self._reordered = None
+            warn(
+                f"The run resumes, but {batch} is not what it was before the interruption. "
+                f"Training continues, but does not repeat an uninterrupted run bit for bit. For "
+                f"that, seed the loader's shuffling with the number that set_epoch is given."
+            )
+
+    def _read_ahead(self, at: Position) -> list[Item]:
+        """Open the next pass, unless it is open, and return what has been read of it."""
+        if self._ahead:
+            return self._ahead
+        self.close()
         size = self.runtime.hosts.size
         if at.bookmark and (shares := len(at.bookmark.get("processes", [0]))) != size:
             raise ValueError(
                 f"The run stopped within an epoch of a stream that {shares} processes read. Finish "
                 f"that epoch with the same number of processes. After that, the number may change."
             )
-        items = self._items(at)
-        return next(items), items
+        self._rest = self._items(at)
+        self._ahead = [next(self._rest)]
+        return self._ahead
 
     @contextlib.contextmanager
     def _locating(self, packed: Pack) -> Iterator[None]:
@@ -119,7 +219,7 @@ class StreamFeed:
             number, row = divmod(error.row, packed.batch_size)
             if error.place != self.place:
                 raise
-            raise error.moved(row, self._batch_place(packed.first.number + number)) from None
+            raise relocated(error, row, self._batch_place(packed.first.number + number)) from None
 
     def _items(self, at: Position) -> Generator[Item, None, None]:
         return prefetch(
@@ -134,7 +234,7 @@ class StreamFeed:
     ) -> Iterator[tuple[Pack, Bookmark]]:
         for packed in pack(self._read(at, closed), closed, timed):
             with self._locating(packed):
-                check_data(packed.rows, self.place, self._gaps)
+                check_data(packed.rows, self.place, self.request.nan_keys)
             mark = {
                 "batch": packed.first.number,
                 "checksum": _checksum(packed.rows),
@@ -145,9 +245,9 @@ class StreamFeed:
     def _read(self, at: Position, closed: threading.Event) -> Iterator[Numbered]:
         """Number the non-empty batches of a pass, and yield those not yet taken."""
         epoch, done, bookmark = at.epochs_done + 1, at.batches, at.bookmark
-        if hasattr(self.stream, "set_epoch"):
-            self.stream.set_epoch(epoch - 1)
-        iterator: Any = iter(self.stream)
+        if hasattr(self.data, "set_epoch"):
+            self.data.set_epoch(epoch - 1)
+        iterator: Any = iter(self.data)
         saves_state = hasattr(iterator, "get_state") and hasattr(iterator, "set_state")
         number = 0
         if bookmark and bookmark["loader"] is not None and saves_state:
@@ -162,8 +262,14 @@ class StreamFeed:
             batch = self._accept(item, number)
             if row_count(batch) == 0:
                 continue
-            if bookmark and number == bookmark["batch"]:
-                self._compare(batch, bookmark)
+            if epoch == 1 or self._is_used_up:
+                self._head.note(number, batch)
+            if (
+                bookmark
+                and number == bookmark["batch"]
+                and _checksum(batch) != bookmark["checksum"]
+            ):
+                self._reordered = self._batch_place(number)
             if number >= done:
                 yield Numbered(number, batch, loader_state)
             number += 1
@@ -176,35 +282,27 @@ class StreamFeed:
             batch = self._converted(item)
             self.columns = matching_columns(item, self.columns)
         except DataError as error:
-            raise error.moved(error.row, self._batch_place(number)) from None
+            raise relocated(error, error.row, self._batch_place(number)) from None
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(
                 f"In {self._batch_place(number)}: {error} (A list or other iterable is read as a "
                 f"stream of batches. To give whole arrays, put them in a tuple or a dict.)"
             ) from None
-        if self._structure is None:
-            self._structure = sorted(batch)
-            self._frames = {key: frame.take([]) for key, frame in frames_of(item).items()}
+        if self._keys is None:
+            self._keys = sorted(batch)
+            self._frames = without_rows(item)
             if self.place == TRAINING:
-                check_categories(self._frames, self._report)
-        if sorted(batch) != self._structure:
+                check_categories(self._frames)
+        if sorted(batch) != self._keys:
             raise ValueError(
                 f"In {self._batch_place(number)}, the keys are {sorted(batch)}, but earlier "
-                f"batches had {self._structure}. Give every batch the same keys."
+                f"batches had {self._keys}. Give every batch the same keys."
             )
         return batch
 
     def _converted(self, item: Any) -> Batch:
-        return self.runtime.on_host(as_batch(_as_pair(item), report=self._report), self.place)
-
-    def _compare(self, batch: Batch, bookmark: Bookmark) -> None:
-        if _checksum(batch) != bookmark["checksum"]:
-            warn(
-                f"Resuming, but {self._batch_place(bookmark['batch'])} is not what it was before "
-                f"the interruption, so this run will differ from an uninterrupted one. Seed the "
-                f"loader's shuffling with the epoch number."
-            )
+        return self.runtime.on_host(as_batch(_as_pair(item)), self.place)
 
     def _ran_dry(self, epoch: int, number: int, done: int) -> str:
         if done:

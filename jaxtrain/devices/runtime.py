@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxtrain.core.batch.rows import Batch
-from jaxtrain.core.pytrees import PyTree, is_key
+from jaxtrain.core.pytrees import PyTree, is_key, is_traced
 from jaxtrain.devices.hosts import Hosts
 from jaxtrain.devices.placement import Devices, Placement
 
@@ -19,13 +19,13 @@ class Runtime:
 
     Attributes:
         residents: The arrays on the devices, by their data set's name, if runs share them.
-        least: Gives the least of the numbers that the runs of one vectorised study pass it.
+        shortest_chunk: Gives the least of the lengths that a vectorised study's runs ask for.
     """
 
     placement: Placement = dataclasses.field(default_factory=Placement)
     hosts: Hosts = dataclasses.field(default_factory=Hosts)
     residents: dict[str, Batch] | None = None
-    least: Callable[[int], int] | None = None
+    shortest_chunk: Callable[[int], int] | None = None
 
     @classmethod
     def of(cls, devices: Devices, params: PyTree, shard_params: bool = False) -> Self:
@@ -39,10 +39,14 @@ class Runtime:
 
     def agree(self, steps: int) -> int:
         """The length of the next chunk of steps: the least that anyone asks for."""
-        return self.least(steps) if self.least else min(self.hosts.exchange(steps))
+        return (
+            self.shortest_chunk(steps) if self.shortest_chunk else min(self.hosts.exchange(steps))
+        )
 
     def on_host(self, rows: Batch, place: str) -> Batch:
         """Rows that come on devices have to leave them, to be laid out on a mesh."""
+        if is_traced(rows):
+            return rows
         if not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(rows)):
             raise ValueError(
                 f"The arrays of {place} span several processes. Pass each process's own rows, as "

@@ -6,6 +6,8 @@ from typing import ParamSpec, TypeVar
 
 import jax
 
+from jaxtrain.core.errors import THREAD_CALLER, caller
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -26,8 +28,10 @@ _SETTINGS = (
 def with_own_settings(fn: Callable[P, T]) -> Callable[P, T]:
     """``fn`` under the settings that hold here and now, whichever thread calls it."""
     settings = {name: _value(name) for name in _SETTINGS if hasattr(jax, name)}
+    started_by = caller()
 
     def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        THREAD_CALLER.set(started_by)
         with contextlib.ExitStack() as stack:
             for name, value in settings.items():
                 if _value(name) != value:

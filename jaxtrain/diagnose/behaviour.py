@@ -1,6 +1,5 @@
 """What the model and the terms do with their rows, found by changing one thing at a time."""
 
-import dataclasses
 from collections.abc import Iterator
 
 import jax
@@ -91,43 +90,6 @@ def _differ(one: PyTree, other: PyTree) -> bool:
         return any(
             (np.abs(a - b) > 1e-4 * np.abs(a).max(initial=0)).any() for a, b in pairs if is_float(a)
         )
-
-
-def changed_by_accumulation(trial: Trial) -> Iterator[Finding]:
-    parts = trial.programs.trainer.accumulate
-    if parts == 1:
-        return
-    found = jax.device_get(trial.programs.compiled(_whole_and_in_parts)(trial.nudged, trial.batch))
-    for name, (whole, redrawn, in_parts) in found.items():
-        if whole == redrawn and abs(whole - in_parts) > 1e-4 * max(abs(whole), abs(in_parts)):
-            yield Finding(
-                "error",
-                "changes_under_accumulate",
-                name,
-                f"The term {name!r} is {whole:.4g} on a batch, but {in_parts:.4g} on the same rows "
-                f"under accumulate={parts}, so its gradient is wrong. If it is a mean over some "
-                f"rows or positions, return their values and wrap it in jt.masked. Otherwise use "
-                f"accumulate=1.",
-            )
-
-
-def _whole_and_in_parts(stages: Stages, state: TrainState, data: Batch) -> PyTree:
-    """Each term as in training, but without the dropout and batch statistics that parts change."""
-    loss, (batch, key) = stages.loss, stages.batch(state, data)
-
-    def steady(params: PyTree, own: PyTree, x: PyTree, key: jax.Array, train: bool) -> PyTree:
-        return loss.model.apply(params, own, x, jax.random.key(0), False)
-
-    in_parts = dataclasses.replace(loss, model=loss.model.replace(apply=steady))
-    whole = dataclasses.replace(in_parts, parts=1)
-    runs = [(whole, key), (whole, state.key), (in_parts, key)]
-    values = [each.measure(state, batch, key).totals.values for each, key in runs]
-    contexts = whole.forward(live_model(whole.model, state), state, batch, key, train=True)
-    return {
-        name: [each[name] for each in values]
-        for name, term in loss.objective.terms.items()
-        if not rows_or_scalar(name, term.value, contexts.of(name)).ndim
-    }
 
 
 def squashed_output(trial: Trial) -> Iterator[Finding]:

@@ -1,13 +1,14 @@
 """What can be wrong with the rows themselves."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
 
 from jaxtrain.core.batch.rows import Batch, chunks
-from jaxtrain.core.pytrees import PyTree
+from jaxtrain.core.pytrees import PyTree, named_leaves
 from jaxtrain.core.terms.objective import Objective
 from jaxtrain.diagnose.findings import Finding
 
@@ -26,7 +27,7 @@ def thin_groups(
     ]
     lacking = np.mean([count.min() < 2 for count in counts])
     for name, term in objective.terms.items():
-        if not term.groups or name in objective.on or term._view.across:
+        if not term.groups or term.view.source or term.view.across:
             continue
         if len(labels) == 1:
             cause = "the data has only one. Give each row's group under the key 'group'"
@@ -84,3 +85,18 @@ def _fingerprints(batch: Batch) -> np.ndarray:
         factors = np.random.default_rng(0).integers(2**64, size=words.shape[1], dtype=np.uint64)
         parts.append(words.astype(np.uint64) @ factors)
     return np.concatenate(parts)
+
+
+def single_columns(train: Batch, valid: Batch, place: str) -> Iterator[Finding]:
+    """A model that takes one column in the place of several has most likely broadcast it."""
+    widths = {name: math.prod(a.shape[1:]) for name, a in named_leaves({"x": train["x"]}).items()}
+    for name, array in named_leaves({"x": valid["x"]}).items():
+        if math.prod(array.shape[1:]) == 1 < widths.get(name, 1):
+            yield Finding(
+                "warning",
+                "single_column",
+                None,
+                f"In {place}, {name!r} has one number for each row, but the training data has "
+                f"{widths[name]}. The model probably broadcasts that number to all columns. Give "
+                f"both the same columns.",
+            )

@@ -16,12 +16,12 @@ import numpy as np
 
 from jaxtrain.core.batch.rows import scattered, split_sources
 from jaxtrain.core.pytrees import PyTree, is_float, named_leaves
+from jaxtrain.core.step.stages import TrainerFields
 from jaxtrain.core.terms.objective import Objective
-from jaxtrain.core.trainer import Trainer
 from jaxtrain.diagnose.findings import Finding
 from jaxtrain.diagnose.paths import Reach
 from jaxtrain.diagnose.trial import Trial, term_gradients, term_values
-from jaxtrain.driver.stepping.programs import Programs
+from jaxtrain.setup.programs import Programs
 
 _TOLERANCE = 0.01
 _FACTORS = (1.0, 0.1, 10.0, 0.01, 100.0, 1000.0)
@@ -116,13 +116,15 @@ def _mismatch(
     return None
 
 
-def _plain(trainer: Trainer) -> Trainer:
+def _plain(trainer: TrainerFields) -> TrainerFields:
     """In full precision. A task that is declared inexact becomes NaN, as do terms built on it."""
     objective = trainer.objective
     if not objective.terms["task"].exact_gradient:
         task = objective.terms["task"]
         plain = Objective(dataclasses.replace(task, value=lambda ctx: jnp.nan * task(ctx)))
         for name, mu in objective.controllers.items():
-            plain = plain.add(name, objective.terms[name], mu, objective.on.get(name))
+            plain = plain.add(name, objective.terms[name], mu, objective.terms[name].view.source)
         objective = plain
-    return trainer.replace(objective=objective, precision=None, accumulate=1, metrics=None)
+    return dataclasses.replace(
+        trainer, objective=objective, precision=None, accumulate=1, metrics={}
+    )

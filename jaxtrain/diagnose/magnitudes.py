@@ -10,6 +10,7 @@ from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.controller import hold
+from jaxtrain.core.terms.objective import term_weights
 from jaxtrain.diagnose.findings import Finding
 from jaxtrain.diagnose.paths import Reach
 from jaxtrain.diagnose.trial import Trial
@@ -28,7 +29,7 @@ def measured(trial: Trial) -> Table:
 
 def _measure(stages: Stages, state: TrainState, batch: Batch) -> PyTree:
     values = stages.preview(state, batch).terms
-    mus = stages.loss.objective.weights(state.step, state.mu)
+    mus = term_weights(stages.loss.objective, state)
     compared = stages.loss.compare_gradients(state, *stages.batch(state, batch))
     return compared | {"value": values, "mu": mus}
 

@@ -10,8 +10,6 @@ from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.jaxprs import uses
 from jaxtrain.core.pytrees import PyTree, conform, named_leaves
 from jaxtrain.core.state import TrainState
-from jaxtrain.core.step.least_squares.solver import LevenbergMarquardtState
-from jaxtrain.core.step.optimizer import extra_arguments, holds, optimizer_update
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.diagnose.findings import Finding
 from jaxtrain.diagnose.trial import Trial, term_values
@@ -19,6 +17,7 @@ from jaxtrain.diagnose.trial import Trial, term_values
 Reach = dict[str, set[str]]  # the paths of parameters, by term
 
 _MOST_UPDATES = 256
+_MAGNIFIED = 1e6  # a rate_scale at which no update is lost in the rounding of its parameter
 
 
 def backward_programs(trial: Trial) -> dict[str, Any]:
@@ -71,8 +70,8 @@ def untrained(trial: Trial, reached: Reach) -> Iterator[Finding]:
             f"No term's gradient reaches the parameters {_some(idle)}. Use them in the forward "
             f"pass, outside stop_gradient, or remove them.",
         )
-    if holds(trial.state.opt_state, LevenbergMarquardtState):  # it has no mask and no rate
-        return
+    if trial.programs.stages.solver.needs(trial.state.opt_state).true_gradient:
+        return  # it chooses its own steps, so it has no rate that could be 0
     moved = trial.programs.compiled(_moved)(trial.nudged, trial.batch)
     if held := [path for path in paths if path in trained and not moved[path]]:
         yield Finding(
@@ -105,14 +104,14 @@ def _moved(stages: Stages, state: TrainState, batch: Batch) -> dict[str, jax.Arr
     def total(params: PyTree) -> jax.Array:
         return jnp.asarray(sum(term_values(stages, state, batch, params).values()))
 
-    value, grads = jax.value_and_grad(total)(state.params)
-    optimizer = stages.update.optimizer
-    extra = extra_arguments(state.params, value, grads, total, jax.grad(total))
+    (value, grads), step = jax.value_and_grad(total)(state.params), stages.step(state, batch)
 
     def update(carry: PyTree) -> PyTree:
         count, opt_state, moved = carry
-        updates, new = optimizer_update(optimizer, grads, opt_state, state.params, extra)
-        moved = moved | jnp.array([jnp.any(leaf) for leaf in jax.tree.leaves(updates)], bool)
+        far = state.replace(opt_state=opt_state, rate_scale=_MAGNIFIED)
+        params, new = stages.solver.step(step._replace(state=far), grads, value)
+        changes = jax.tree.leaves(jax.tree.map(lambda a, b: jnp.any(a != b), params, state.params))
+        moved = moved | jnp.array(changes, bool)
         return count + 1, conform(new, opt_state, "The optimizer's state"), moved
 
     paths = list(named_leaves(state.params))

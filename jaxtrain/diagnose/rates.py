@@ -1,6 +1,7 @@
 """The learning-rate finder."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,15 +13,15 @@ import optax
 from jaxtrain.core.arguments import check_count, check_number
 from jaxtrain.core.batch.convert import as_batch
 from jaxtrain.core.batch.rows import Batch, row_count, sample
-from jaxtrain.core.sampler import Sampler
 from jaxtrain.core.state import TrainState
-from jaxtrain.core.trainer import Trainer, as_trainer
+from jaxtrain.data.arrays import ArrayFeed
+from jaxtrain.data.feeds import feed_kind
 from jaxtrain.data.order import clamp_batch_size
-from jaxtrain.data.stream import is_stream
 from jaxtrain.driver.callbacks.events import Callback, Event, Stop
 from jaxtrain.driver.fit import fit
 from jaxtrain.driver.stepping.nonfinite import NonFiniteError
 from jaxtrain.report import charts
+from jaxtrain.trainer import Trainer, as_trainer
 
 _DECAY = 0.67
 _GRACE_STEPS = 15
@@ -99,7 +100,7 @@ def find_rate(
         )
     check_number("least", least, least=1e-30)
     check_number("most", most, least=10 * least)
-    arrays = None if is_stream(data) or isinstance(data, Sampler) else as_batch(data)
+    arrays = as_batch(data) if feed_kind(data) is ArrayFeed else None
     if steps is None:
         rows = 1 if arrays is None else row_count(arrays)
         steps = int(np.clip(-(-rows // clamp_batch_size(batch_size, rows)), *_STEPS))
@@ -114,7 +115,7 @@ def find_rate(
         if first is None:
             first = event.previous
             probe.update(event.batch() | ({} if arrays is None else sample(arrays)))
-        loss = float(event.trainer.compiled(_loss)(first, event.previous, probe))
+        loss = float(measure(first, event.previous, probe))
         if not math.isfinite(loss):
             return Stop()
         running = _DECAY * running + (1 - _DECAY) * loss
@@ -123,6 +124,7 @@ def find_rate(
         return Stop() if len(losses) > _GRACE_STEPS and losses[-1] > best + 3 * abs(best) else None
 
     trial = as_trainer(trainer).replace(optimizer=optimizer(schedule), on_nonfinite="raise")
+    measure = jax.jit(functools.partial(_loss, trial))
     options: dict[str, Any] = {"epochs": steps, "max_steps": steps, "progress": False} | fit_options
     options["callbacks"] = [*options.get("callbacks", ()), Callback(on_step=watch)]
     try:

@@ -13,7 +13,7 @@ from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.controller import hold
 from jaxtrain.core.terms.objective import Objective
-from jaxtrain.driver.stepping.programs import Programs
+from jaxtrain.setup.programs import Programs
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,15 +9,16 @@ import jax
 from jaxtrain.core.model import Model, all_params
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.stopping import EarlyStopping
-from jaxtrain.core.trainer import Trainer, as_trainer
 from jaxtrain.devices.placement import Devices
 from jaxtrain.devices.runtime import Runtime
-from jaxtrain.driver import interrupts, setup
+from jaxtrain.driver import interrupts
 from jaxtrain.driver.callbacks.events import Callback
 from jaxtrain.driver.options import Options
+from jaxtrain.driver.phases import run_phases
 from jaxtrain.driver.result import Result
-from jaxtrain.driver.stepping.programs import Programs
 from jaxtrain.reweighting import Reweighting
+from jaxtrain.setup.programs import Programs
+from jaxtrain.trainer import Trainer, as_trainer
 
 
 def fit(
@@ -47,6 +48,7 @@ def fit(
     devices: Devices = None,
     shard_params: bool = False,
     progress: bool = True,
+    allow_changes: bool = False,
 ) -> Result[Model]:
     """Train a model, and return a ``jt.Result`` that holds it together with its history.
 
@@ -80,9 +82,9 @@ def fit(
         gradients: Whether to log each term's gradient norm, its share of the summed norms of the
             weighted gradients, and its cosine with the task's gradient. An integer is the number of
             steps between measurements. True measures every 500 steps, and more often at first.
-        state: A state to continue from, such as ``result.state``, whose step count and key are
-            kept. Any part that no longer fits the trainer, such as the state of another kind of
-            optimizer or of a changed term or mu, is initialised again. ``epochs``, ``max_steps``
+        state: A state to continue from, such as ``result.state``. Whatever the trainer defines as
+            before goes on exactly. An optimizer, an average, a term or a rule for mu that it
+            defines differently starts afresh, and so do their schedules. ``epochs``, ``max_steps``
             and the history count from this point.
         run_dir: A directory in which to save the history and checkpoints. If it already holds a
             checkpoint, the run resumes from there.
@@ -90,8 +92,8 @@ def fit(
             steps.
         checkpoint_seconds: Also save a checkpoint when the last one is this many seconds old.
         mean_weight: The typical row weight, by which each step divides the weighted terms. The
-            default is the mean over the training data. For a stream other than a list, it is
-            estimated from the first rows.
+            default is the mean over the training data. To find it, a stream that has weights is
+            read once before training, so give it for one that has no end.
         keep_on_device: Whether the data's arrays stay on the device, instead of being sent there a
             few batches at a time. By default they stay if they fit.
         devices: A list of devices, or a mesh, among which each batch is divided. The default is the
@@ -101,6 +103,9 @@ def fit(
             devices.
         progress: Whether to show progress. It is a bar in a terminal or a notebook, and one line
             for each epoch elsewhere.
+        allow_changes: Whether the run in ``run_dir`` may continue although this call differs from
+            the one that saved it, as in its learning rate or its data. The changes then apply from
+            the checkpoint on, and are listed in ``result.setup["changes"]``.
 
     >>> result = jt.fit(trainer, data, valid=data, key=key, epochs=3, batch_size=16, progress=False)
     >>> result.history["epoch"], result.stop_reason == "epochs"
@@ -128,8 +133,9 @@ def fit(
         mean_weight=mean_weight,
         keep_on_device=keep_on_device,
         progress=progress,
+        allow_changes=allow_changes,
     )
     runtime = Runtime.of(devices, all_params(state or as_trainer(trainer).model), shard_params)
     programs = Programs.of(as_trainer(trainer), runtime.placement)
     with interrupts.deferred(run_dir is not None or runtime.hosts.size > 1) as interrupt:
-        return setup.run(programs, train, options, runtime, interrupt)
+        return run_phases(programs, train, options, runtime, interrupt)

@@ -5,20 +5,19 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from jaxtrain.core.batch.checks import check_some_weight
-from jaxtrain.core.init.start import TRAINING
-from jaxtrain.core.trainer import Trainer
+from jaxtrain.core.batch.checks import TRAINING, check_some_weight
+from jaxtrain.core.step.stages import TrainerFields
 from jaxtrain.driver.result import Table, as_table
 from jaxtrain.driver.stepping.boundaries import Boundary
 from jaxtrain.driver.stepping.logs import Layout, add_rows, prefixed
-from jaxtrain.driver.stepping.training import Taken, can_skip
+from jaxtrain.driver.stepping.training import Chunk, can_skip
 from jaxtrain.store.journal import Row
 
 TableColumns: TypeAlias = dict[str, tuple[str, ...]]
 
 
 def columns_of(
-    trainer: Trainer,
+    trainer: TrainerFields,
     names: Sequence[str],
     sets: Sequence[str],
     more: Sequence[str],
@@ -65,11 +64,11 @@ class History:
         self._counts = {name: record.get(name, zero) for name, zero in zeros.items()}
         self._lap = time.perf_counter()
 
-    def add(self, taken: Taken) -> None:
-        self._sums, self._mu = add_rows(self._sums, taken.applied), taken.mu
-        self._optimizer = taken.optimizer
-        self._counts["skipped"] += len(taken.batches) - len(taken.applied)
-        self._counts["train_seconds"] += taken.seconds
+    def add(self, chunk: Chunk) -> None:
+        self._sums, self._mu = add_rows(self._sums, chunk.applied), chunk.mu
+        self._optimizer = chunk.optimizer
+        self._counts["skipped"] += len(chunk.batches) - len(chunk.applied)
+        self._counts["train_seconds"] += chunk.seconds
 
     def means(self) -> Row:
         """Over the epoch so far."""

@@ -12,19 +12,20 @@ from jaxtrain.core.batch.columns import as_columns
 from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.model import Model, Preprocess, all_params, left_out
 from jaxtrain.core.pytrees import PyTree, as_arrays, cast_like, named_leaves, widen
-from jaxtrain.core.step.evaluation_point import has_evaluation_point, named_evaluation_point
-from jaxtrain.core.trainer import Trainer, Unfitted, as_preprocess
+from jaxtrain.core.step.stages import model_of
 from jaxtrain.devices.placement import Placement
-from jaxtrain.driver.result import StopReason, Table, as_table, with_changes
+from jaxtrain.driver.result import StopReason, Table, as_table
 from jaxtrain.store.checkpoint import Checkpoint
 from jaxtrain.store.directory import RunDirectory
 from jaxtrain.store.errors import RunDirectoryError
+from jaxtrain.trainer import Trainer, Unfitted, as_preprocess
 
 # Where the parameters and the model's state are in a checkpoint, by which model is meant.
 _PLACES = {
     "best": ("best/params", "best/state"),
     "average": ("state/average/params", "state/average/model_state"),
     "live": ("state/params", "state/model_state"),
+    "evaluated": ("evaluated", "state/model_state"),
 }
 
 
@@ -104,10 +105,10 @@ def load(
         fitted = as_preprocess(preprocess, like)
         like = like.replace(preprocess_fn=fitted and fitted.apply)
     run, _ = read_run(RunDirectory(run_dir), like)
-    for name, facts in run.setup.get("interludes", {}).items():
-        if like is not None and "opened by" in facts:
+    for name, facts in run.setup["extensions"].items():
+        if like is not None and "opened_by" in facts:
             raise RunDirectoryError(
-                f"The model in {run_dir} also has {name}. Open it with {facts['opened by']}."
+                f"The model in {run_dir} also has {name}. Open it with {facts['opened_by']}."
             )
     return run
 
@@ -123,13 +124,6 @@ def read_run(directory: RunDirectory, like: Trainer | Model | None) -> tuple[Sav
     places = *_PLACES[which], "state/statistics", "state/frozen"
     stored = None if like is None else _stored_model(saved, places, like, run.setup)
     trained = _on_host(saved, places[0], stored and stored.params)
-    opt_state = saved.names("state/opt_state") if which == "live" else set()
-    if has_evaluation_point(dict.fromkeys(opt_state, 0)):  # as Trainer.model_at does
-        trained = jax.device_get(named_evaluation_point(trained, saved.under("state/opt_state")))
-        if stored:
-            leaves = [np.array(trained[name]) for name in named_leaves(stored.params)]
-            structure = jax.tree.structure(stored.params)
-            stored = stored.replace(params=jax.tree.unflatten(structure, leaves))
     params = _on_host(saved, places[3], stored and stored.frozen) | trained
     model = None if stored is None or like is None else _placed(stored, like)
     return dataclasses.replace(run, params=params, _model=model), saved
@@ -143,13 +137,13 @@ def restore_model(
 
 
 def _opened(directory: RunDirectory) -> tuple[SavedRun, Checkpoint]:
-    setup = directory.setup()
+    begun = directory.setup() is not None
     if (directory.path / "study.json").exists():
         raise RunDirectoryError(
             f"{directory.path} holds a study, which jt.sweep saved. Repeat that call, which "
             f"trains nothing if it had finished, or load one of its runs from the folder 'members'."
         )
-    if setup is None:
+    if not begun:
         inside = next(directory.path.glob("*/run.json"), None)
         repair = "Pass the run_dir that was given to fit."
         if inside:
@@ -157,7 +151,7 @@ def _opened(directory: RunDirectory) -> tuple[SavedRun, Checkpoint]:
         raise RunDirectoryError(f"{directory.path} holds no run of its own. {repair}")
     saved = directory.latest()
     outcome: dict[str, Any] = saved.record["outcome"]
-    rows = directory.tables(saved, beyond=True)
+    rows, changes = directory.tables(saved, beyond=True), saved.record["changes"]
     run = SavedRun(
         **{name: as_table(outcome["columns"][name], rows[name]) for name in rows},
         best_epoch=outcome["best_epoch"],
@@ -166,7 +160,7 @@ def _opened(directory: RunDirectory) -> tuple[SavedRun, Checkpoint]:
         step=int(saved.under("state/step")[""]),
         params={},
         _model=None,
-        setup=setup | with_changes(saved.record),
+        setup=saved.record["experiment"]["setup"] | ({"changes": changes} if changes else {}),
         best_step=outcome.get("best_step"),
         versions=directory.versions(),
     )
@@ -187,17 +181,19 @@ def _stored_model(
     """With its arrays as they were stored: an average is at least float32."""
     if not isinstance(like, Trainer | Model):
         raise TypeError(f"Pass a jt.Trainer or a jt.Model to load into, not {type(like).__name__}.")
-    if facts["preprocess"] and like.preprocess_fn is None:
+    if facts["preprocess"] and _model_of(like).preprocess_fn is None:
         raise RunDirectoryError(
             "The saved model was trained with preprocess=, and a run directory holds no code. Pass "
             "the same one, as in jt.load(run_dir, model, preprocess=jt.preprocess.normalize()), or "
             "load into a trainer that has it."
         )
-    if like.preprocess_fn is not None and not facts["preprocess"]:
+    if _model_of(like).preprocess_fn is not None and not facts["preprocess"]:
         raise RunDirectoryError(
             "The saved model was trained without preprocess=. Load it without one too."
         )
-    if isinstance(like.preprocess_fn, Unfitted) and (statistics := saved.names(places[2])):
+    if isinstance(_model_of(like).preprocess_fn, Unfitted) and (
+        statistics := saved.names(places[2])
+    ):
         raise RunDirectoryError(
             f"The saved model's preprocessing had fitted {sorted(statistics)}, which a plain "
             f"function would not use. Pass the same preprocess= as in training."
@@ -210,9 +206,10 @@ def _stored_model(
     return model.replace(
         params=saved.restore(places[0], stored_like),
         columns=as_columns(facts.get("columns", ())),
+        row_keys=tuple(facts.get("row_keys", ())),
         state=saved.restore(places[1], model.state),
         statistics=saved.under(places[2]),
-        preprocess_fn=like.preprocess_fn,
+        preprocess_fn=_model_of(like).preprocess_fn,
         frozen=saved.restore(places[3], model.frozen),
     )
 
@@ -226,4 +223,4 @@ def _placed(stored: Model, like: Trainer | Model) -> Model:
 
 
 def _model_of(like: Trainer | Model) -> Model:
-    return like if isinstance(like, Model) else like.model
+    return like if isinstance(like, Model) else model_of(like)

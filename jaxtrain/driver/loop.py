@@ -8,27 +8,25 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 
-from jaxtrain.data.feeds import Feed
+from jaxtrain.data.feed import Feed
 from jaxtrain.driver import limits
 from jaxtrain.driver.callbacks.dispatch import Callbacks
-from jaxtrain.driver.early_best import warn_of_an_early_best
-from jaxtrain.driver.evaluation.selection import Selection
+from jaxtrain.driver.evaluation.stopper import Stopper
 from jaxtrain.driver.evaluation.validation import Validator
 from jaxtrain.driver.extensions.base import Extension
 from jaxtrain.driver.history import History
+from jaxtrain.driver.interrupts import Interrupt
 from jaxtrain.driver.progress import Progress
 from jaxtrain.driver.result import Result, StopReason
 from jaxtrain.driver.resuming.checkpoints import Checkpoints
 from jaxtrain.driver.stepping.boundaries import Boundaries, Boundary, Request
 from jaxtrain.driver.stepping.nonfinite import NonFiniteError
-from jaxtrain.driver.unfit_rules import warn_of_unfit_rules
 from jaxtrain.store.errors import RunDirectoryError, SaveError
 from jaxtrain.store.journal import Row
 
@@ -38,7 +36,7 @@ class Budget:
     epochs: int
     steps: int
     deadline: float  # on the clock of time.perf_counter
-    interrupt: threading.Event
+    interrupt: Interrupt
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,13 +46,13 @@ class Run:
     feed: Feed
     history: History
     validator: Validator
-    selection: Selection
+    stopper: Stopper
     callbacks: Callbacks
     extensions: Sequence[Extension]
     checkpoints: Checkpoints | None
     progress: Progress
     budget: Budget
-    facts: dict[str, Any]
+    setup: dict[str, Any]
 
 
 def train(run: Run, boundaries: Boundaries) -> Result:
@@ -65,22 +63,22 @@ def train(run: Run, boundaries: Boundaries) -> Result:
             _begin(run, now)
             stack.enter_context(_noting_errors(run))
             while (reason := _stop_reason(run, now)) is None:
-                if now.taken and run.checkpoints and run.checkpoints.is_due(now.step):
+                if now.chunk and run.checkpoints and run.checkpoints.is_due(now.step):
                     _save(run, now)
-                now = now._replace(taken=None)  # it holds the state before
+                now = now._replace(chunk=None)  # it holds the state before
                 with _saving_on_error(run, now):
                     now = boundaries.send(_request(run, now))
-                if now.taken is None:
+                if now.chunk is None:
                     now = run.callbacks.call("on_epoch_begin", now)
                     continue
-                run.history.add(now.taken)
-                run.progress.steps(now.position, now.taken.batches.stop, run.feed.steps)
-                now = run.callbacks.after_steps(now, now.taken, run.history.means)
+                run.history.add(now.chunk)
+                run.progress.steps(now.position, now.chunk.batches.stop, run.feed.steps)
+                now = run.callbacks.after_steps(now, now.chunk, run.history.means)
                 now = _after_steps(run, now)
         return _end(run, now, reason)
     except (NonFiniteError, SaveError) as error:
         now = now._replace(state=getattr(error, "state", now.state))
-        result = _result(run, now, StopReason.ERROR, run.selection, {})
+        result = _result(run, now, StopReason.ERROR, run.stopper, {})
         error.result = dataclasses.replace(result, stop_message=str(error))
         raise
 
@@ -96,20 +94,22 @@ def _begin(run: Run, now: Boundary) -> None:
 
 
 def _stop_reason(run: Run, now: Boundary) -> StopReason | None:
-    """What any process has met, all have."""
-    budget, callbacks = run.budget, run.callbacks
-    own = callbacks.stop_message, budget.interrupt.is_set(), time.perf_counter() >= budget.deadline
-    messages, interrupted, late = zip(*run.feed.runtime.hosts.exchange(own), strict=True)
+    """Return why the run ends here, if it does. A reason in one process stops them all."""
+    budget, callbacks, interrupt = run.budget, run.callbacks, run.budget.interrupt
+    own = callbacks.stop_message, interrupt.signal, time.perf_counter() >= budget.deadline
+    messages, signals, late = zip(*run.feed.runtime.hosts.exchange(own), strict=True)
     callbacks.stop_message = next((text for text in messages if text is not None), None)
+    if any(signals):
+        interrupt.request(max(signals))
     reasons = {
-        StopReason.EARLY_STOPPING: run.selection.stopped,
+        StopReason.EARLY_STOPPING: run.stopper.stopped,
         StopReason.CALLBACK: callbacks.stop_message is not None,
         StopReason.EPOCHS: now.position.epochs_done >= budget.epochs,
         StopReason.MAX_STEPS: now.position.steps >= budget.steps,
-        StopReason.INTERRUPTED: any(interrupted),
+        StopReason.INTERRUPTED: any(signals) or (interrupt.requested and not interrupt.signal),
         StopReason.MAX_SECONDS: any(late),
     }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+    return next((reason for reason, applies in reasons.items() if applies), None)
 
 
 def _request(run: Run, now: Boundary) -> Request:
@@ -125,24 +125,26 @@ def _request(run: Run, now: Boundary) -> Request:
         e.looks_back(now.position) for e in run.extensions
     ):
         now.shared(now.state)
-    return Request(now.state, int(most), augment=not run.selection.in_extra_epochs)
+    return Request(now.state, int(most), augment=not run.stopper.in_extra_epochs)
 
 
 def _after_steps(run: Run, now: Boundary) -> Boundary:
-    taken = now.taken
-    assert taken is not None
+    chunk = now.chunk
+    assert chunk is not None
     for extension in run.extensions:
         run.feed.runtime.hosts.exchange()
-        extension.after_steps(now, taken)
+        extension.after_steps(now, chunk)
     values = _validate(run, now) if run.validator.is_due_at_step(now.step) else {}
-    if not taken.ends_epoch:
-        _judge(run, run.selection, now, values)
+    if not chunk.ends_epoch:
+        _judge(run, run.stopper, now, values)
         return now
     run.history.require_weight()
     if not values and run.validator.is_due_at_epoch(now.position.epoch):
         values = _validate(run, now)
     row = _row(run, now, values)
-    _judge(run, run.selection, now, row)
+    for extension in run.extensions:
+        extension.after_epoch(now, row)
+    _judge(run, run.stopper, now, row)
     _append(run, "history", now, row)
     run.history.close_epoch()
     predictions = run.validator.predictions(now.model) if values else {}
@@ -161,7 +163,7 @@ def _end(run: Run, now: Boundary, reason: StopReason) -> Result:
     That report is provisional: the checkpoint leaves it out, so a run that is taken further is the
     same as one that never stopped.
     """
-    final, values, row = copy.copy(run.selection), Row(), Row()
+    final, values, row = copy.copy(run.stopper), Row(), Row()
     if now.position.batches and reason != StopReason.INTERRUPTED:
         judged = run.validator.is_due_at_step(now.step)
         values = {} if judged else _measure(run, now)
@@ -177,8 +179,8 @@ def _end(run: Run, now: Boundary, reason: StopReason) -> Result:
     result = _result(run, now, reason, final, run.validator.predictions(final.best or now.model))
     for name, report in result.targets.items():
         run.progress.note(limits.describe(name, report))
-    warn_of_an_early_best(now.programs.trainer.objective, result, final.monitor)
-    warn_of_unfit_rules(now.programs.trainer.objective, result)
+    for extension in run.extensions if reason != StopReason.INTERRUPTED else ():
+        extension.end(now)
     return result
 
 
@@ -190,13 +192,13 @@ def _validate(run: Run, now: Boundary) -> Row:
 
 def _measure(run: Run, now: Boundary) -> Row:
     values = run.validator.measure(now.model, now.state)
-    return values | run.selection.computed(values)
+    return values | run.stopper.computed(values)
 
 
-def _judge(run: Run, selection: Selection, now: Boundary, values: Row) -> None:
-    if selection.monitor in values:
+def _judge(run: Run, stopper: Stopper, now: Boundary, values: Row) -> None:
+    if stopper.monitor in values:
         violation = limits.violation(now.programs.trainer.objective, run.history.means())
-        if selection.judge(now, values, violation) and selection is run.selection:
+        if stopper.judge(now, values, violation) and stopper is run.stopper:
             for extension in run.extensions:
                 extension.on_best(now.step)
 
@@ -204,7 +206,7 @@ def _judge(run: Run, selection: Selection, now: Boundary, values: Row) -> None:
 def _row(run: Run, now: Boundary, values: Row) -> Row:
     more = {name: value for each in run.extensions for name, value in each.row(now).items()}
     row = run.history.row(now, values | more)
-    return row | run.selection.computed(row)
+    return row | run.stopper.computed(row)
 
 
 def _append(run: Run, table: str, now: Boundary, values: Row) -> None:
@@ -222,24 +224,30 @@ def _save(
     run: Run,
     now: Boundary,
     reason: StopReason | None = None,
-    final: Selection | None = None,
+    final: Stopper | None = None,
     error: str | None = None,
 ) -> None:
     """The outcome tells ``jt.load`` how the run ended and which model is its result."""
     now.training.require_finite(now.state)
     if run.checkpoints is None:
         return
-    final = final or run.selection
-    is_kept_best = final.best is not None and final.best is run.selection.best
+    final = final or run.stopper
+    is_kept_best = final.best is not None and final.best is run.stopper.best
     outcome = {
         "stop_reason": reason,
         "best_epoch": final.best_epoch,
         "best_step": final.best_step,
-        "model": "best" if is_kept_best else "average" if now.state.average else "live",
+        "model": "best" if is_kept_best else _last_model(now),
         "columns": run.history.columns,
     } | ({"error": error} if error else {})
     record = run.history.record() | run.callbacks.record()
-    run.checkpoints.save(now, run.selection, run.extensions, record, outcome)
+    run.checkpoints.save(now, run.stopper, run.extensions, record, outcome)
+
+
+def _last_model(now: Boundary) -> str:
+    if now.state.average:
+        return "average"
+    return "live" if now.model.params is now.state.params else "evaluated"
 
 
 @contextlib.contextmanager
@@ -250,7 +258,7 @@ def _saving_on_error(run: Run, now: Boundary) -> Iterator[None]:
     except Exception as error:
         is_good = not any(leaf.is_deleted() for leaf in jax.tree.leaves(now.state))  # by a step
         if isinstance(error, NonFiniteError):  # the steps may have overwritten the boundary's
-            now, is_good = now._replace(state=error.state), error._is_good
+            now, is_good = now._replace(state=error.state), error.is_state_good
         try:
             if is_good and not run.feed.runtime.splits_among_hosts:  # else all must take part
                 _save(run, now, StopReason.ERROR, error=str(error) or type(error).__name__)
@@ -277,20 +285,20 @@ def _noting_errors(run: Run) -> Iterator[None]:
 
 
 def _result(
-    run: Run, now: Boundary, reason: StopReason, selection: Selection, predictions: Any
+    run: Run, now: Boundary, reason: StopReason, stopper: Stopper, predictions: Any
 ) -> Result:
     rows = {row["epoch"]: row for row in run.history.rows["history"]}
-    chosen = rows.get(selection.best_epoch) or run.history.latest()
+    chosen = rows.get(stopper.best_epoch) or run.history.latest()
     return Result(
-        model=run.feed.runtime.local(selection.best or now.model),
+        model=run.feed.runtime.local(stopper.best or now.model),
         state=run.feed.runtime.local(now.state),
         history=run.history.table("history"),
         validations=run.history.table("validations"),
-        best_epoch=selection.best_epoch,
-        best_step=selection.best_step,
+        best_epoch=stopper.best_epoch,
+        best_step=stopper.best_step,
         stop_reason=reason,
         stop_message=run.callbacks.stop_message or "",
         predictions=predictions,
         targets=limits.reports(now.programs.trainer.objective, chosen),
-        setup=run.facts,
+        setup=run.setup,
     )

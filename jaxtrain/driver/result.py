@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -25,7 +25,8 @@ class StopReason(enum.StrEnum):
         MAX_STEPS: The run reached ``max_steps``.
         MAX_SECONDS: The call reached ``max_seconds``.
         CALLBACK: A callback returned a ``jt.Stop``.
-        INTERRUPTED: The process received Ctrl-C or SIGTERM.
+        INTERRUPTED: The process received Ctrl-C or SIGTERM. This appears in the run directory,
+            and in a result only if your own handler of the signal lets the program go on.
         ERROR: An exception ended the run. This appears in the run directory, and in the ``result``
             of a ``jt.NonFiniteError`` or a ``jt.SaveError``.
 
@@ -106,8 +107,3 @@ class Result(Generic[M]):
 
 def as_table(columns: Iterable[str], rows: list[dict[str, float]]) -> Table:
     return {name: [row.get(name, float("nan")) for row in rows] for name in columns}
-
-
-def with_changes(record: Mapping[str, Any]) -> dict[str, Any]:
-    """What a checkpoint's record adds to the ``setup`` of a result."""
-    return {"changes": record["changes"]} if record.get("changes") else {}

@@ -13,7 +13,6 @@ in Sohrabi et al. (2024). How fast the model responds to mu is unknown, so three
   So mu is halved, and held down for a while, when the loss rises faster and faster.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -21,7 +20,6 @@ import jax.numpy as jnp
 
 from jaxtrain.core.arguments import check_number
 from jaxtrain.core.factories import factory
-from jaxtrain.core.promotion import either, over, plus, promote, times
 from jaxtrain.core.pytrees import Scalar
 from jaxtrain.core.terms.controller import Controller, Signals
 from jaxtrain.mu.ratio import BOUNDS, gradient_ratio
@@ -84,14 +82,14 @@ def target(
 
     def read(signals: Signals, mu: Scalar) -> jax.Array:
         others = [part for name, part in signals.parts.items() if name != signals.name]
-        rest, own = functools.reduce(plus, others), signals.parts[signals.name] / mu
-        return jnp.stack(promote(rest, signals.terms[signals.name], own))
+        rest, own = sum(others), signals.parts[signals.name] / mu
+        return jnp.stack([rest, signals.terms[signals.name], own])
 
     def init(signals: Signals) -> tuple[jax.Array, TargetMemory]:
         task, term, values = signals.terms["task"], signals.terms[signals.name], read(signals, 1)
         own_size = jnp.where(term != 0, jnp.abs(term), 1)
-        unit = either(limit != 0, jnp.abs(limit), own_size)
-        by_value = over(jnp.where(task != 0, jnp.abs(task), 1), jnp.maximum(jnp.abs(term), unit))
+        unit = jnp.where(limit != 0, jnp.abs(limit), own_size)
+        by_value = jnp.where(task != 0, jnp.abs(task), 1) / jnp.maximum(jnp.abs(term), unit)
         ratio = gradient_ratio(signals, jnp.clip(by_value, *BOUNDS))
         zero = jnp.zeros_like(term)
         memory = TargetMemory(
@@ -108,13 +106,13 @@ def target(
             since_crossing=jnp.int32(0),
             rising=jnp.int32(0),
         )
-        return jnp.clip(jnp.minimum(*promote(ratio, by_value)), *BOUNDS), memory
+        return jnp.clip(jnp.minimum(ratio, by_value), *BOUNDS), memory
 
     def measure(
         mu: jax.Array, memory: TargetMemory, signals: Signals
     ) -> tuple[jax.Array, TargetMemory]:
         now, before = memory.levels
-        capped = mu >= times(0.5 * _WINDOW[1] * memory.stretch, memory.ratio).astype(mu.dtype)
+        capped = mu >= 0.5 * _WINDOW[1] * memory.stretch * memory.ratio
         stalled = (now > 0) & (now > 0.998 * before)
         stretch = memory.stretch * jnp.where(capped, jnp.where(stalled, 3.0, 1.0), 0.9)
         return mu, memory._replace(
@@ -129,34 +127,30 @@ def target(
         mu = jnp.clip(mu, *BOUNDS)  # one that was set to 0 could never rise
         values = read(signals, mu)
 
-        def wide(array: jax.Array) -> jax.Array:  # the memory may be float32 beside a float64 mu
-            return array.astype(mu.dtype)
-
-        change, unit = values - wide(memory.last), jnp.maximum(memory.unit, memory.noise)
-        error = (values[1] - limit) / wide(unit)
+        change, unit = values - memory.last, jnp.maximum(memory.unit, memory.noise)
+        error = (values[1] - limit) / unit
 
         crossed = (values[1] > limit) != (memory.last[1] > limit)
         quick = memory.since_crossing < _RINGING_STEPS
         gains = jnp.where(crossed & jnp.stack([quick, ~quick]), _BACK_OFF, jnp.exp(_RECOVERY))
         gains = jnp.clip(gains * memory.gains, jnp.array(_LEAST_GAINS), 1)
         push = gains[0] * _DAMPING * jnp.tanh(error)
-        push = jnp.clip(push, wide(memory.push - _SLEW), wide(memory.push + _SLEW))
-        moved = mu * jnp.exp(gains[1] * rate * jnp.clip(error, -3, 3) + push - wide(memory.push))
+        push = jnp.clip(push, (memory.push - _SLEW), (memory.push + _SLEW))
+        moved = mu * jnp.exp(gains[1] * rate * jnp.clip(error, -3, 3) + push - memory.push)
         # The window stops mu but never drags it, since one batch's ratio may be far off.
-        bottom, top = _WINDOW[0] * memory.ratio, times(_WINDOW[1] * memory.stretch, memory.ratio)
-        moved = jnp.clip(moved, jnp.minimum(mu, wide(bottom)), jnp.maximum(mu, wide(top)))
+        bottom, top = _WINDOW[0] * memory.ratio, _WINDOW[1] * memory.stretch * memory.ratio
+        moved = jnp.clip(moved, jnp.minimum(mu, bottom), jnp.maximum(mu, top))
 
-        rise, rise_before = (c[0] + mu * c[2] for c in (change, wide(memory.last_change)))
-        faster = (rise_before > 0) & (rise > 1.1 * rise_before) & (change[1] > wide(1e-4 * unit))
+        rise, rise_before = (c[0] + mu * c[2] for c in (change, memory.last_change))
+        faster = (rise_before > 0) & (rise > 1.1 * rise_before) & (change[1] > (1e-4 * unit))
         rising = jnp.where(faster, memory.rising + 1, 0)
         recovered = jnp.minimum(memory.ceiling * jnp.exp(_RECOVERY), BOUNDS[1])
-        runaway = (rising >= _RUNAWAY_STEPS) & (change[1] > wide(4 * memory.noise))
-        ceiling = jnp.where(runaway, mu / 2, wide(recovered))
+        runaway = (rising >= _RUNAWAY_STEPS) & (change[1] > (4 * memory.noise))
+        ceiling = jnp.where(runaway, mu / 2, recovered)
 
-        levels = wide(memory.levels)
+        levels = memory.levels
         return jnp.clip(jnp.minimum(moved, ceiling), *BOUNDS), memory._replace(
-            noise=wide(0.99 * memory.noise)
-            + 0.01 * jnp.abs(change[1] - wide(memory.last_change[1])),
+            noise=(0.99 * memory.noise) + 0.01 * jnp.abs(change[1] - memory.last_change[1]),
             levels=levels.at[0].add(0.05 * (values[1] - limit - levels[0])),
             ceiling=ceiling,
             gains=gains,

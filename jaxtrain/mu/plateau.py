@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxtrain.core.arguments import check_count, check_number
 from jaxtrain.core.factories import factory
-from jaxtrain.core.promotion import promote, times
+from jaxtrain.core.promotion import users_call
 from jaxtrain.core.pytrees import PyTree, Scalar, as_arrays, conform, select
 from jaxtrain.core.terms.controller import (
     Controller,
@@ -62,11 +62,11 @@ def after_plateau(
     check_count("every", every)
     check_number("tolerance", tolerance, 0, 1)
     inner = as_controller("after_plateau", mu)
-    if "after_plateau" in inner.settings:
+    if inner.settings.keys() & {"plateau_tolerance"}:  # the two would store one setting
         raise ValueError("after_plateau was given a rule that already waits. Use it only once.")
 
     def init(signals: Signals) -> tuple[Scalar, PlateauMemory]:
-        values, memory = _read(signals), as_arrays(inner.init(signals)[1])
+        values, memory = _read(signals), as_arrays(users_call(inner.init, signals)[1])
         zeros, never = jnp.zeros_like(values), jnp.full_like(values[0], jnp.inf)
         waiting = jnp.array(True)
         return 0.0, PlateauMemory(waiting, signals.step, zeros, zeros, values[0], never, memory)
@@ -74,13 +74,11 @@ def after_plateau(
     def close_window(mu: jax.Array, memory: PlateauMemory, signals: Signals) -> _Answer:
         memory = _with_step(memory, signals)
         task, term = memory.sums / jnp.maximum(memory.counts, 1)
-        level = jnp.less_equal(
-            *promote(memory.before - task, times(tolerance, abs(memory.first - task)))
-        )
+        level = memory.before - task <= tolerance * abs(memory.first - task)
         terms = {**signals.terms, "task": task, signals.name: term}
         start = dataclasses.replace(signals, step=0 * signals.step, terms=terms, parts=terms)
         new = mu, memory.inner
-        new = select(level, _checked(inner.init(start), new), new)
+        new = select(level, _checked(users_call(inner.init, start), new), new)
         zeros = jnp.zeros_like(memory.sums)
         return new[0], PlateauMemory(~level, signals.step, zeros, zeros, memory.first, task, new[1])
 
@@ -95,6 +93,11 @@ def after_plateau(
         new = select(memory.waiting, waited, _follow(inner.update, mu, memory, signals))
         return select(signals.step == memory.since, (mu, memory), new)  # periodic took this step
 
+    def has_settled(memory: PlateauMemory, steps: jax.Array) -> bool:
+        if memory.waiting or steps <= memory.since:
+            return False
+        return inner.has_settled is None or inner.has_settled(memory.inner, steps - memory.since)
+
     return dataclasses.replace(
         inner,
         init=init,
@@ -103,11 +106,13 @@ def after_plateau(
         every=inner.every if inner.periodic else every,
         settings={**inner.settings, "after_plateau": every, "plateau_tolerance": tolerance},
         feedback=True,
+        has_settled=has_settled,
+        constant=None,
     )
 
 
 def _read(signals: Signals) -> jax.Array:
-    values = jnp.stack(promote(signals.terms["task"], signals.terms[signals.name]))
+    values = jnp.stack([signals.terms["task"], signals.terms[signals.name]])
     return values.astype(jnp.result_type(float))
 
 
@@ -123,7 +128,7 @@ def _with_step(memory: PlateauMemory, signals: Signals) -> PlateauMemory:
 
 def _follow(rule: UpdateFn, mu: jax.Array, memory: PlateauMemory, signals: Signals) -> _Answer:
     signals = dataclasses.replace(signals, step=signals.step - memory.since)
-    mu, kept = _checked(rule(mu, memory.inner, signals), (mu, memory.inner))
+    mu, kept = _checked(users_call(rule, mu, memory.inner, signals), (mu, memory.inner))
     return mu, memory._replace(inner=kept)
 
 

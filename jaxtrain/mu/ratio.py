@@ -5,7 +5,6 @@ import jax.numpy as jnp
 
 from jaxtrain.core.arguments import check_number
 from jaxtrain.core.factories import factory
-from jaxtrain.core.promotion import either, over
 from jaxtrain.core.pytrees import Scalar
 from jaxtrain.core.terms.controller import Controller, Signals, hold
 
@@ -28,7 +27,7 @@ def relative(mu: Scalar) -> Controller:
     def init(signals: Signals) -> tuple[jax.Array, None]:
         task, term = signals.terms["task"], signals.terms[signals.name]
         unmeasured = (task == 0) | (term == 0) | (mu == 0)
-        return jnp.where(unmeasured, mu, mu * jnp.abs(over(task, term))), None
+        return jnp.where(unmeasured, mu, mu * jnp.abs(task / term)), None
 
     return Controller(init, hold, settings={"relative": mu})
 
@@ -73,4 +72,4 @@ def gradient_ratio(signals: Signals, otherwise: Scalar) -> jax.Array:
     """The mu that makes both gradients equally long, or ``otherwise`` if no mu does."""
     ratio = signals.grad_norm("task") / signals.grad_norm(signals.name)
     measured = jnp.isfinite(ratio) & (ratio > 0)
-    return either(measured, jnp.clip(ratio, *BOUNDS), otherwise)
+    return jnp.where(measured, jnp.clip(ratio, *BOUNDS), otherwise)

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 
 from jaxtrain.core.arguments import check_choice, check_number
 from jaxtrain.core.factories import factory
-from jaxtrain.core.promotion import either, promote
 from jaxtrain.core.pytrees import Scalar
-from jaxtrain.core.terms.controller import Controller, Schedule, as_controller
+from jaxtrain.core.terms.controller import Controller, Ramp, Schedule, as_controller
 
 
 @factory
@@ -35,7 +34,7 @@ def warmup(
         progress = (jnp.asarray(step, jnp.result_type(float)) + 1) / steps
         return mu * (jnp.minimum(1, progress) if shape == "linear" else jnp.tanh(5 * progress))
 
-    return schedule
+    return Ramp(schedule, steps)
 
 
 @factory
@@ -52,7 +51,7 @@ def anneal(mu: Scalar, at_step: Scalar, before: Scalar = 1.0) -> Schedule:
     check_number("mu", mu)
     check_number("at_step", at_step, least=0)
     check_number("before", before)
-    return lambda step: either(jnp.less(*promote(step, at_step)), before, mu)
+    return Ramp(lambda step: jnp.where(step < at_step, before, mu), at_step + 1)
 
 
 @factory

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from jaxtrain.core.arguments import check_number
 from jaxtrain.core.factories import factory
-from jaxtrain.core.promotion import over, promote, times
 from jaxtrain.core.pytrees import Scalar, select
 from jaxtrain.core.terms.controller import Controller, Signals
 
@@ -75,9 +74,7 @@ def mhof(
         error = (memory.error + errors[own]) / 2
         move = jnp.clip(known * error, -_LARGEST_MOVE, _LARGEST_MOVE)
         move = jnp.where(errors[own] * error < 0, 0, move)  # the term has already crossed over
-        return jnp.clip(times(mu, jnp.exp(move)), 1e-6, 1e4), memory._replace(
-            error=error, gain=known
-        )
+        return jnp.clip(mu * jnp.exp(move), 1e-6, 1e4), memory._replace(error=error, gain=known)
 
     def init(signals: Signals) -> tuple[jax.Array, MhofMemory]:
         values, own = _read(signals)
@@ -96,9 +93,8 @@ def mhof(
     def update(mu: jax.Array, memory: MhofMemory, signals: Signals) -> tuple[jax.Array, MhofMemory]:
         values, own = _read(signals)
         memory = memory._replace(sums=memory.sums + values, steps=memory.steps + 1)
-        steps, period = promote(memory.steps, every)
-        means = over(memory.sums, every)
-        smoothed = jnp.where(steps == period, means, 0.1 * memory.smoothed + 0.9 * means)
+        means = memory.sums / every
+        smoothed = jnp.where(memory.steps == every, means, 0.1 * memory.smoothed + 0.9 * means)
         met = (smoothed[0] < memory.best_task) & (smoothed[1:] <= memory.setpoints).all()
         closed = memory._replace(
             sums=jnp.zeros_like(means),
@@ -106,12 +102,12 @@ def mhof(
             best_task=jnp.minimum(smoothed[0], memory.best_task),
             setpoints=jnp.where(met, 0.9 * memory.setpoints + 0.1 * smoothed[1:], memory.setpoints),
         )
-        return select(steps % period == 0, steer(mu, closed, means[1:], own), (mu, memory))
+        return select(memory.steps % every == 0, steer(mu, closed, means[1:], own), (mu, memory))
 
-    return Controller(init, update, settings=settings)
+    return Controller(init, update, settings=settings, team="mhof")
 
 
 def _read(signals: Signals) -> tuple[jax.Array, int]:
-    names = [name for name, settings in signals.settings.items() if "mhof" in settings]
-    values = promote(*(signals.terms[name] for name in ["task", *names]))
+    names = [name for name, each in signals.controllers.items() if each.team == "mhof"]
+    values = [signals.terms[name] for name in ["task", *names]]
     return jnp.stack(values), names.index(signals.name)

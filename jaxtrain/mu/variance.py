@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from jaxtrain.core.arguments import check_number
 from jaxtrain.core.factories import factory
-from jaxtrain.core.promotion import promote
 from jaxtrain.core.pytrees import Scalar
 from jaxtrain.core.terms.controller import Controller, Signals
 from jaxtrain.mu.ratio import BOUNDS
@@ -36,7 +35,7 @@ def uncertainty(*, smoothing: Scalar = 0.99, floor: Scalar = 1e-6) -> Controller
 
     It is meant for positive losses that level off above 0, such as those of several heads. A
     penalty that the model can bring to 0 gains weight as it falls: use ``target`` for that. A
-    negative loss has no best variance, so its absolute value stands in and mu stays positive.
+    negative loss has no best variance, so ``fit`` refuses it: use ``balance`` for that.
     mu is 1 until both losses have been other than 0, and stays within 1e-15 and 1e15. A task loss
     of exactly 0 is not counted, since that is what a batch without labels gives.
 
@@ -59,18 +58,20 @@ def uncertainty(*, smoothing: Scalar = 0.99, floor: Scalar = 1e-6) -> Controller
     def update(
         mu: jax.Array, memory: UncertaintyMemory, signals: Signals
     ) -> tuple[jax.Array, UncertaintyMemory]:
-        sizes, old, peaks, kept, least = promote(_sizes(signals), *memory, smoothing, floor)
+        sizes, (old, peaks) = _sizes(signals), memory
         sizes = sizes.at[0].set(jnp.where(sizes[0] == 0, old[0], sizes[0]))
-        variances = jnp.where(peaks > 0, kept * old + (1 - kept) * sizes, sizes)
+        variances = jnp.where(peaks > 0, smoothing * old + (1 - smoothing) * sizes, sizes)
         peaks = jnp.maximum(peaks, variances)
-        variances = jnp.maximum(variances, least * peaks)
+        variances = jnp.maximum(variances, floor * peaks)
         return _ratio(variances), UncertaintyMemory(variances, peaks)
 
-    return Controller(init, update, settings={"uncertainty": smoothing, "floor": floor})
+    return Controller(
+        init, update, settings={"uncertainty": smoothing, "floor": floor}, positive_losses=True
+    )
 
 
 def _sizes(signals: Signals) -> jax.Array:
-    values = jnp.stack(promote(signals.terms["task"], signals.terms[signals.name]))
+    values = jnp.stack([signals.terms["task"], signals.terms[signals.name]])
     return jnp.abs(values).astype(jnp.result_type(float))
 
 

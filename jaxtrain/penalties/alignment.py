@@ -9,15 +9,13 @@ import optax
 
 from jaxtrain.core.arguments import check_count, check_number
 from jaxtrain.core.factories import factory
-from jaxtrain.core.promotion import minus, promote, times
 from jaxtrain.core.pytrees import PyTree, Scalar
 from jaxtrain.core.terms.context import Context
 from jaxtrain.core.terms.term import Term
-from jaxtrain.core.terms.view import View
-from jaxtrain.optimizers import plain_adam
+from jaxtrain.optimizers.first_order import plain_adam
 from jaxtrain.penalties.features import FeaturesFn, reader
 from jaxtrain.penalties.groups import (
-    Roster,
+    GroupSlots,
     group_term,
     has_rows,
     mean_where,
@@ -56,14 +54,12 @@ def coral(groups: int, features: str | FeaturesFn) -> Term:
                 f"coral on {rows} rows of {width} features would hold more than "
                 f"{MAX_COVARIANCE_ENTRIES} numbers. Pool the features, or use smaller batches."
             )
-        means = jnp.matmul(*promote(share, f), precision="highest")
-        centred = minus(
-            f, jnp.matmul((member > 0).T.astype(means.dtype), means, precision="highest")
-        )
+        means = jnp.matmul(share, f, precision="highest")
+        centred = f - jnp.matmul((member > 0).T.astype(means.dtype), means, precision="highest")
         freedom = 1 - (share**2).sum(1, keepdims=True)  # (n - 1) / n for equal weights
         share = share / jnp.where(freedom > 0, freedom, 1)
         # With these weights, a sum of outer products is a covariance less the groups' mean one.
-        gaps = times(present[:, None], share - mean_where(share, present)[None]).astype(means.dtype)
+        gaps = (present[:, None] * (share - mean_where(share, present)[None])).astype(means.dtype)
         if rows <= groups * width:  # the same sum of squares, from the smaller array
             products = jnp.matmul(centred, centred.T, precision="highest")
             squares = (jnp.matmul(gaps, products**2, precision="highest") * gaps).sum()
@@ -73,7 +69,7 @@ def coral(groups: int, features: str | FeaturesFn) -> Term:
         count = present.sum(dtype=means.dtype)
         return 2 * (count * spread(means, present) + squares / width**2) / jnp.maximum(count - 1, 1)
 
-    return group_term(groups, value, rows_to_meet=2)
+    return group_term(groups, value, compares_groups=2)
 
 
 @factory
@@ -108,7 +104,7 @@ def mmd(
                 f"{member.shape[1]}. Pass a batch_size."
             )
         distances, share, present = _distances(read(ctx)), shares(member), has_rows(member)
-        kernel, share = promote(sum(jnp.exp(-gamma * distances) for gamma in gammas), share)
+        kernel = sum(jnp.exp(-gamma * distances) for gamma in gammas)
         means = jnp.einsum("gn,nm,hm->gh", share, kernel, share, precision="highest")
         count = present.sum(dtype=means.dtype)
         return 2 * (count * jnp.trace(means) - means.sum()) / jnp.maximum(count * (count - 1), 1)
@@ -175,11 +171,11 @@ def dann(
 
     return Term(
         value,
-        init=lambda ctx: Roster.empty(groups).joined(ctx),
+        init=lambda ctx: GroupSlots.empty(groups).joined(ctx),
         update=lambda ctx: ctx.memory.joined(ctx),
         init_params=init_params,
         optimizer=optimizer or plain_adam(1e-3, b1=0.5, b2=0.9),
         groups=groups,
         exact_gradient=False,
-        _view=View(rows_to_meet=0),
+        compares_groups=0,
     )

@@ -6,6 +6,7 @@ from typing import TypeAlias
 import jax
 
 from jaxtrain.core.batch.rows import row_count
+from jaxtrain.core.promotion import users_call
 from jaxtrain.core.terms.context import Context
 
 FeaturesFn: TypeAlias = Callable[[Context], jax.Array]
@@ -23,7 +24,7 @@ def reader(features: str | FeaturesFn) -> FeaturesFn:
         )
 
     def read(ctx: Context) -> jax.Array:
-        array = ctx.features[features] if isinstance(features, str) else features(ctx)
+        array = ctx.features[features] if isinstance(features, str) else users_call(features, ctx)
         rows = (row_count(ctx.batch),) if ctx.mask is None else ctx.mask.shape
         if getattr(array, "shape", ())[: len(rows)] != rows:
             shapes = jax.tree.map(jax.numpy.shape, array)

@@ -8,23 +8,22 @@ import jax
 import jax.numpy as jnp
 
 from jaxtrain.core.batch.rows import row_count
-from jaxtrain.core.promotion import over, times
+from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.terms.context import Context
 from jaxtrain.core.terms.term import Term
-from jaxtrain.core.terms.view import View
 
 _NO_LABEL = jnp.iinfo(jnp.int32).max
 
 
-class Roster(NamedTuple):
+class GroupSlots(NamedTuple):
     """Which label has which slot, for a term that remembers something about each group."""
 
     labels: jax.Array
     filled: jax.Array  # how many slots are taken
 
     @classmethod
-    def empty(cls, groups: int) -> "Roster":
+    def empty(cls, groups: int) -> "GroupSlots":
         return cls(jnp.zeros(groups, jnp.int32), jnp.int32(0))
 
     def slots(self, ctx: Context) -> jax.Array:
@@ -32,20 +31,23 @@ class Roster(NamedTuple):
         taken = jnp.arange(len(self.labels), dtype=jnp.int32) < self.filled
         return taken[:, None] & (self.labels[:, None] == _labels(ctx)[None, :])
 
-    def joined(self, ctx: Context) -> "Roster":
+    def joined(self, ctx: Context) -> "GroupSlots":
         """With the batch's new labels in the free slots, in rising order."""
         places = jnp.arange(len(self.labels), dtype=jnp.int32)
         fresh, slots, _ = _smallest(_labels(ctx), ~self.slots(ctx).any(0), len(places))
         found = slots.any(1)
         labels = jnp.where(places < self.filled, self.labels, fresh[places - self.filled])
-        return Roster(labels, jnp.minimum(len(places), self.filled + found.sum(dtype=jnp.int32)))
+        return GroupSlots(
+            labels, jnp.minimum(len(places), self.filled + found.sum(dtype=jnp.int32))
+        )
 
     def membership(self, ctx: Context) -> jax.Array:
         """As ``membership``, by slot. Evaluation leaves out groups that have none."""
         slots = self.slots(ctx)
-        return jnp.where(ctx.train & ~slots.any(0).all(), jnp.nan, times(slots, ctx.weight[None]))
+        return jnp.where(ctx.train & ~slots.any(0).all(), jnp.nan, slots * ctx.weight[None])
 
 
+@standard_promotion()
 def membership(ctx: Context, groups: int) -> jax.Array:
     """The weight of each row in each group of the batch, as an array ``[groups, rows]``.
 
@@ -61,7 +63,7 @@ def membership(ctx: Context, groups: int) -> jax.Array:
 
 
 def group_term(
-    groups: int, value: Callable[[Context, jax.Array], jax.Array], rows_to_meet: int = 1
+    groups: int, value: Callable[[Context, jax.Array], jax.Array], compares_groups: int | None = 1
 ) -> Term:
     """A term ``value(ctx, membership)`` that remembers nothing."""
 
@@ -69,7 +71,7 @@ def group_term(
         member, too_many = _members(ctx, groups)
         return jnp.where(too_many, jnp.nan, value(ctx, member))
 
-    return Term(checked, groups=groups, couples_rows=True, _view=View(rows_to_meet=rows_to_meet))
+    return Term(checked, groups=groups, couples_rows=True, compares_groups=compares_groups)
 
 
 def or_nan(member: jax.Array, value: jax.Array) -> jax.Array:
@@ -90,14 +92,14 @@ def has_rows(member: jax.Array, least: int = 1) -> jax.Array:
 def group_means(member: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The weighted mean of ``rows`` in each group (0 if absent), and which groups are present."""
     total = member.sum(-1)
-    sums = times(member, jnp.where(member > 0, rows[None, :], 0)).sum(-1)
-    return over(sums, jnp.where(total > 0, total, 1)), total > 0
+    sums = (member * jnp.where(member > 0, rows[None, :], 0)).sum(-1)
+    return sums / jnp.where(total > 0, total, 1), total > 0
 
 
 def mean_where(values: jax.Array, present: jax.Array) -> jax.Array:
     """The mean over the first axis, of the entries that are present; 0 if none is."""
     mask = present.reshape(-1, *[1] * (values.ndim - 1))
-    return over(jnp.where(mask, values, 0).sum(0), jnp.maximum(present.sum(), 1))
+    return jnp.where(mask, values, 0).sum(0) / jnp.maximum(present.sum(), 1)
 
 
 def spread(values: jax.Array, present: jax.Array) -> jax.Array:
@@ -118,7 +120,7 @@ def task_rows(ctx: Context, output: PyTree = None) -> jax.Array:
 
 def on_the_task(term: Term) -> Term:
     """Declare that the term is made of the task's rows, and so leaves out what it does."""
-    return dataclasses.replace(term, _view=dataclasses.replace(term._view, follows_task=True))
+    return dataclasses.replace(term, follows_task=True)
 
 
 def _require_whole_rows(ctx: Context) -> None:
@@ -139,7 +141,7 @@ def _labels(ctx: Context) -> jax.Array:
 
 def _members(ctx: Context, groups: int) -> tuple[jax.Array, jax.Array]:
     _, slots, left = _smallest(_labels(ctx), jnp.ones(row_count(ctx.batch), bool), groups)
-    return times(slots, ctx.weight[None, :]), left.any()
+    return slots * ctx.weight[None, :], left.any()
 
 
 def _smallest(labels: jax.Array, among: jax.Array, count: int) -> tuple[jax.Array, ...]:

@@ -7,16 +7,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxtrain import labels
 from jaxtrain.augment import symmetric_beta
 from jaxtrain.core.arguments import check_choice, check_count, check_number
 from jaxtrain.core.batch.checks import require_rows
 from jaxtrain.core.batch.rows import Batch, take
 from jaxtrain.core.factories import factory
-from jaxtrain.core.promotion import plus, promote, times
 from jaxtrain.core.pytrees import PyTree, Scalar, is_float, is_traced
 from jaxtrain.core.terms.context import Context
 from jaxtrain.core.terms.term import Term
+from jaxtrain.losses import labels
 from jaxtrain.penalties.groups import group_term, has_rows, on_the_task, task_rows
 
 MAX_ATTACK_STEPS = 100  # they are unrolled: see core/jaxprs.py
@@ -53,8 +52,8 @@ def group_mixup(groups: int, alpha: Scalar = 0.2) -> Term:
         output = ctx.apply(rebuild([blend(leaf) for leaf in floats]))
         theirs = task_rows(ctx.replace(batch=take(ctx.batch, partner)), output)
         relative_weight = ctx.weight[partner] / jnp.where(ctx.weight > 0, ctx.weight, 1)
-        own = times(share, task_rows(ctx, output))
-        return plus(own, times(times(1 - share, relative_weight), theirs))
+        own = share * task_rows(ctx, output)
+        return own + (1 - share) * relative_weight * theirs
 
     return on_the_task(group_term(groups, value))
 
@@ -109,7 +108,7 @@ def adversarial(
         def harm(floats: list[jax.Array]) -> jax.Array:
             output = ctx.apply(rebuild(floats), params)
             rows = task_rows(ctx, output)
-            rows = plus(rows, labels.divergence(ctx, before, output)) if kl else rows
+            rows = rows + labels.divergence(ctx, before, output) if kl else rows
             return jnp.where(ctx.weight > 0, rows, 0).sum()
 
         def moved(start: jax.Array, now: jax.Array, slope: jax.Array) -> jax.Array:
@@ -160,7 +159,7 @@ def input_gradient(of: Literal["task", "output"] = "task") -> Term:
             return (task_rows(ctx, output) if of == "task" else output).sum()
 
         slopes = [slope.reshape(len(slope), -1) for slope in jax.grad(total)(floats)]
-        return (jnp.concatenate(promote(*slopes), axis=1) ** 2).sum(1)
+        return (jnp.concatenate(slopes, axis=1) ** 2).sum(1)
 
     return on_the_task(Term(value)) if of == "task" else Term(value)
 

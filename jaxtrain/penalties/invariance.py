@@ -5,17 +5,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxtrain import labels
 from jaxtrain.core.arguments import check_number
 from jaxtrain.core.factories import factory
-from jaxtrain.core.promotion import plus, promote, times
 from jaxtrain.core.pytrees import Scalar
 from jaxtrain.core.terms.context import Context
 from jaxtrain.core.terms.term import Term
-from jaxtrain.core.terms.view import View
+from jaxtrain.losses import labels
 from jaxtrain.penalties.features import FeaturesFn, reader
 from jaxtrain.penalties.groups import (
-    Roster,
+    GroupSlots,
     group_means,
     group_term,
     has_rows,
@@ -52,11 +50,11 @@ def irm(groups: int, split: bool = False) -> Term:
             mean, present = group_means(member, slope)
             return mean_where(mean**2, present)
         first = jnp.cumsum(member > 0, axis=1) % 2 == 1
-        even, _ = group_means(times(member, first), slope)
-        odd, present = group_means(times(member, ~first), slope)
+        even, _ = group_means(member * first, slope)
+        odd, present = group_means(member * ~first, slope)
         return mean_where(even * odd, present)
 
-    return on_the_task(group_term(groups, value, rows_to_meet=0))
+    return on_the_task(group_term(groups, value, compares_groups=None))
 
 
 @factory
@@ -77,7 +75,7 @@ def vrex(groups: int) -> Term:
 
 
 class FishrMemory(NamedTuple):
-    roster: Roster
+    roster: GroupSlots
     variances: jax.Array  # [groups, features + 1, outputs]: a decaying sum
     counts: jax.Array  # [groups]: the same sum of ones
 
@@ -111,15 +109,13 @@ def fishr(groups: int, features: str | FeaturesFn, ema: Scalar = 0.95) -> Term:
             jnp.pad(read(ctx), [(0, 0), (0, 1)], constant_values=1),
         )
         mean, square = (
-            jnp.einsum(
-                "gn,nd,nk->gdk", *promote(shares(member), inputs**p, slope**p), precision="highest"
-            )
+            jnp.einsum("gn,nd,nk->gdk", shares(member), inputs**p, slope**p, precision="highest")
             for p in (1, 2)
         )
         return square - mean**2
 
     def init(ctx: Context) -> FishrMemory:
-        roster = Roster.empty(groups).joined(ctx)
+        roster = GroupSlots.empty(groups).joined(ctx)
         like = variances(ctx, roster.membership(ctx))
         return FishrMemory(roster, jnp.zeros_like(like), jnp.zeros(groups))
 
@@ -128,7 +124,7 @@ def fishr(groups: int, features: str | FeaturesFn, ema: Scalar = 0.95) -> Term:
         roster = roster.joined(ctx)
         member = roster.membership(ctx)
         present = has_rows(member, 2)
-        added, sums = promote(plus(ema * sums, variances(ctx, member)), sums)
+        added = ema * sums + variances(ctx, member)
         sums = jnp.where(present[:, None, None], added, sums)
         return FishrMemory(roster, sums, jnp.where(present, ema * counts + 1, counts))
 
@@ -137,7 +133,9 @@ def fishr(groups: int, features: str | FeaturesFn, ema: Scalar = 0.95) -> Term:
         member = roster.membership(ctx)
         # A group that missed some steps has a shorter sum, which is no difference in variance.
         catch_up = counts.max() / jnp.maximum(counts, 1)
-        return or_nan(member, spread(times(sums, catch_up[:, None, None]), has_rows(member, 2)))
+        return or_nan(member, spread(sums * catch_up[:, None, None], has_rows(member, 2)))
 
-    view = View(follows_task=True, rows_to_meet=2)
-    return Term(value, init=init, update=update, groups=groups, couples_rows=True, _view=view)
+    term = Term(
+        value, init=init, update=update, groups=groups, compares_groups=2, couples_rows=True
+    )
+    return on_the_task(term)

@@ -3,14 +3,13 @@
 import jax
 import jax.numpy as jnp
 
-from jaxtrain import labels
 from jaxtrain.core.arguments import check_choice, check_number
 from jaxtrain.core.factories import factory
 from jaxtrain.core.model import Model
-from jaxtrain.core.promotion import minus
 from jaxtrain.core.pytrees import Scalar, widen
 from jaxtrain.core.terms.context import Context
 from jaxtrain.core.terms.term import Term
+from jaxtrain.losses import labels
 from jaxtrain.penalties.features import FeaturesFn, reader
 
 
@@ -74,7 +73,7 @@ def distillation(teacher: Model, temperature: Scalar | None = 2.0) -> Term:
         check_number("temperature", temperature, least=1e-6)
 
     def value(ctx: Context) -> jax.Array:
-        taught = ctx._head_of(widen(ctx.frozen(ctx.batch["x"])), optional=True)
+        taught = ctx.head_of(widen(ctx.frozen(ctx.batch["x"])))
         taught, output = labels.single(taught), labels.single(ctx.output)
         if jnp.squeeze(taught).shape != jnp.squeeze(output).shape:
             raise ValueError(
@@ -83,7 +82,7 @@ def distillation(teacher: Model, temperature: Scalar | None = 2.0) -> Term:
             )
         taught = taught.reshape(output.shape)
         if temperature is None:
-            return labels.row_mean(ctx, minus(output, taught) ** 2)
+            return labels.row_mean(ctx, (output - taught) ** 2)
         return temperature**2 * labels.divergence(ctx, taught / temperature, output / temperature)
 
     return Term(value, frozen=teacher)

@@ -8,7 +8,7 @@ import optax
 
 from jaxtrain.core.factories import factory
 from jaxtrain.core.model import Selector
-from jaxtrain.core.promotion import plus
+from jaxtrain.core.promotion import users_call
 from jaxtrain.core.pytrees import named_leaves, widen
 from jaxtrain.core.terms.context import Context
 from jaxtrain.core.terms.squares import ParameterSquares
@@ -45,7 +45,7 @@ def l1(select: Selector | None = None) -> Term:
 
     Its gradient at 0 is 0. ``select`` chooses the parameters, as it does for ``l2``.
 
-    Reference: Tibshirani (1996), "Regression Shrinkage and Selection via the Lasso", Journal of the
+    Reference: Tibshirani (1996), "Regression Shrinkage and Stopper via the Lasso", Journal of the
     Royal Statistical Society B 58(1).
 
     >>> first_layer = jt.penalties.l1(lambda path, array: path.startswith("layers/0/"))
@@ -59,7 +59,7 @@ def l1(select: Selector | None = None) -> Term:
 
 
 def _total(sums: list[jax.Array]) -> jax.Array:
-    return functools.reduce(plus, sums)
+    return functools.reduce(jnp.add, sums)
 
 
 def _check_selector(select: Selector | None) -> None:
@@ -72,7 +72,9 @@ def _check_selector(select: Selector | None) -> None:
 
 def _selected(ctx: Context, select: Selector | None) -> list[jax.Array]:
     leaves = named_leaves(ctx.params)
-    chosen = [array for path, array in leaves.items() if select is None or select(path, array)]
+    chosen = [
+        array for path, array in leaves.items() if select is None or users_call(select, path, array)
+    ]
     if not chosen:
         raise ValueError(f"The selector chose no parameter. Their paths are {list(leaves)}.")
     return widen(chosen)

@@ -9,12 +9,11 @@ import optax
 
 from jaxtrain.core.arguments import check_choice, check_count, check_number
 from jaxtrain.core.factories import factory
-from jaxtrain.core.promotion import over, plus, promote, times
 from jaxtrain.core.pytrees import PyTree, Scalar
 from jaxtrain.core.terms.context import Context
 from jaxtrain.core.terms.term import Term
 from jaxtrain.penalties.groups import (
-    Roster,
+    GroupSlots,
     group_means,
     group_term,
     has_rows,
@@ -29,7 +28,7 @@ MAX_MLDG_GROUPS = 32  # each adds two passes to the compiled step
 
 
 class DroMemory(NamedTuple):
-    roster: Roster
+    roster: GroupSlots
     log_q: jax.Array
 
 
@@ -54,12 +53,14 @@ def group_dro(groups: int, eta: Scalar = 0.01) -> Term:
     check_number("eta", eta, least=0)
 
     def init(ctx: Context) -> DroMemory:
-        return DroMemory(Roster.empty(groups).joined(ctx), jax.nn.log_softmax(jnp.zeros(groups)))
+        return DroMemory(
+            GroupSlots.empty(groups).joined(ctx), jax.nn.log_softmax(jnp.zeros(groups))
+        )
 
     def update(ctx: Context) -> DroMemory:
         roster, log_q = ctx.memory.roster.joined(ctx), ctx.memory.log_q
         risks, present = group_means(roster.membership(ctx), jax.lax.stop_gradient(task_rows(ctx)))
-        raised = plus(log_q, eta * risks)
+        raised = log_q + eta * risks
         kept = jax.nn.logsumexp(log_q, where=present) - jax.nn.logsumexp(raised, where=present)
         return DroMemory(roster, jax.nn.log_softmax(jnp.where(present, raised + kept, log_q)))
 
@@ -67,12 +68,18 @@ def group_dro(groups: int, eta: Scalar = 0.01) -> Term:
         member = ctx.memory.roster.membership(ctx)
         q = jax.nn.softmax(ctx.memory.log_q, where=has_rows(member))
         weight = member.sum(0)
-        by_row = jnp.matmul(*promote(q, shares(member)), precision="highest")
-        factor = over(times(by_row, weight.sum()), jnp.where(weight > 0, weight, 1))
-        return or_nan(member, jnp.where(weight > 0, times(factor - 1, task_rows(ctx)), 0))
+        by_row = jnp.matmul(q, shares(member), precision="highest")
+        factor = by_row * weight.sum() / jnp.where(weight > 0, weight, 1)
+        return or_nan(member, jnp.where(weight > 0, (factor - 1) * task_rows(ctx), 0))
 
     term = Term(
-        value, init=init, update=update, groups=groups, couples_rows=True, exact_gradient=False
+        value,
+        init=init,
+        update=update,
+        groups=groups,
+        compares_groups=1,
+        couples_rows=True,
+        exact_gradient=False,
     )
     return on_the_task(term)
 

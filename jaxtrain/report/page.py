@@ -16,7 +16,7 @@ from jaxtrain.store.files import local_path, write_whole
 
 MAX_RUNS = 200
 _MEMBERS_DRAWN = 10
-_FACTS = ("key", "row count", "batch_size", "precision", "accumulate")
+_FACTS = ("key", "rows", "batch_size", "precision", "accumulate")
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -51,7 +51,7 @@ def of_runs(runs: Mapping[str, Any]) -> str:
     shown = [Shown(name, run, colour(n)) for n, (name, run) in enumerate(runs.items())]
     rows = [{"#": n + 1, "run": e.label} | tables.summary(e.run) for n, e in enumerate(shown)]
     chosen = [tables.chosen_row(run) for run in runs.values()]
-    terms, sets = (sections.names(runs.values(), key) for key in ("terms", "validation sets"))
+    terms, sets = (sections.names(runs.values(), key) for key in ("terms", "validation_sets"))
     on = [*sets, "train"][0]
 
     def pairs(term: str) -> tuple[np.ndarray, np.ndarray]:
@@ -132,8 +132,8 @@ def _averaging(member: Any) -> str:
         return "Mean ± standard deviation over the seeds that finished, each at its model's epoch."
     note = "Mean ± standard deviation over the folds, after averaging each fold's seeds."
     setup = member.result.setup
-    monitor = (setup["stop (monitor, mode, smoothing)"] or [""])[0]
-    has_inner = "inner" in setup["validation sets"]
+    monitor = setup["monitor"] or ""
+    has_inner = "inner" in setup["validation_sets"]
     if monitor.startswith("valid/") or (monitor.startswith("stop/") and not has_inner):
         note += (
             " <b>Early stopping chose each model on the rows that score its fold, so these figures "

@@ -22,7 +22,7 @@ class Shown(NamedTuple):
 
 def all_sections(shown: list[Shown]) -> Iterator[str]:
     runs = [each.run for each in shown]
-    terms, metrics, sets = (names(runs, key) for key in ("terms", "metrics", "validation sets"))
+    terms, metrics, sets = (names(runs, key) for key in ("terms", "metrics", "validation_sets"))
     styles = {"train": "dashed"} | {name: _STYLES[n % 3] for n, name in enumerate(sets)}
     styles["train"] = "dashed" if sets else "solid"
     keys = [(name, "#444444", style) for name, style in styles.items()]
@@ -94,7 +94,7 @@ def _gradients(shown: list[Shown], terms: list[str]) -> Iterator[str]:
 
 
 def _pace(run: Any) -> list[float]:
-    steps = np.diff([run.setup.get("the step of state=") or 0, *run.history["step"]])
+    steps = np.diff([run.setup.get("start_step") or 0, *run.history["step"]])
     pairs = zip(steps, run.history["train_seconds"], strict=True)
     return [count / seconds if seconds else math.nan for count, seconds in pairs]
 

@@ -59,7 +59,7 @@ def chosen_row(run: Any) -> dict[str, float]:
 def ending(run: Any) -> str:
     reason = _REASONS[run.stop_reason]
     if run.stop_reason == "early_stopping":
-        reason += f", by {run.setup['stop (monitor, mode, smoothing)'][0]}"
+        reason += f", by {run.setup['monitor']}"
     return f"{reason}: {run.stop_message}" if run.stop_message else reason
 
 
@@ -69,8 +69,8 @@ def limits(run: Any) -> dict[str, float]:
 
 def summary(run: Any) -> dict[str, Any]:
     row, history = chosen_row(run), run.history
-    tasks = [f"{name}/task" for name in ["train", *run.setup.get("validation sets", [])]]
-    watched = (run.setup.get("stop (monitor, mode, smoothing)") or [])[:1]
+    tasks = [f"{name}/task" for name in ["train", *run.setup.get("validation_sets", [])]]
+    watched = [run.setup["monitor"]] if run.setup.get("monitor") else []
     return {
         "ending": ending(run),
         "epochs": len(history["epoch"]),

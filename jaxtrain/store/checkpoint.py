@@ -15,6 +15,7 @@ import threading
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -26,8 +27,9 @@ from jaxtrain.devices.hosts import Hosts
 from jaxtrain.store import items
 from jaxtrain.store.errors import RunDirectoryError
 from jaxtrain.store.files import write_json
+from jaxtrain.store.migrations import evaluated_arrays, upgraded_listing, upgraded_record
 
-FORMAT = 2
+FORMAT = 3
 
 _OUTCOME = "outcome.json"
 _SHARING = threading.Lock()  # a study's members store one base
@@ -54,6 +56,8 @@ class Checkpoint(NamedTuple):
     entries: dict[str, Entry]
     record: dict[str, Any]
     repair: str  # ends the message if it is damaged
+    format: int = FORMAT
+    derived: Mapping[str, np.ndarray] = MappingProxyType({})  # by a migration, by their items
 
     def under(self, prefix: str) -> dict[str, np.ndarray]:
         """The arrays of one subtree, by their paths within it."""
@@ -104,6 +108,7 @@ class Checkpoint(NamedTuple):
         found = {
             n: np.empty(e.shape, jnp.dtype(e.dtype)) for n, e in entries.items() if 0 in e.shape
         }
+        found |= {n: self.derived[e.item] for n, e in entries.items() if e.item in self.derived}
         for folder in sorted({entry.folder for entry in entries.values()}):
             here = {n: e for n, e in entries.items() if e.folder == folder and n not in found}
             path = Path(os.path.normpath(self.path / folder))
@@ -191,13 +196,20 @@ def read(path: Path, repair: str) -> Checkpoint:
             raise _Mismatch("its index fails its checksum")
     index = json.loads(raw[4:])
     check_format(index["format"], path)
-    entries = {
-        name: Entry(*rest) if index["format"] > 1 else Entry(*rest, item=str(number))  # type: ignore[misc]
-        for number, (name, *rest) in enumerate(index["arrays"])
-    }
+    entries = {name: Entry(*rest) for name, *rest in upgraded_listing(index)}
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # a run resumes without it
         index["record"]["outcome"] |= json.loads((path / _OUTCOME).read_bytes())
-    return Checkpoint(path, entries, index["record"], repair)
+    return Checkpoint(path, entries, index["record"], repair, index["format"])
+
+
+def upgraded(saved: Checkpoint, setup: Mapping[str, Any]) -> Checkpoint:
+    """Return a run's checkpoint of an older format as the present one would have it."""
+    record = upgraded_record(saved.record, setup, saved.under)
+    arrays = evaluated_arrays(record, saved.names("state/opt_state"), saved.under)
+    derived = {f"evaluated/{name}".removesuffix("/"): array for name, array in arrays.items()}
+    entries = {name: Entry(a.dtype.name, list(a.shape), 0, name) for name, a in derived.items()}
+    record["outcome"] |= {"model": "evaluated"} if derived else {}
+    return saved._replace(record=record, entries=saved.entries | entries, derived=derived)
 
 
 def amend_outcome(saved: Checkpoint, changes: Mapping[str, Any]) -> None:

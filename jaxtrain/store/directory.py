@@ -117,7 +117,8 @@ class RunDirectory:
             )
         if len(numbers) > 1:
             repair = f"Delete it to resume from the one before, {numbers[-2]}."
-        return checkpoint.read(self._checkpoints / str(numbers[-1]), repair)
+        saved = checkpoint.read(self._checkpoints / str(numbers[-1]), repair)
+        return saved if saved.format == FORMAT else checkpoint.upgraded(saved, self.setup() or {})
 
     def tables(self, saved: Checkpoint, beyond: bool = False) -> dict[str, list[Row]]:
         """The rows as of a checkpoint; with ``beyond``, also those written since."""

@@ -15,7 +15,7 @@ from jaxtrain.core.batch.columns import matching_columns
 from jaxtrain.core.batch.convert import as_batch
 from jaxtrain.core.batch.rows import scattered, with_row_axis
 from jaxtrain.core.model import Model
-from jaxtrain.core.promotion import times
+from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.pytrees import PyTree, is_float, named_leaves
 from jaxtrain.store.files import local_path, write_whole
 
@@ -82,11 +82,12 @@ def export(
     return write_whole(path, bytes(exported.serialize()))
 
 
+@standard_promotion()
 def _require_rows_apart(model: Model, x: PyTree) -> None:
     """The first row must give the same among other rows as among copies of itself."""
     mixed = jax.tree.map(
         lambda a: jnp.concatenate(
-            [a, times(a[:1], 0.5).astype(a.dtype), (~a[:1].astype(bool)).astype(a.dtype)]
+            [a, (a[:1] * 0.5).astype(a.dtype), (~a[:1].astype(bool)).astype(a.dtype)]
         ),
         x,
     )

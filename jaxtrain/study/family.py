@@ -16,10 +16,11 @@ import jax
 from jaxtrain.core.batch.columns import Columns
 from jaxtrain.core.model import STATIC, Model
 from jaxtrain.core.pytrees import PyTree, checksum, is_large
-from jaxtrain.core.trainer import Trainer
-from jaxtrain.driver.stepping.programs import Function, Name, Programs
+from jaxtrain.core.step.stages import TrainerFields, model_of
+from jaxtrain.setup.programs import Function, Name, Programs, without_augment
 from jaxtrain.study.lockstep import Lockstep, vectorised
 from jaxtrain.study.points import Point
+from jaxtrain.trainer import Trainer
 
 MODEL_ARRAYS = ("params", "state", "statistics", "frozen")
 
@@ -76,7 +77,7 @@ class Family:
                             "the next. A value from over= that an Equinox module stores belongs in "
                             "static=, and a function that it stores is defined outside build."
                         )
-                    fn = make(Programs(own if augments else own.unaugmented, placement))
+                    fn = make(Programs(own if augments else without_augment(own), placement))
                     return _hollowed(fn(*_filled(arguments, own)), own)
                 except (TypeError, IndexError) as error:
                     error.add_note(
@@ -106,6 +107,12 @@ class MemberPrograms(Programs):
         bound = super().stepping(runner, step, donate, **static)
         return dataclasses.replace(bound, lockstep=self.lockstep)
 
+    def evaluated(
+        self, name: Hashable, compute: Callable[[], dict[str, str]]
+    ) -> Callable[[], dict[str, str]]:
+        """Put it off until the result is needed, so that no member traces anything of its own."""
+        return functools.cache(compute)
+
     def _program(
         self, name: Name, make: Callable[[Programs], Function], donate: bool = False
     ) -> Any:
@@ -117,7 +124,7 @@ class MemberPrograms(Programs):
 class _Bound:
     """A family's program as one member's, with the methods of a jitted function that are used."""
 
-    trainer: Trainer
+    trainer: TrainerFields
     program: Any
     inputs: PyTree
     lockstep: Lockstep | None
@@ -143,16 +150,19 @@ class _Hollow:
     arrays: dict[str, PyTree]
     which: int = dataclasses.field(metadata=STATIC)
     columns: Columns = dataclasses.field(metadata=STATIC)
+    row_keys: tuple[str, ...] = dataclasses.field(metadata=STATIC)
 
 
-def _models(trainer: Trainer) -> list[Model]:
+def _models(trainer: TrainerFields) -> list[Model]:
     """The trainer's own, and any that its terms keep frozen."""
-    frozen = [term.frozen for term in trainer.objective.terms.values()]
+    frozen = [
+        term.frozen for term in [*trainer.objective.terms.values(), *trainer.metrics.values()]
+    ]
     leaves = jax.tree.leaves(frozen, is_leaf=_is_model)
-    return [trainer.model.replace(preprocess_fn=trainer.preprocess_fn), *filter(_is_model, leaves)]
+    return [model_of(trainer), *filter(_is_model, leaves)]
 
 
-def _layout(trainer: Trainer) -> Any:
+def _layout(trainer: TrainerFields) -> Any:
     return jax.tree.structure([(model.params, model.state) for model in _models(trainer)])
 
 
@@ -160,21 +170,25 @@ def _is_model(node: Any) -> bool:
     return isinstance(node, Model | _Hollow)
 
 
-def _hollowed(tree: PyTree, trainer: Trainer) -> PyTree:
+def _hollowed(tree: PyTree, trainer: TrainerFields) -> PyTree:
     def hollow(node: Any) -> Any:
         if not _is_model(node):
             return node
         known = [(model.apply, model.preprocess_fn) for model in _models(trainer)]
         arrays = {name: getattr(node, name) for name in MODEL_ARRAYS}
-        return _Hollow(arrays, known.index((node.apply, node.preprocess_fn)), node.columns)
+        return _Hollow(
+            arrays, known.index((node.apply, node.preprocess_fn)), node.columns, node.row_keys
+        )
 
     return jax.tree.map(hollow, tree, is_leaf=_is_model)
 
 
-def _filled(tree: PyTree, trainer: Trainer) -> PyTree:
+def _filled(tree: PyTree, trainer: TrainerFields) -> PyTree:
     def fill(node: Any) -> Any:
         if not _is_model(node):
             return node
-        return _models(trainer)[node.which].replace(columns=node.columns, **node.arrays)
+        return _models(trainer)[node.which].replace(
+            columns=node.columns, row_keys=node.row_keys, **node.arrays
+        )
 
     return jax.tree.map(fill, tree, is_leaf=_is_model)

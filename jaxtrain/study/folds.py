@@ -11,22 +11,25 @@ import jax
 import numpy as np
 
 from jaxtrain.core.arguments import check_count
-from jaxtrain.core.batch.checks import DataError
+from jaxtrain.core.batch.checks import TRAINING, DataError, relocated
 from jaxtrain.core.batch.columns import matching_columns
 from jaxtrain.core.batch.convert import as_batch, as_mapping
 from jaxtrain.core.batch.frames import check_categories, naming_columns
 from jaxtrain.core.batch.rows import Batch, take
-from jaxtrain.core.init.start import TRAINING
-from jaxtrain.core.sampler import Sampler
-from jaxtrain.core.trainer import Trainer
-from jaxtrain.data.stream import is_stream
+from jaxtrain.data.arrays import ArrayFeed
+from jaxtrain.data.feeds import feed_kind
 from jaxtrain.devices.runtime import Runtime
-from jaxtrain.driver.evaluation.validation import place_of
 from jaxtrain.driver.options import Options
 from jaxtrain.driver.stepping.nonfinite import NonFiniteError
+from jaxtrain.setup.validation import validation_place, validation_sets
 from jaxtrain.study.splits import as_splits
+from jaxtrain.trainer import Trainer
 
-_PLACES = {"train": TRAINING, "valid": place_of("valid"), "inner": place_of("inner")}
+_PLACES = {
+    "train": TRAINING,
+    "valid": validation_place("valid"),
+    "inner": validation_place("inner"),
+}
 _PADDED_BYTES = 2**28  # for larger data, a second compilation is not worth saving
 _STACKED_BYTES = 2**26
 
@@ -43,13 +46,13 @@ class Folds:
     """The members that are running on a fold share one copy of its rows, freed with the last."""
 
     def __init__(self, data: Any, folds: Any, inner: float | None, options: Options) -> None:
-        if isinstance(data, Sampler) or is_stream(data):
+        if feed_kind(data) is not ArrayFeed:
             raise TypeError(
                 f"folds= divides rows that are held in arrays, and a {type(data).__name__} has no "
                 f"fixed rows to divide. Pass arrays or frames, as (x, y) or a dict, or leave out "
                 f"folds= and pass valid=."
             )
-        for name in sorted(options.valid.sets.keys() & {"valid", "inner"}):
+        for name in sorted(validation_sets(options.valid).keys() & {"valid", "inner"}):
             raise ValueError(
                 f"With folds=, the validation set {name!r} comes from the folds. Leave out valid=, "
                 f"or give those rows another name, as in valid={{'test': rows}}."
@@ -66,7 +69,7 @@ class Folds:
 
     def may_stack(self, members: int) -> bool:
         """Whether ``vmap`` may run different folds at once, which copies rows for each member."""
-        return members * self._bytes <= _STACKED_BYTES and not self._options.valid.sets
+        return members * self._bytes <= _STACKED_BYTES and not validation_sets(self._options.valid)
 
     def with_columns(self, trainer: Trainer) -> Trainer:
         """Members get plain arrays, so their model has to be told the frames' column names."""
@@ -83,7 +86,7 @@ class Folds:
                 copy = self._copies[fold, runtime.placement] = self._copied(fold, runtime)
         sets = dict(copy.sets)
         train = sets.pop("train")
-        valid = dataclasses.replace(options.valid, data=sets | options.valid.sets)
+        valid = dataclasses.replace(options.valid, data=sets | validation_sets(options.valid))
         with naming_columns(self._given, "the data"), self._numbering_all_rows(fold):
             yield (
                 train,
@@ -119,7 +122,7 @@ class Folds:
         except DataError as error:
             for name, numbers in self.splits[fold].rows().items():
                 if error.place == _PLACES[name]:
-                    raise error.moved(int(numbers[error.row]), "the data") from None
+                    raise relocated(error, int(numbers[error.row]), "the data") from None
             raise
         except NonFiniteError as error:
             is_own = error.rows and error.term not in error.result.setup["sources"]

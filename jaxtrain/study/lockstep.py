@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from jaxtrain.core.pytrees import PyTree, is_large
 
-_STILL, _ROWS = 2, 3  # places among the arguments of a member's stepping program
+_CONSTANT, _ROWS = 2, 3  # places among the arguments of a member's stepping program
 
 
 class Lockstep:
@@ -84,7 +84,7 @@ def _together(
     places = [n for n, argument in enumerate(calls[0]) for _ in jax.tree.leaves(argument)]
     leaves: list[Any] = []
     for place, each in zip(places, zip(*map(jax.tree.leaves, calls), strict=True), strict=True):
-        shareable = (place == _ROWS and same_data) or (place == _STILL and is_large(each[0]))
+        shareable = (place == _ROWS and same_data) or (place == _CONSTANT and is_large(each[0]))
         same_rows = shareable and all(leaf is each[0] for leaf in each)
         same_count = place > _ROWS + 1 and len(set(each)) == 1
         leaves.append(each[0] if same_rows or same_count else each)

@@ -34,7 +34,7 @@ def write(directory: Path, members: list[Member]) -> None:
     paths = [member_path(directory, member).name for member in members]
     if (directory / "run.json").exists():
         raise RunDirectoryError(f"{directory} holds a single run. Give the study another run_dir.")
-    folds = [split.checksum() for split in dict.fromkeys(m._split for m in members) if split]
+    folds = [split.checksum() for split in dict.fromkeys(m.split for m in members) if split]
     if (directory / NAME).exists():
         _require_same_folds(directory, _opened(directory).get("folds", []), folds)
     listed = [

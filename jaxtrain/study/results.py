@@ -38,6 +38,7 @@ class Member:
         error: The ``jt.NonFiniteError`` if it diverged, and otherwise None.
         trainer: The trainer that ``build`` made, as ``jt.evaluate`` needs it.
         fold: The number of its fold, from 0, or None in a study without folds.
+        split: What ``rows`` is computed from.
 
     >>> study = jt.sweep(lambda key: trainer, data, seeds=2, key=key, epochs=1, progress=False)
     >>> [(member.seed, member.finished) for member in study.members]
@@ -51,14 +52,14 @@ class Member:
     error: Any = None
     trainer: Any = dataclasses.field(default=None, repr=False)
     fold: int | None = None
-    _split: Split | None = dataclasses.field(default=None, repr=False)
+    split: Split | None = dataclasses.field(default=None, repr=False)
 
     @property
     def rows(self) -> dict[str, np.ndarray]:
         """The row numbers of its fold, under ``"train"``, ``"valid"`` and perhaps ``"inner"``."""
-        if self._split is None:
+        if self.split is None:
             raise ValueError("This member trained on all rows: its sweep was not given folds=.")
-        return self._split.rows()
+        return self.split.rows()
 
     @property
     def finished(self) -> bool:
@@ -228,7 +229,7 @@ class Study:
     def sets(self) -> list[str]:
         """The names of the validation sets, and last ``"train"``."""
         results = (member.result for member in self.members if member.result)
-        return [*next((result.setup["validation sets"] for result in results), []), "train"]
+        return [*next((result.setup["validation_sets"] for result in results), []), "train"]
 
     def __repr__(self) -> str:
         failed = sum(not member.finished for member in self.members)
@@ -260,7 +261,7 @@ class Study:
         if self.sets == ["train"]:
             raise ValueError("This study had no valid= data. Pass some, or name a monitor.")
         setup = next(member.result.setup for member in self.members if member.result)
-        monitor, mode, _ = setup["stop (monitor, mode, smoothing)"] or ("train/", None, None)
+        monitor, mode = setup["monitor"] or "train/", setup["mode"]
         if self._has_folds and monitor.startswith("inner/"):
             monitor = monitor.replace("inner/", "valid/", 1)
         return (f"{self.sets[0]}/task", "min") if monitor.startswith("train/") else (monitor, mode)

@@ -2,19 +2,20 @@
 
 import contextlib
 import dataclasses
-import inspect
 import itertools
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
+from jaxtrain.core.arguments import call_with_optional, wants
 from jaxtrain.core.errors import warn
 from jaxtrain.devices.runtime import Runtime
 from jaxtrain.devices.threads import with_own_settings
-from jaxtrain.driver import setup
 from jaxtrain.driver.callbacks.events import by_name
+from jaxtrain.driver.interrupts import Interrupt
 from jaxtrain.driver.options import Options
+from jaxtrain.driver.phases import run_phases
 from jaxtrain.driver.progress import Progress, format_values
 from jaxtrain.driver.stepping.nonfinite import NonFiniteError
 from jaxtrain.store.files import local_path
@@ -24,7 +25,7 @@ from jaxtrain.study.folds import Folds
 from jaxtrain.study.lockstep import Lockstep
 from jaxtrain.study.points import Point, describe
 from jaxtrain.study.results import Member
-from jaxtrain.study.stopping import warn_of_flattery
+from jaxtrain.study.stopping import refuse_steering_by_the_fold
 
 _PRINTING = threading.Lock()  # or members that end together would share a line
 
@@ -46,10 +47,10 @@ class Runner:
         folds: Folds | None,
         options: Options,
         members: list[Member],
-        interrupt: threading.Event,
+        interrupt: Interrupt,
     ) -> None:
         self.members, self._train, self._options, self._stop = members, train, options, interrupt
-        self._folds, self._made = folds, set[str]()  # the names of the callbacks made for folds
+        self._folds = folds
         self._directory = None if options.run_dir is None else local_path(options.run_dir)
         self._progress, self._done = Progress(options.progress, 0, None), itertools.count(1)
         shared = {} if callable(options.callbacks) else by_name(options.callbacks)
@@ -61,7 +62,7 @@ class Runner:
                     f"[...], that gives each its own."
                 )
         if folds:
-            warn_of_flattery(options.stop, shared)
+            refuse_steering_by_the_fold(shared)
 
     def run(self, batches: list[Group], lanes: list[Runtime]) -> None:
         """Each lane takes the next batch when it is free."""
@@ -71,13 +72,16 @@ class Runner:
 
         def work(runtime: Runtime) -> None:
             for jobs, lockstep in waiting:
-                own = dataclasses.replace(runtime, least=lockstep.least) if lockstep else runtime
+                own = (
+                    dataclasses.replace(runtime, shortest_chunk=lockstep.least)
+                    if lockstep
+                    else runtime
+                )
                 self._side_by_side(self._member, [(job, own, lockstep) for job in jobs])
 
         self._side_by_side(work, [(runtime,) for runtime in lanes])
         if self._directory:
             manifest.write(self._directory, self.members)
-        warn_of_flattery(None, self._made)
         if failed := [member for member in self.members if member.error]:
             warn(
                 f"{len(failed)} of {len(self.members)} members diverged, and are left out of the "
@@ -95,24 +99,24 @@ class Runner:
                         pass
                     future.result()
             except BaseException:
-                self._stop.set()
+                self._stop.request()
                 raise
 
     def _member(self, job: Job, runtime: Runtime, lockstep: Lockstep | None) -> None:
         member, failure = job.member, None
         try:
-            if self._stop.is_set():
+            if self._stop.requested:
                 return
             inputs = member.key, job.values
             trainer = job.family.member(*inputs)
             trainer = self._folds.with_columns(trainer) if self._folds else trainer
             programs = MemberPrograms(trainer, runtime.placement, job.family, inputs, lockstep)
             with self._opened(member, runtime) as (train, options, runtime):
-                result = setup.run(programs, train, options, runtime, self._stop)
+                result = run_phases(programs, train, options, runtime, self._stop)
         except NonFiniteError as error:
             result, failure = error.result, error.with_traceback(None)
         except Exception as error:
-            self._stop.set()
+            self._stop.request()
             error.add_note(f"This happened in the sweep's run with {_name(member)}.")
             raise
         finally:
@@ -145,25 +149,15 @@ class Runner:
             return make
         if self._folds is None:
             return make(member.point, member.seed)
-        fold = [member.fold] if _takes_the_fold(make) else []
-        made = make(member.point, member.seed, *fold)
-        self._made.update(named := by_name(made))
+        made = call_with_optional(make, [member.point, member.seed], fold=member.fold)
+        refuse_steering_by_the_fold(named := by_name(made))
         for name, callback in named.items():
-            if callback.writes and not fold and self._folds.splits[1:]:
+            if callback.writes and not wants(make, 2, "fold") and self._folds.splits[1:]:
                 raise ValueError(
                     f"All folds would write to one place through {name!r}. Give each its own, with "
                     f"callbacks=lambda point, seed, fold: [...]."
                 )
         return made
-
-
-def _takes_the_fold(make: Callable[..., Any]) -> bool:
-    """A third argument with a default, as in ``lambda point, seed, name=name``, is not for it."""
-    third = list(inspect.signature(make).parameters.values())[2:3]
-    return any(
-        each.name == "fold" or (each.default is each.empty and each.kind != each.VAR_KEYWORD)
-        for each in third
-    )
 
 
 def _name(member: Member) -> str:

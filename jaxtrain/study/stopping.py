@@ -1,43 +1,42 @@
-"""Keep early stopping off the rows that score a fold, or say that it is not."""
+"""Keep early stopping off the rows that score a fold, so that its score is honest."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxtrain.core.errors import warn
 from jaxtrain.core.stopping import EarlyStopping
+from jaxtrain.driver.callbacks.events import Callback
+
+_INNER_SHARE = 0.1
 
 
 def on_inner_rows(stop: Any) -> Any:
     """The same rule, reading ``inner/...`` wherever it would read ``valid/...``."""
-    if not isinstance(stop, EarlyStopping) or (stop.monitor is None and stop.mode == "max"):
-        return stop  # for fit to refuse, unless it is None
+    if not isinstance(stop, EarlyStopping) or stop.monitor is None:
+        return stop  # with an inner set, fit's default monitor reads that
     if callable(stop.monitor):
         return dataclasses.replace(stop, monitor=_OnInner(stop.monitor))
-    monitor = _inner(stop.monitor or "valid/task")
-    return dataclasses.replace(stop, monitor=monitor, mode=stop.mode or "min")
+    return dataclasses.replace(stop, monitor=_inner(stop.monitor))
 
 
-def warn_of_flattery(stop: Any, callbacks: Iterable[str]) -> None:
-    """``stop`` is the rule that members get, and ``callbacks`` are names."""
-    if isinstance(stop, EarlyStopping) and _may_read_the_fold(stop.monitor):
-        warn(
-            "Early stopping chooses each model on the same rows that score its fold, so the table "
-            "and out_of_fold() look better than new data would. Pass inner=0.1 to stop on a tenth "
-            "of each fold's training rows instead."
+def inner_share(inner: float | None, stop: Any) -> float | None:
+    """Return the share of a fold's training rows to hold out for early stopping, or None."""
+    if inner is None and isinstance(stop, EarlyStopping):
+        monitor = stop.monitor or "valid/task"
+        return (
+            _INNER_SHARE if callable(monitor) or monitor.startswith(("valid/", "inner/")) else None
         )
-    if any(name.startswith("reduce_on_plateau valid/") for name in callbacks):
-        warn(
-            "reduce_on_plateau sets the learning rate by the same rows that score each fold, so "
-            "the table looks better than new data would. Pass inner=0.1 to sweep, and a monitor "
-            "such as 'inner/task' to reduce_on_plateau."
-        )
+    return inner or None
 
 
-def _may_read_the_fold(monitor: Any) -> bool:
-    if callable(monitor):
-        return not isinstance(monitor, _OnInner)
-    return monitor is None or str(monitor).startswith("valid/")
+def refuse_steering_by_the_fold(callbacks: Mapping[str, Callback]) -> None:
+    for name, callback in callbacks.items():
+        if (callback.traits.monitor or "").startswith("valid/"):
+            raise ValueError(
+                f"The callback {name!r} steers training by the rows that score each fold, so the "
+                f"table would look better than new data. Pass inner=0.1 to sweep, and give the "
+                f"callback a monitor such as 'inner/task'."
+            )
 
 
 @dataclasses.dataclass(frozen=True)

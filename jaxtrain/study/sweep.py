@@ -9,12 +9,12 @@ from typing import Any, Literal
 import jax
 
 from jaxtrain.core.arguments import check_choice, check_count
-from jaxtrain.core.trainer import Trainer
 from jaxtrain.data.stream import is_stream
 from jaxtrain.devices.placement import Devices, as_devices
 from jaxtrain.devices.runtime import Runtime
 from jaxtrain.driver import interrupts
 from jaxtrain.driver.options import Options
+from jaxtrain.setup.validation import validation_sets
 from jaxtrain.study import points
 from jaxtrain.study.family import Family
 from jaxtrain.study.folds import Folds
@@ -23,7 +23,8 @@ from jaxtrain.study.points import Points
 from jaxtrain.study.results import Member, Study
 from jaxtrain.study.runner import Group, Job, Runner
 from jaxtrain.study.splits import Split
-from jaxtrain.study.stopping import on_inner_rows
+from jaxtrain.study.stopping import inner_share, on_inner_rows
+from jaxtrain.trainer import Trainer
 
 _VMAP_WIDTH = 64
 MAX_PARALLEL = 1024  # each is a thread
@@ -64,6 +65,8 @@ def sweep(
             its validation set ``valid``, and preprocessing is fitted without them.
         inner: The share of each fold's training rows to hold out as a second validation set,
             ``inner``. Early stopping then watches that in place of the rows that score the fold.
+            With ``stop`` the default is 0.1. With 0, early stopping watches the fold's own rows,
+            whose score then looks better than that of new data would.
         mode: Whether members run side by side in ``"threads"`` or under ``"vmap"``. The default
             is threads on a CPU, and ``vmap`` elsewhere.
         parallel: How many members a device runs at once. The default is one thread for each core,
@@ -86,10 +89,10 @@ def sweep(
             f"makes, on one device. Leave it out."
         )
     options = Options(key=key, **fit_options)
-    if inner is not None:
-        if folds is None:
-            raise ValueError("inner= holds out a part of each fold's training rows. Add folds=.")
-        options = dataclasses.replace(options, stop=on_inner_rows(options.stop))
+    if inner is not None and folds is None:
+        raise ValueError("inner= holds out a part of each fold's training rows. Add folds=.")
+    if folds is not None and (inner := inner_share(inner, options.stop)) is not None:
+        options = dataclasses.replace(options, stop=on_inner_rows(options.stop), stop_on="inner")
     folded = None if folds is None else Folds(train, folds, inner, options)
     with jax.set_mesh(None):  # members run in other threads, which have no mesh
         words, kind = (
@@ -100,7 +103,12 @@ def sweep(
         jobs = _jobs(build, over, static, seeds, key, folded.splits if folded else [])
     runtimes = _runtimes(devices)
     chosen, width = _schedule(
-        mode, parallel, runtimes, len(jobs), [train, *options.valid.sets.values()], options.key
+        mode,
+        parallel,
+        runtimes,
+        len(jobs),
+        [train, *validation_sets(options.valid).values()],
+        options.key,
     )
     with interrupts.deferred(options.run_dir is not None) as interrupt:
         runner = Runner(train, folded, options, [job.member for job in jobs], interrupt)
@@ -131,7 +139,7 @@ def _jobs(
         folds,
     )
     return [
-        Job(number, Member(given | point, seed, own_key, fold=fold, _split=split), family, values)
+        Job(number, Member(given | point, seed, own_key, fold=fold, split=split), family, values)
         for number, ((point, family), (given, values), (seed, own_key), (fold, split)) in enumerate(
             grid
         )
@@ -176,7 +184,7 @@ def _in_lockstep(jobs: list[Job], width: int, folds: Folds | None) -> Iterator[G
     """Members go together if they share their rows, or have few rows and equally many."""
     stacks, alike = folds is not None and folds.may_stack(width), dict[Any, list[Job]]()
     for job in jobs:
-        split = job.member._split
+        split = job.member.split
         rows = tuple(split.sizes.values()) if split and stacks else split
         alike.setdefault((job.family, rows), []).append(job)
     for group in alike.values():

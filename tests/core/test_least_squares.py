@@ -9,7 +9,7 @@ import pytest
 import scipy.optimize
 
 import jaxtrain as jt
-from jaxtrain.core.step.least_squares import systems
+from jaxtrain.optimizers.least_squares import systems
 from tests import support as s
 
 LM = jt.optimizers.levenberg_marquardt

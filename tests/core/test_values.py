@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import jaxtrain as jt
-from jaxtrain.core.trainer import stages_of
+from jaxtrain.core.step.stages import Stages
 from tests import support as s
 
 DATA = s.amounts(16)
@@ -52,7 +52,7 @@ def test_programs_live_as_long_as_their_trainer_or_their_handle():
 
 def test_one_stage_is_replaced_without_the_others():
     trainer = s.regressor(optax.sgd(0.5))
-    stages, state = stages_of(trainer), trainer.init(s.KEY, DATA)
+    stages, state = Stages.of(trainer), trainer.init(s.KEY, DATA)
 
     def signs(state, batch, key):
         grads, found = stages.gradient(state, batch, key)

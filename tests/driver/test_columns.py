@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import jaxtrain as jt
-from jaxtrain.driver.stepping.readings import readings
+from jaxtrain.core.step.optax_adapter.adapter import OptaxSolver
 from tests import support as s
 
 DATA = {"x": np.ones(4, np.float32)}
@@ -97,7 +97,7 @@ def test_what_is_read_of_an_optimizer_s_second_step(optimizer, expected, standar
         for _ in range(2):
             states.append(optimizer.update(params, states[-1], params)[1])
         holder = functools.partial(types.SimpleNamespace, params=params, rate_scale=jnp.ones(()))
-        return readings(optimizer, *(holder(opt_state=state) for state in states[1:]))
+        return OptaxSolver(optimizer).columns(*(holder(opt_state=state) for state in states[1:]))
 
     expected = expected if isinstance(expected, dict) else {"learning_rate": expected}
     assert jax.tree.map(float, second()) == pytest.approx(expected)

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxtrain as jt
-from jaxtrain import labels
+from jaxtrain.losses import labels
 from tests import support as s
 
 REFERENCE = s.reference("masked")

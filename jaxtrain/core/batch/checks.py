@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from jaxtrain.core.batch.rows import KNOWN_KEYS, Batch, chunks, row_count
-from jaxtrain.core.promotion import times
+from jaxtrain.core.promotion import as_float
 from jaxtrain.core.pytrees import Scalar, is_float, is_traced, named_leaves
 
+TRAINING = "the training data"
 LEAVE_OUT = " To leave out missing labels, wrap the term in jt.masked(term, ignore={})."
 
 
@@ -52,12 +53,11 @@ class DataError(ValueError):
         value += f" in the column {self.column!r}" if isinstance(self.column, str) else ""
         return f"{prefix}{self.key!r} at row {self.row} holds {value}, which {self.problem}"
 
-    def moved(self, row: int, place: str) -> "DataError":
-        """Return a copy of this error that points to ``row`` of the data set named ``place``."""
-        return DataError(self.key, row, self.value, self.problem, place, self.column)
 
-    def _in_column(self, name: str) -> "DataError":
-        return DataError(self.key, self.row, self.value, self.problem, self.place, name)
+def relocated(error: DataError, row: int, place: str, column: str | None = None) -> DataError:
+    """Return a copy of ``error`` that points to ``row`` of the data set named ``place``."""
+    column_or_number = error.column if column is None else column
+    return DataError(error.key, row, error.value, error.problem, place, column_or_number)
 
 
 @contextlib.contextmanager
@@ -66,7 +66,7 @@ def located(place: str, first_row: int = 0) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        raise error.moved(first_row + error.row, place) from None
+        raise relocated(error, first_row + error.row, place) from None
 
 
 def require_rows(ok: np.ndarray, key: str, values: np.ndarray, problem: str) -> None:
@@ -123,8 +123,8 @@ def _check_finite(key: str, values: np.ndarray) -> None:
         require_rows(np.abs(values) <= np.finfo(np.float32).max, key, values, problem)
 
 
-def check_data(batch: Batch, place: str, gaps: Collection[str] = ()) -> None:
-    """The checks of a whole data set that need no model. Keys in ``gaps`` may hold NaN."""
+def check_data(batch: Batch, place: str, nan_keys: Collection[str] = ()) -> None:
+    """The checks of a whole data set that need no model. Keys in ``nan_keys`` may hold NaN."""
     if row_count(batch) == 0:
         raise ValueError(
             f"In {place}, 'x' has no rows. Pass at least one row, and check whether a filter has "
@@ -132,7 +132,7 @@ def check_data(batch: Batch, place: str, gaps: Collection[str] = ()) -> None:
         )
     if is_traced(batch):
         return
-    finite = tuple(key for key in KNOWN_KEYS if key not in gaps)
+    finite = tuple(key for key in KNOWN_KEYS if key not in nan_keys)
     for start, chunk in chunks(batch):
         with located(place, start):
             check_values(chunk, finite)
@@ -150,7 +150,7 @@ def mean_weight_of(batch: Batch, place: str) -> Scalar:
     if "weight" not in batch:
         return 1.0
     if is_traced(batch["weight"]):
-        return times(batch["weight"], 1.0).mean()
+        return as_float(batch["weight"]).mean()
     mean = float(np.asarray(batch["weight"]).mean(dtype=np.float64))
     check_some_weight(mean, place)
     return mean

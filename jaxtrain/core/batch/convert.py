@@ -16,20 +16,10 @@ import numpy as np
 from jaxtrain.core.arguments import MAX_COUNT
 from jaxtrain.core.batch import groups
 from jaxtrain.core.batch.checks import DataError, check_integers
-from jaxtrain.core.batch.frames import Report, check_pandas_alignment, naming_columns
+from jaxtrain.core.batch.frames import check_pandas_alignment, naming_columns
 from jaxtrain.core.batch.rows import ONE_PER_ROW, Batch, row_count
-from jaxtrain.core.errors import warn
 from jaxtrain.core.pytrees import PyTree, path_name
 from jaxtrain.core.sampler import Sampler
-
-# Keys that would otherwise pass through to terms and be ignored without a word.
-_MISSPELLINGS = {
-    "weights": "weight",
-    "sample_weight": "weight",
-    "sample_weights": "weight",
-    "offsets": "offset",
-    "exposures": "exposure",
-}
 
 
 def as_mapping(data: Any) -> dict[str, Any]:
@@ -55,18 +45,15 @@ def as_mapping(data: Any) -> dict[str, Any]:
         )
     if data.get("x") is None:
         raise ValueError(f"Data has the keys {list(data)}. Put the model's input under 'x'.")
-    for wrong, right in _MISSPELLINGS.items():
-        if wrong in data and right not in data:
-            raise ValueError(f"The key {wrong!r} would have no effect. Rename it to {right!r}.")
     return dict(data)
 
 
-def as_batch(data: Any, sources: Collection[str] = (), report: Report = warn) -> Batch:
+def as_batch(data: Any, sources: Collection[str] = ()) -> Batch:
     """Convert every value. The keys in ``sources`` hold batches of their own."""
     data = as_mapping(data)
     own = {key: value for key, value in data.items() if key not in sources and value is not None}
     if not all(type(value) is np.ndarray for value in own.values()):
-        check_pandas_alignment(own, report)
+        check_pandas_alignment(own)
     with naming_columns(own):
         codes = {"group": groups.encode(own["group"])} if "group" in own else {}
         batch = {key: as_array_tree(value, key) for key, value in (own | codes).items()}
@@ -78,7 +65,7 @@ def as_batch(data: Any, sources: Collection[str] = (), report: Report = warn) ->
                     f"{key!r} has shape {batch[key].shape}. Give one number for each row."
                 )
             batch[key] = batch[key].reshape(-1)
-    return batch | {name: as_batch(data[name], report=report) for name in sources if name in data}
+    return batch | {name: as_batch(data[name]) for name in sources if name in data}
 
 
 def as_array_tree(value: Any, key: str) -> PyTree:

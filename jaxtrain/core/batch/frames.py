@@ -1,16 +1,14 @@
 """What pandas objects know about their values, and plain arrays would lose."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 
-from jaxtrain.core.batch.checks import DataError
-from jaxtrain.core.errors import warn
+from jaxtrain.core.batch.checks import DataError, relocated
 from jaxtrain.core.pytrees import path_name
-
-Report: TypeAlias = Callable[[str], None]  # takes a warning
 
 
 def frames_of(data: Any) -> dict[str, Any]:
@@ -26,31 +24,30 @@ def frames_of(data: Any) -> dict[str, Any]:
     }
 
 
-def check_pandas_alignment(data: Mapping[str, Any], report: Report = warn) -> None:
-    """Rows pair up by position. Speak up if the indexes say that they should pair otherwise."""
+def without_rows(data: Any) -> dict[str, Any]:
+    """Return empty copies of the frames in ``data``, which keep their columns' names and types."""
+    return {key: frame.take([]) for key, frame in frames_of(data).items()}
+
+
+def check_pandas_alignment(data: Mapping[str, Any]) -> None:
+    """Refuse pandas objects whose indexes disagree, because rows are paired by position."""
     indexed = [(key, a.index) for key, a in frames_of(data).items() if hasattr(a, "iloc")]
-    odd = []
-    for number, (key, index) in enumerate(indexed):
-        for other_key, other in indexed[:number]:
-            if len(index) != len(other) or index.equals(other):
-                continue
-            if index.nlevels == other.nlevels and index.isin(other).all():
-                raise ValueError(
-                    f"{other_key!r} and {key!r} have the same pandas index in different orders. "
-                    f"Align them with .loc[other.index], or pass .to_numpy() to pair rows by "
-                    f"position."
-                )
-            odd.append((other_key, key))
-    if odd:
-        report(
-            f"{odd[0][0]!r} and {odd[0][1]!r} have different pandas indexes, but their rows are "
-            f"paired by position. If that is right, pass one of them as .to_numpy(); if not, align "
-            f"them first, with a.align(b, join='inner', axis=0)."
-        )
+    for (key, index), (other_key, other) in itertools.pairwise(indexed):
+        if len(index) == len(other) and not index.equals(other):
+            is_reordered = index.nlevels == other.nlevels and index.isin(other).all()
+            cause = (
+                "the same pandas index in different orders"
+                if is_reordered
+                else "different pandas indexes"
+            )
+            raise ValueError(
+                f"{key!r} and {other_key!r} have {cause}. Align them with a.align(b, join='inner', "
+                f"axis=0), or pass one as .to_numpy() to pair the rows by position."
+            )
 
 
-def check_categories(data: Any, report: Report = warn) -> None:
-    """A model gets the labels of a categorical input as plain numbers. 0 and 1 come to no harm."""
+def check_categories(data: Any) -> None:
+    """Refuse a categorical input, whose labels would count as quantities. 0 and 1 are safe."""
     found = []
     for key, frame in frames_of(data).items():
         dtypes = frame.dtypes.items() if frame.ndim == 2 else [(_name(frame), frame.dtype)]
@@ -58,9 +55,9 @@ def check_categories(data: Any, report: Report = warn) -> None:
             if dtype.name == "category" and not set(dtype.categories) <= {0, 1}:
                 found.append(repr(key) if name is None else f"the column {name!r} of {key!r}")
     if found:
-        report(
-            f"The model gets the categories in {' and '.join(found)} as plain numbers, so it "
-            f"treats their labels as quantities. Encode them with pandas.get_dummies. If they "
+        raise ValueError(
+            f"The model would get the categories in {' and '.join(found)} as plain numbers, and "
+            f"treat their labels as quantities. Encode them with pandas.get_dummies. If they "
             f"really are quantities, or indices into an embedding, convert them with .astype(int)."
         )
 
@@ -74,7 +71,7 @@ def naming_columns(data: Any, place: str = "") -> Iterator[None]:
         known = _column_names(frames_of(data).get(error.key), error.key)
         number = 0 if len(known) == 1 and error.column is None else error.column
         if isinstance(number, int) and number < len(known) and error.place.endswith(place):
-            raise error._in_column(known[number]) from None
+            raise relocated(error, error.row, error.place, known[number]) from None
         raise
 
 

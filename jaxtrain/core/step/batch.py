@@ -1,5 +1,6 @@
 """The batch stage: put the rows on the device and augment them."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
@@ -8,14 +9,23 @@ import jax.numpy as jnp
 
 from jaxtrain.core.batch.convert import as_batch
 from jaxtrain.core.batch.rows import Batch, split_sources
-from jaxtrain.core.jaxprs import part
+from jaxtrain.core.jaxprs import named_part
 from jaxtrain.core.keys import derive
-from jaxtrain.core.model import Model
-from jaxtrain.core.promotion import times
-from jaxtrain.core.pytrees import widen
+from jaxtrain.core.model import Model, as_inputs
+from jaxtrain.core.promotion import as_float
 from jaxtrain.core.state import TrainState
 
 Augment: TypeAlias = Callable[[jax.Array, Batch], Batch]
+
+
+@dataclasses.dataclass(frozen=True)
+class BlendingAugment:
+    """An augmentation that declares that it blends rows, which masked labels cannot bear."""
+
+    augment: Augment
+
+    def __call__(self, key: jax.Array, batch: Batch) -> Batch:
+        return self.augment(key, batch)
 
 
 def training_batch(
@@ -26,7 +36,7 @@ def training_batch(
     if augment is None:
         return batch, key
     own, sources = split_sources(batch, names)
-    with part("augment"):
+    with named_part("augment"):
         augmented = augment(derive(key, "augment"), dict(own))
     if not isinstance(augmented, Mapping) or not augmented.keys() >= own.keys():
         raise TypeError(
@@ -43,7 +53,7 @@ def device_batch(model: Model, names: Collection[str], data: Any) -> Batch:
 
 def device_rows(model: Model, rows: Batch) -> Batch:
     """``rows`` as terms see them: JAX arrays, with images and weights as floats."""
-    rows = jax.tree.map(jnp.asarray, rows) | {"x": model.inputs(rows["x"])}
+    rows = jax.tree.map(jnp.asarray, rows) | {"x": as_inputs(model, rows["x"])}
     if "weight" in rows:
-        rows["weight"] = widen(times(rows["weight"], 1.0))
+        rows["weight"] = as_float(rows["weight"])
     return rows

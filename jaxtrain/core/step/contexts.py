@@ -10,13 +10,13 @@ import jax.numpy as jnp
 
 from jaxtrain.core.batch.rows import Batch, row_count
 from jaxtrain.core.keys import derive
-from jaxtrain.core.promotion import over, promote, times
-from jaxtrain.core.pytrees import PyTree, same_layout
+from jaxtrain.core.promotion import standard_promotion
+from jaxtrain.core.pytrees import PyTree, same_layout, shapes_of
 from jaxtrain.core.state import TermState
-from jaxtrain.core.terms.context import Context, cut_gradient
+from jaxtrain.core.terms.context import Context, cut_gradient, through_heads, under_mask
 from jaxtrain.core.terms.scorers import Scorers
-from jaxtrain.core.terms.term import call, rows_or_scalar
-from jaxtrain.core.terms.view import filled
+from jaxtrain.core.terms.term import call_scorer, rows_or_scalar
+from jaxtrain.core.terms.view import fill_masked
 
 _TASK_MASK = "_task_mask"  # in the batch, so that it follows rows that a term rearranges
 
@@ -40,57 +40,65 @@ class Contexts:
         """The batch's own rows, for no term in particular."""
         return self._with_task(self.passes[None], "task", refuses_masks=False)
 
+    @standard_promotion()
     def of(self, name: str, mask: jax.Array | None = None) -> Context:
-        """``mask`` is for rows that were cut from a batch, whose mask may have read the others."""
-        scorers, view = self.scorers, self.scorers[name]._view
-        ctx = self.passes[scorers.source_of(name)]
+        """Return the context of a term or metric.
+
+        ``mask`` is for rows that were cut from a batch, whose mask may have read the others.
+        """
+        scorers, view = self.scorers, self.scorers[name].view
+        ctx = self.passes[view.source]
         batches = {source: each.batch for source, each in self.passes.items()}
         mask, task = scorers.mask(name, batches) if mask is None else mask, scorers.task_of(name)
         if view.across:
             ctx = _joined(ctx, self.passes[view.across])
-        if task and scorers[task]._view.is_masked:
+        if task and scorers[task].view.is_masked:
             with contextlib.suppress(KeyError):  # rows without labels, on which it will not run
                 ctx = ctx.replace(
-                    batch=ctx.batch | {_TASK_MASK: scorers[task]._view.mask(ctx.batch)}
+                    batch=ctx.batch | {_TASK_MASK: scorers[task].view.mask(ctx.batch)}
                 )
-        ctx = functools.reduce(Context._through, view.heads, self._with_state(name, ctx))
+        ctx = through_heads(self._with_state(name, ctx), view.heads)
         if mask is not None:
             output, features = cut_gradient(mask, (ctx.output, ctx.features))
-            ctx = ctx.replace(output=output, features=features, batch=filled(ctx.batch, mask))
-            ctx = ctx._masked(mask, view.whole_rows)
+            ctx = ctx.replace(output=output, features=features, batch=fill_masked(ctx.batch, mask))
+            ctx = under_mask(ctx, mask, scorers[name].whole_rows)
         return self._with_task(ctx, task, refuses_masks=mask is None)
 
     def _with_state(self, name: str, ctx: Context) -> Context:
         own = self.states.get(name, TermState())
         key = derive(self.passes[None].key, f"term/{name}")
-        return ctx.replace(key=key, memory=own.memory, term_params=own.params, frozen=own.frozen)
+        scope = ctx.scope._replace(name=name, scorer=self.scorers[name], frozen=own.frozen)
+        return ctx.replace(key=key, memory=own.memory, term_params=own.params, scope=scope)
 
     def _with_task(self, ctx: Context, task: str | None, refuses_masks: bool) -> Context:
         return ctx.replace(
             uses_exposure=task is not None and self.scorers.objective.terms[task].uses_exposure,
-            _task_fn=functools.partial(self._task, task, refuses_masks),
-            _expected_fn=functools.partial(self._expected, task),
+            scope=ctx.scope._replace(
+                task=functools.partial(self._task, task, refuses_masks),
+                expected=functools.partial(self._expected, task),
+            ),
         )
 
+    @standard_promotion()
     def _task(self, task: str | None, refuses_masks: bool, ctx: Context) -> jax.Array:
-        """By row, or by position for a caller with such a mask."""
+        """Return the task's loss by row, or by position for a caller with such a mask."""
         name, own = self._as_task(task, ctx)
         term, rank = self.scorers[name], 1 if ctx.mask is None else ctx.mask.ndim
-        if not term._view.is_masked:
-            return rows_or_scalar(name, term.value, own if rank > 1 else own._masked(None))
+        if not term.view.is_masked:
+            return rows_or_scalar(name, term.value, own if rank > 1 else under_mask(own, None))
         if refuses_masks:
             raise ValueError(
                 f"ctx.task() is the masked term {name!r}, so a term that is built on it must leave "
                 f"out the same rows. Wrap that term in jt.masked too, with the same mask."
             )
-        mask = ctx.batch[_TASK_MASK] if _TASK_MASK in ctx.batch else term._view.mask(ctx.batch)
-        own = own.replace(batch=filled(own.batch, mask), output=cut_gradient(mask, own.output))
-        values = rows_or_scalar(name, term.value, own._masked(mask, term._view.whole_rows))
+        mask = ctx.batch[_TASK_MASK] if _TASK_MASK in ctx.batch else term.view.mask(ctx.batch)
+        own = own.replace(batch=fill_masked(own.batch, mask), output=cut_gradient(mask, own.output))
+        values = rows_or_scalar(name, term.value, under_mask(own, mask, term.whole_rows))
         if values.ndim <= rank:
             return values if values.ndim < mask.ndim else jnp.where(mask > 0, values, 0)
         axes = tuple(range(rank, mask.ndim))
-        total, count = times(mask, jnp.where(mask > 0, values, 0)).sum(axes), mask.sum(axes)
-        return over(total, jnp.where(count > 0, count, 1))
+        total, count = (mask * jnp.where(mask > 0, values, 0)).sum(axes), mask.sum(axes)
+        return total / jnp.where(count > 0, count, 1)
 
     def _expected(self, task: str | None, ctx: Context) -> jax.Array:
         name, own = self._as_task(task, ctx)
@@ -100,7 +108,7 @@ class Contexts:
                 "'y'. Use a loss from jt.losses, or wrap yours as jt.Term(loss, expected=lambda "
                 "ctx: ...)."
             )
-        return call(name, expected, own)
+        return call_scorer(name, expected, own)
 
     def _as_task(self, task: str | None, ctx: Context) -> tuple[str, Context]:
         """``ctx`` as the task sees it, through those of its heads that the caller has not taken."""
@@ -110,38 +118,35 @@ class Contexts:
                 "that head. Add one with jt.head and the same name or output=, or leave this term "
                 "outside jt.head."
             )
-        taken = sum(head.output is not None for head, _ in ctx._heads)
-        heads = list(self.scorers[task]._view.heads)
+        taken = sum(head.output is not None for head, _ in ctx.scope.heads)
+        heads = list(self.scorers[task].view.heads)
         while taken:
             taken -= heads.pop(0).output is not None
-        own = functools.reduce(Context._through, heads, self._with_state(task, ctx))
-        return task, own.replace(_calls=None)
+        return task, through_heads(self._with_state(task, ctx), heads)
 
 
 def _joined(own: Context, other: Context) -> Context:
     """The rows of both as two groups, with the keys that they share."""
 
     def join(a: PyTree, b: PyTree) -> PyTree:
-        return jax.tree.map(
-            lambda *pair: jnp.concatenate(promote(*pair)) if pair[0].ndim else pair[0], a, b
-        )
+        return jax.tree.map(lambda *pair: jnp.concatenate(pair) if pair[0].ndim else pair[0], a, b)
 
     def shared(a: Batch, b: Batch) -> Batch:
-        alike = [key for key in a if key in b and same_layout(*map(_row_shapes, (a[key], b[key])))]
+        alike = [
+            key for key in a if key in b and same_layout(shapes_of(a[key], 1), shapes_of(b[key], 1))
+        ]
         return {key: join(a[key], b[key]) for key in ["x", *alike]}
 
     sizes = row_count(own.batch), row_count(other.batch)
     more = {"group": jnp.concatenate([jnp.full(n, group) for group, n in enumerate(sizes)])}
     if "weight" in own.batch | other.batch:
-        more["weight"] = join(*(over(each.weight, each._mean_weight) for each in (own, other)))
+        more["weight"] = join(*(each.weight / each.weighting.mean_weight for each in (own, other)))
     return own.replace(
         output=join(own.output, other.output),
         features=join(own.features, other.features),
         batch=shared(own.batch, other.batch) | more,
-        _raw_batch=shared(own._raw_batch, other._raw_batch),
-        _mean_weight=1.0,
+        model_call=own.model_call._replace(
+            batch=shared(own.model_call.batch, other.model_call.batch)
+        ),
+        weighting=own.weighting._replace(mean_weight=1.0),
     )
-
-
-def _row_shapes(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), tree)

@@ -7,11 +7,12 @@ import jax
 
 from jaxtrain.core.batch.rows import Batch, row_count, split_sources, with_row_axis
 from jaxtrain.core.keys import derive
-from jaxtrain.core.model import Model
+from jaxtrain.core.model import Model, preprocess_batch
 from jaxtrain.core.pytrees import PyTree, widen
 from jaxtrain.core.state import TrainState
+from jaxtrain.core.step.accumulate import MicrobatchedApply
 from jaxtrain.core.step.contexts import Contexts
-from jaxtrain.core.terms.context import Context, cut_gradient
+from jaxtrain.core.terms.context import Context, ModelCall, Scope, Weighting, cut_gradient
 from jaxtrain.core.terms.scorers import Scorers
 
 
@@ -30,10 +31,15 @@ class Forward:
         *,
         train: bool,
         sources: Collection[str] | None = None,
+        parts: int = 1,
     ) -> Contexts:
-        """``sources`` names those that travel in the batch; by default all."""
+        """Run the model on the batch's own rows and on each source.
+
+        ``sources`` names those that travel in the batch, by default all. With ``parts``, the model
+        takes the batch's own rows in that many microbatches, and the terms still see them all.
+        """
         rows, others = split_sources(batch, self.scorers.sources if sources is None else sources)
-        own, model_state = self.on(None, model, state, rows, key, train)
+        own, model_state = self.on(None, model, state, rows, key, train, parts)
         passes: dict[str | None, Context] = {None: own}
         for name, rows in others.items():
             passes[name] = self.on(name, model, state, rows, key, train)[0]
@@ -47,11 +53,16 @@ class Forward:
         raw: Batch,
         key: jax.Array,
         train: bool,
+        parts: int = 1,
     ) -> tuple[Context, PyTree]:
         """Run the model on a source's rows, or with None on the batch's own."""
         dtype, raw = self.precision if train else None, self.shard_rows(raw)
         model_key = derive(key, "model" if source is None else f"model/{source}")
         mean_weight = state.mean_weight if source is None else state.source_mean_weights[source]
+        if parts > 1:
+            model = model.replace(
+                apply=MicrobatchedApply(model.apply, row_count(raw), parts, key, model_key)
+            )
         output, model_state, features = model.forward(
             raw["x"], model_key, train=train, dtype=dtype, batch=raw
         )
@@ -65,15 +76,14 @@ class Forward:
             key=key,
             step=state.step,
             train=train,
-            _model=model,
-            _raw_batch=raw,
-            _model_key=model_key,
-            _dtype=dtype,
-            _mean_weight=mean_weight if "weight" in rows else 1.0,
-            _sums_rows=self.scorers.objective.reduction == "sum",
+            model_call=ModelCall(model, raw, model_key, dtype),
+            weighting=Weighting(
+                mean_weight if "weight" in rows else 1.0, self.scorers.objective.reduction == "sum"
+            ),
+            scope=Scope(),
         )
         return ctx, model_state
 
 
 def as_terms_see(model: Model, rows: Batch) -> Batch:
-    return model.preprocess(rows) | {"x": rows["x"]}
+    return preprocess_batch(model, rows) | {"x": rows["x"]}

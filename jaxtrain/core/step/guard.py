@@ -24,7 +24,7 @@ def skip_bad_step(
     old: TrainState,
     update: UpdateFn,
     grads: PyTree,
-    found: Measurement,
+    measured: Measurement,
     *,
     allowed: ArrayLike = True,
     branches: bool = False,
@@ -34,23 +34,25 @@ def skip_bad_step(
     With ``branches`` the update runs in a ``cond``. A CPU can then update a large state in place,
     where choosing between old and new arrays would make it copy the optimizer's.
     """
-    finite = _forward_was_finite(old, found) & all_finite(grads)
-    applied = finite & (found.totals.vetoes == 0) & allowed
+    finite = _forward_was_finite(old, measured) & all_finite(grads)
+    applied = finite & (measured.totals.vetoes == 0) & allowed
     if branches and not slow_in_loops(jax.make_jaxpr(update)().jaxpr):
         return jax.lax.cond(applied, update, lambda: old), finite, applied
     return select(applied, update(), old), finite, applied
 
 
-def mark_bad_step(old: TrainState, update: UpdateFn, grads: PyTree, found: Measurement) -> Guarded:
+def mark_bad_step(
+    old: TrainState, update: UpdateFn, grads: PyTree, measured: Measurement
+) -> Guarded:
     """Always update, for a caller that ends the run at a bad step and still has the old state.
 
     A non-finite gradient shows only as a NaN parameter. That costs no pass over the gradient, and
     the caller looks at the parameters once for a whole chunk of steps.
     """
-    new, finite = update(), _forward_was_finite(old, found)
+    new, finite = update(), _forward_was_finite(old, measured)
     params = jax.tree.map(lambda p, g: jnp.where(jnp.isfinite(g), p, jnp.nan), new.params, grads)
     return new.replace(params=params), finite, finite
 
 
-def _forward_was_finite(old: TrainState, found: Measurement) -> jax.Array:
-    return jnp.isfinite(found.totals.loss) & stayed_finite(found.model_state, old.model_state)
+def _forward_was_finite(old: TrainState, measured: Measurement) -> jax.Array:
+    return jnp.isfinite(measured.totals.loss) & stayed_finite(measured.model_state, old.model_state)

@@ -1,7 +1,7 @@
 """The loss as a function of a state and a batch, and its gradients: the gradient stage."""
 
+import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,15 +11,16 @@ import optax
 
 from jaxtrain.core.batch.rows import Batch, split_sources
 from jaxtrain.core.model import Model
-from jaxtrain.core.promotion import plus
+from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.pytrees import PyTree, Scalar, widen
 from jaxtrain.core.state import TrainState, live_model
-from jaxtrain.core.step.accumulate import over_parts
+from jaxtrain.core.step.accumulate import sum_over_microbatches
 from jaxtrain.core.step.forward import Forward, as_terms_see
 from jaxtrain.core.step.reduce import Measurement, Reduction, Totals
-from jaxtrain.core.terms.context import kept_rows
-from jaxtrain.core.terms.objective import Objective
+from jaxtrain.core.terms.context import Context, kept_rows
+from jaxtrain.core.terms.objective import Objective, term_weights
 from jaxtrain.core.terms.scorers import Scorers
+from jaxtrain.core.terms.term import rows_or_scalar
 
 _Measure = Callable[[PyTree], Measurement]  # of one part of a batch, at these parameters
 
@@ -37,6 +38,7 @@ class Loss:
     forward: Forward
     reduce: Reduction
     parts: int
+    _known: dict[str, bool] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     @property
     def objective(self) -> Objective:
@@ -58,8 +60,8 @@ class Loss:
 
         def differentiate(measure: _Measure) -> tuple[PyTree, Measurement]:
             def value_at(params: PyTree) -> tuple[jax.Array, Measurement]:
-                found = measure(params)
-                return of(found.totals), found
+                measured = measure(params)
+                return of(measured.totals), measured
 
             return jax.grad(value_at, has_aux=True)(state.params)
 
@@ -72,22 +74,22 @@ class Loss:
 
         def differentiate(measure: _Measure) -> tuple[PyTree, Measurement]:
             def parts_at(params: PyTree) -> tuple[dict[str, jax.Array], Measurement]:
-                found = measure(params)
-                task = functools.reduce(plus, [found.totals.parts["task"], *found.totals.own])
-                return found.totals.parts | {"task": task}, found
+                measured = measure(params)
+                with standard_promotion():
+                    task = sum(measured.totals.own, measured.totals.parts["task"])
+                return measured.totals.parts | {"task": task}, measured
 
-            parts, linear, found = jax.linearize(parts_at, state.params, has_aux=True)
+            parts, linear, measured = jax.linearize(parts_at, state.params, has_aux=True)
 
-            def gradient(
-                name: str,
-            ) -> PyTree:  # with vjp, each would run all terms' backward passes
+            def gradient(name: str) -> PyTree:
+                """With vjp, each term's gradient would run all terms' backward passes."""
                 backward = jax.linear_transpose(lambda move: linear(move)[name], state.params)
                 return backward(jnp.ones_like(parts[name]))[0]
 
-            return {name: gradient(name) for name in parts}, found
+            return {name: gradient(name) for name in parts}, measured
 
-        grads, found = self._summed(differentiate, state, batch, key)
-        return {name: grads[name] for name in self.objective.terms}, found
+        grads, measured = self._summed(differentiate, state, batch, key)
+        return {name: grads[name] for name in self.objective.terms}, measured
 
     def measure(
         self,
@@ -110,7 +112,7 @@ class Loss:
         """By term: the unweighted gradient's ``norm``, its ``cosine`` with the task's (NaN if
         either is 0), and the ``share`` that the weighted norm has of their sum.
         """
-        mus = self.objective.weights(state.step, state.mu)
+        mus = term_weights(self.objective, state)
         grads = {name: widen(self.term_gradient(state, batch, key, name)) for name in mus}
         norms = {name: optax.tree.norm(grad) for name, grad in grads.items()}
         sizes = {name: jnp.where(mu != 0, jnp.abs(mu) * norms[name], 0) for name, mu in mus.items()}
@@ -131,30 +133,55 @@ class Loss:
         key: jax.Array,
         mus: Mapping[str, Scalar] | None = None,
     ) -> tuple[PyTree, Measurement]:
-        """Differentiate each part of the batch, and add up the results."""
+        """Differentiate the loss of each microbatch, and add up the results."""
         own, sources = split_sources(batch, self.scorers.sources)
-        weights = mus or self.objective.weights(state.step, state.mu)
-        kept = self._kept(state, own) if self.parts > 1 else None
+        weights = mus or term_weights(self.objective, state)
+        is_joined = self.parts > 1 and self._reduces_rows(state, batch, key)
+        parts, model_parts = (1, self.parts) if is_joined else (self.parts, 1)
+        kept = self._kept(state, own) if parts > 1 else None
 
         def part_fn(
             model_state: PyTree, rows: Batch, key: jax.Array, share: float
         ) -> tuple[PyTree, Measurement]:
             def measure(params: PyTree) -> Measurement:
                 model = live_model(self.model, state).replace(params=params, state=model_state)
-                contexts = self.forward(model, state, rows | sources, key, train=True)
+                contexts = self.forward(
+                    model, state, rows | sources, key, train=True, parts=model_parts
+                )
                 return self.reduce(contexts, weights, share, kept)
 
-            grads, found = differentiate(measure)
+            grads, measured = differentiate(measure)
             # JAX's gradient of a complex parameter is the conjugate of the direction of ascent.
-            return jax.tree.map(jnp.conj, grads), found
+            return jax.tree.map(jnp.conj, grads), measured
 
-        return over_parts(part_fn, self.parts, state.model_state, own, key)
+        return sum_over_microbatches(part_fn, parts, state.model_state, own, key)
+
+    def _reduces_rows(self, state: TrainState, batch: Batch, key: jax.Array) -> bool:
+        """Whether a term turns the batch's rows into one number itself, in some way of its own."""
+
+        def reduces(name: str, ctx: Context) -> bool:
+            value = self.objective.terms[name].value
+            if rows_or_scalar(name, value, ctx).ndim:
+                return False
+            with contextlib.suppress(Exception):  # one of the parameters alone needs no rows
+                value(ctx.replace(output=None, features={}, batch={}))
+                return False
+            return True
+
+        def probe() -> None:
+            contexts = self.forward(live_model(self.model, state), state, batch, key, train=True)
+            names = self.scorers.on(None).keys() & self.objective.terms
+            self._known["reduces"] = any(reduces(name, contexts.of(name)) for name in sorted(names))
+
+        if "reduces" not in self._known:
+            jax.eval_shape(probe)
+        return self._known["reduces"]
 
     def _kept(self, state: TrainState, rows: Batch) -> dict[str, jax.Array]:
         """Each masked term's denominator, which every part of the batch must know."""
         scorers, kept = self.scorers, {}
         batches: Any = {None: as_terms_see(live_model(self.model, state), rows)}
-        for name in [name for name in self.objective.terms if name not in self.objective.on]:
+        for name in [name for name in self.objective.terms if not scorers[name].view.source]:
             if (mask := scorers.mask(name, batches)) is not None:
-                kept[name] = (kept_rows(mask) if scorers[name]._view.whole_rows else mask).sum()
+                kept[name] = (kept_rows(mask) if scorers[name].whole_rows else mask).sum()
         return kept

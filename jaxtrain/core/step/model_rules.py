@@ -2,41 +2,43 @@
 
 import jax
 
-from jaxtrain.core.errors import warn
-from jaxtrain.core.jaxprs import needed_inputs
-from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.step.contexts import Contexts
-from jaxtrain.core.terms.term import call
+from jaxtrain.core.step.lookups import Lookups
+from jaxtrain.core.terms.term import call_scorer
 
 
 def own_loss(contexts: Contexts) -> list[jax.Array]:
-    """What the model adds to the loss: nothing if a term has it, which would count it twice."""
-    own = contexts.passes[None]
-    if (name := own._model._rules.loss) is None or name not in own.features:
-        return []
-    return [] if _is_read(name, contexts) else [own.features[name]]
-
-
-def check_mask(contexts: Contexts) -> None:
+    """Return what the model adds to the loss: nothing if a term reads it, and so counts it."""
     own, terms = contexts.passes[None], contexts.scorers.objective.terms
-    if (name := own._model._rules.mask) is None or name not in own.features:
+    if (name := own.model_call.model.rules.loss) is None or name not in own.features:
+        return []
+    return [] if any(_reads(contexts, term, name) for term in terms) else [own.features[name]]
+
+
+def require_masks(contexts: Contexts) -> None:
+    """Refuse a loss on outputs of which the model has marked some as padding."""
+    own = contexts.passes[None]
+    if (feature := own.model_call.model.rules.mask) is None or feature not in own.features:
         return
-    if not (any(term._view.is_masked for term in terms.values()) or _is_read(name, contexts)):
-        warn(
-            f"The model marks some positions of its output as padding, which its own library "
-            f"leaves out of the loss, but this objective includes them. Wrap the task, as in "
-            f"jt.masked(loss, lambda batch: batch['x'] != 0), or read ctx.features[{name!r}] in it."
-        )
+    for name, term in contexts.scorers.objective.terms.items():
+        if not (name == "task" or term.expected) or term.view.is_masked:
+            continue
+        try:
+            is_padded = bool(jax.tree.leaves(term.view.of_output(own.features[feature])))
+        except (TypeError, ValueError, IndexError):  # a head that is a slice of one padded output
+            is_padded = hasattr(own.features[feature], "shape")
+        if is_padded and not _reads(contexts, name, feature):
+            raise ValueError(
+                f"The model marks some positions of its output as padding, which its own library "
+                f"leaves out of the loss, but {name!r} would include them. Wrap it, as in "
+                f"jt.masked(loss, lambda batch: batch['x'] != 0), or read "
+                f"ctx.features[{feature!r}] in it."
+            )
 
 
-def _is_read(feature: str, contexts: Contexts) -> bool:
-    def reads(name: str) -> bool:
-        term, ctx = contexts.scorers.objective.terms[name], contexts.of(name)
-
-        def results(value: PyTree) -> PyTree:
-            changed = ctx.replace(features={**ctx.features, feature: value})
-            return [call(name, fn, changed) for fn in (term.value, term.update) if fn]
-
-        return any(needed_inputs(jax.make_jaxpr(results)(ctx.features[feature]).jaxpr))
-
-    return any(map(reads, contexts.scorers.objective.terms))
+def _reads(contexts: Contexts, name: str, feature: str) -> bool:
+    """Whether a term looks up a feature, or loops over them all."""
+    term, ctx, seen = contexts.scorers.objective.terms[name], contexts.of(name), set[str | None]()
+    ctx = ctx.replace(features=Lookups(ctx.features, seen))
+    jax.eval_shape(lambda: [call_scorer(name, fn, ctx) for fn in (term.value, term.update) if fn])
+    return bool(seen & {feature, None})

@@ -7,15 +7,15 @@ from collections.abc import Callable, Collection
 import jax
 
 from jaxtrain.core.pytrees import PyTree, conform, select, stayed_finite
-from jaxtrain.core.state import TrainState
-from jaxtrain.core.step.evaluation_point import evaluation_point
+from jaxtrain.core.state import TrainState, own_step
+from jaxtrain.core.step.solver import Solver
 from jaxtrain.core.terms.controller import Signals, UpdateFn, hold
 from jaxtrain.core.terms.objective import Objective
 
 
 def update_mu(
     objective: Objective,
-    init_optimizer: Callable[[PyTree], PyTree],
+    solver: Solver,
     state: TrainState,
     means: dict[str, jax.Array],
     parts: dict[str, jax.Array],
@@ -32,7 +32,9 @@ def update_mu(
     for name, controller in objective.controllers.items():
         if controller.update is hold and controller.periodic is None:
             continue
-        signals = Signals(name, state.step, means, parts, grad_norm, objective.settings)
+        signals = Signals(
+            name, own_step(state, name), means, parts, grad_norm, objective.controllers
+        )
         new = old = mus[name], controllers[name].memory
         if controller.periodic:
             periodic = functools.partial(_answer, controller.periodic, signals)
@@ -44,8 +46,8 @@ def update_mu(
         if controller.feedback:
             new = select(measured[name] & stayed_finite(new, old), new, old)
         if controller.resets_optimizer:
-            point = evaluation_point(params, opt_state)
-            fresh = conform(init_optimizer(point), opt_state, "The optimizer's state")
+            point = solver.evaluation_params(params, opt_state)
+            fresh = conform(solver.init(point), opt_state, "The optimizer's state")
             resets = controller.resets_optimizer(old[0], new[0])
             params, opt_state = select(resets, (point, fresh), (params, opt_state))
         mus[name], controllers[name] = new[0], controllers[name]._replace(memory=new[1])

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxtrain.core.promotion import over, plus, times
+from jaxtrain.core.promotion import standard_promotion, users_call
 from jaxtrain.core.pytrees import PyTree, Scalar, conform
 from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.model_rules import own_loss
-from jaxtrain.core.terms.context import Context
+from jaxtrain.core.terms.context import Context, reweighted, weighted_sum
 from jaxtrain.core.terms.scorers import Scorers
-from jaxtrain.core.terms.term import Metric, Term, call, row_arrays, rows_or_scalar
+from jaxtrain.core.terms.term import Scorer, Term, call_scorer, row_arrays, rows_or_scalar
 
 
 class Totals(NamedTuple):
@@ -48,6 +48,7 @@ class OwnSum(NamedTuple):
 class Reduction:
     scorers: Scorers
 
+    @standard_promotion()
     def __call__(
         self,
         contexts: Contexts,
@@ -55,36 +56,30 @@ class Reduction:
         share: float = 1.0,
         kept: Mapping[str, jax.Array] | None = None,
     ) -> Measurement:
-        """A part of a batch has ``share`` of its rows. ``kept`` sums the whole batch's masks."""
-        objective, train, weight = (
-            self.scorers.objective,
-            contexts.own.train,
-            contexts.own.weight.sum(),
-        )
+        """A microbatch has ``share`` of the rows. ``kept`` sums the whole batch's masks."""
+        train, weight = contexts.own.train, contexts.own.weight.sum()
         values, means, sums, memories, term_grads, vetoes = {}, {}, {}, {}, {}, []
-        for name, term in objective.terms.items():
-            ctx = gate(contexts.of(name), mus[name])
-            if name not in objective.on:  # every value is an estimate for the whole batch
-                ctx = ctx.replace(_share=share, _kept=(kept or {}).get(name))
+        for name, term in self.scorers.objective.terms.items():
+            ctx = cut_at_zero_weight(contexts.of(name), mus[name])
+            if not term.view.source:  # every value is an estimate for the whole batch
+                ctx = reweighted(ctx, share=share, kept=(kept or {}).get(name))
             if term.update:
-                memory = call(name, term.update, ctx)
+                memory = call_scorer(name, term.update, ctx)
                 memories[name] = conform(memory, ctx.memory, f"The memory of {name!r}")
                 ctx = ctx.replace(memory=memories[name])
             raw = _values(name, term, ctx)
-            value = ctx.reduce(raw) if raw.ndim else raw
-            mean = (
-                ctx.replace(_sums_rows=False).reduce(raw) if raw.ndim and ctx._sums_rows else value
-            )
+            value = mean = ctx.reduce(raw) if raw.ndim else raw
+            if raw.ndim and ctx.weighting.sums_rows:
+                mean = reweighted(ctx, sums_rows=False).reduce(raw)
             values[name], means[name] = share * value, share * mean
-            own_rows = raw.ndim and name not in objective.on and not term._view.across
+            own_rows = raw.ndim and not (term.view.source or term.view.across)
             sums[name] = (
                 _sum(ctx, raw) if own_rows or ctx.mask is not None else _times(weight, mean)
             )
             if term.optimizer and train:
                 term_grads[name] = _own_gradient(name, term, ctx, share)
             if term.veto and train:
-                vetoes.append(jnp.any(call(name, term.veto, ctx)))
-
+                vetoes.append(jnp.any(call_scorer(name, term.veto, ctx)))
         parts = {name: _times(mus[name], values[name]) for name in values}
         own = own_loss(contexts)
         sums["loss"] = _loss_sum(mus, sums, [_times(weight, each) for each in own])
@@ -93,23 +88,25 @@ class Reduction:
             raw = (
                 row_arrays(name, metric.value, ctx) if metric.finish else _values(name, metric, ctx)
             )
-            sums[name] = _sum(ctx, raw, other_rows=bool(metric._view.on or metric._view.across))
+            sums[name] = _sum(ctx, raw, other_rows=bool(metric.view.source or metric.view.across))
         own = [share * each for each in own]
-        loss = functools.reduce(plus, [*parts.values(), *own])
+        loss = functools.reduce(jnp.add, [*parts.values(), *own])
         vetoed = jnp.array(vetoes, jnp.int32).sum()
         totals = Totals(loss, values, means, parts, own, sums, weight, vetoed, term_grads)
         return Measurement(totals, contexts.model_state, memories)
 
+    @standard_promotion()
     def summarize(self, sums: Mapping[str, PyTree], weight: Any) -> dict[str, Any]:
         """The loss, the terms and the metrics. One that kept nothing is NaN, and adds no loss."""
         shared, *own = sums["loss"] if isinstance(sums["loss"], list) else [sums["loss"]]
-        parts = [_mean(total, count + _is_zero(count)) for total, count in own]
-        means = {"loss": sum(parts, _mean(shared, weight))}
+        means = {
+            "loss": sum((total / (count + (count == 0)) for total, count in own), shared / weight)
+        }
         for name in [*self.scorers.objective.terms, *self.scorers.step_metrics]:
             total, count = sums[name] if isinstance(sums[name], OwnSum) else (sums[name], weight)
-            means[name] = jax.tree.map(functools.partial(_mean, weight=count), total)
+            means[name] = jax.tree.map(lambda each, count=count: each / count, total)
             if finish := getattr(self.scorers[name], "finish", None):
-                means[name] = finish(means[name])
+                means[name] = users_call(finish, means[name])
         return means
 
 
@@ -118,11 +115,11 @@ def is_empty(total: PyTree) -> jax.Array | bool:
     return isinstance(total, OwnSum) and total.weight == 0
 
 
-def _values(name: str, scorer: Term | Metric, ctx: Context) -> jax.Array:
+def _values(name: str, scorer: Scorer, ctx: Context) -> jax.Array:
     raw = rows_or_scalar(name, scorer.value, ctx)
     if raw.ndim or ctx.mask is None:
         return raw
-    if not (scorer.groups or getattr(scorer, "couples_rows", False)):
+    if not (scorer.groups or scorer.couples_rows):
         raise ValueError(
             f"{name!r} is masked but returned one number, so the mask would have no effect. Return "
             f"a value for each row or position, or leave jt.masked out. If it reduces them by "
@@ -133,7 +130,7 @@ def _values(name: str, scorer: Term | Metric, ctx: Context) -> jax.Array:
 
 def _sum(ctx: Context, raw: PyTree, other_rows: bool = False) -> PyTree:
     weight = ctx.weight.sum()
-    total = jax.tree.map(lambda a: ctx._total(a) if a.ndim else _times(weight, a), raw)
+    total = jax.tree.map(lambda a: weighted_sum(ctx, a) if a.ndim else _times(weight, a), raw)
     return OwnSum(total, weight) if other_rows or ctx.mask is not None else total
 
 
@@ -143,11 +140,11 @@ def _loss_sum(mus: Mapping[str, Scalar], sums: dict[str, PyTree], more: list[jax
     own = [
         OwnSum(_times(mus[n], s.total), s.weight) for n, s in sums.items() if isinstance(s, OwnSum)
     ]
-    total = functools.reduce(plus, shared + more or [0 * own[0].weight])
+    total = sum(shared + more or [0 * own[0].weight])
     return [total, *own] if own else total
 
 
-def gate(ctx: Context, mu: Scalar) -> Context:
+def cut_at_zero_weight(ctx: Context, mu: Scalar) -> Context:
     """At mu = 0, cut the term's gradient at its inputs: masking its value leaves 0 * NaN."""
     if isinstance(mu, int | float) and mu != 0:
         return ctx
@@ -158,18 +155,9 @@ def gate(ctx: Context, mu: Scalar) -> Context:
     return ctx.replace(output=output, params=params, features=features)
 
 
-def _mean(total: Any, weight: Any) -> Any:
-    """The driver's sums stay on the host, in float64."""
-    return over(total, weight) if isinstance(total, jax.Array) else total / weight
-
-
-def _is_zero(count: Any) -> Any:
-    return (count == 0).astype(count.dtype)
-
-
 def _times(factor: Scalar, value: jax.Array) -> jax.Array:
     """The product, with 0 * NaN taken as 0."""
-    return jnp.where(factor != 0, times(factor, value), 0)
+    return jnp.where(factor != 0, factor * value, 0)
 
 
 def _own_gradient(name: str, term: Term, ctx: Context, part: float) -> PyTree:

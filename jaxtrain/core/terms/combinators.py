@@ -6,12 +6,12 @@ from typing import Any
 
 from jaxtrain.core.arguments import check_name
 from jaxtrain.core.batch.rows import KNOWN_KEYS
-from jaxtrain.core.terms.term import Metric, Term, TermFn, as_metric, as_term
+from jaxtrain.core.terms.term import Metric, Scorer, TermFn, as_metric, as_term
 from jaxtrain.core.terms.view import Head, Mask, OfBatch, OfOutput
 
 
 def head(
-    term: Term | Metric | TermFn,
+    term: Scorer | TermFn,
     name: str | int | None = None,
     *,
     output: OfOutput = None,
@@ -42,12 +42,10 @@ def head(
     _check_selector("target", target, str, "the batch")
     own = _as_either("jt.head", term)
     step = Head(name, name if output is None else output, target)
-    return dataclasses.replace(own, _view=own._view.within(step))
+    return dataclasses.replace(own, view=own.view.within(step))
 
 
-def masked(
-    term: Term | Metric | TermFn, mask: OfBatch = None, *, ignore: float | None = None
-) -> Any:
+def masked(term: Scorer | TermFn, mask: OfBatch = None, *, ignore: float | None = None) -> Any:
     """Restrict a term or a metric to some rows or positions, and average it over those.
 
     Give ``mask``, ``ignore`` or both.
@@ -71,10 +69,10 @@ def masked(
     if not isinstance(ignore, numbers.Real | None):
         raise TypeError(f"ignore must be one number, got {ignore!r}. For several, pass a mask.")
     own = _as_either("jt.masked", term)
-    return dataclasses.replace(own, _view=own._view.within(Mask(mask, ignore)))
+    return dataclasses.replace(own, view=own.view.within(Mask(mask, ignore)))
 
 
-def across(term: Term | Metric | TermFn, source: str) -> Any:
+def across(term: Scorer | TermFn, source: str) -> Any:
     """Make a group penalty compare the training batch with a source, as in domain adaptation.
 
     The term sees the rows, outputs and features of both. The batch's own rows form group 0, and the
@@ -89,7 +87,7 @@ def across(term: Term | Metric | TermFn, source: str) -> Any:
     """
     check_name("source", source, KNOWN_KEYS)
     own = _as_either("jt.across", term)
-    if own._view.across:
+    if own.view.across:
         raise ValueError(
             "jt.across compares with one source, but this term already has one. Add a separate "
             "term for each source."
@@ -99,11 +97,11 @@ def across(term: Term | Metric | TermFn, source: str) -> Any:
             "jt.across needs a term that compares two groups, such as jt.penalties.coral(2, "
             "features). To evaluate a term on a source's rows, use objective.add(..., on=source)."
         )
-    own = dataclasses.replace(own, _view=dataclasses.replace(own._view, across=source))
-    return dataclasses.replace(own, couples_rows=True) if isinstance(own, Term) else own
+    view = dataclasses.replace(own.view, across=source)
+    return dataclasses.replace(own, view=view, couples_rows=True, compares_groups=None)
 
 
-def on(metric: Metric | Term | TermFn, source: str) -> Metric:
+def on(metric: Scorer | TermFn, source: str) -> Metric:
     """Return a version of ``metric`` that is computed on a source instead of the batch's rows.
 
     Args:
@@ -114,10 +112,10 @@ def on(metric: Metric | Term | TermFn, source: str) -> Metric:
     """
     check_name("source", source, KNOWN_KEYS)
     own = as_metric("The argument of jt.metrics.on", metric)
-    return dataclasses.replace(own, _view=dataclasses.replace(own._view, on=source))
+    return dataclasses.replace(own, view=dataclasses.replace(own.view, source=source))
 
 
-def _as_either(what: str, term: Term | Metric | TermFn) -> Term | Metric:
+def _as_either(what: str, term: Scorer | TermFn) -> Scorer:
     return term if isinstance(term, Metric) else as_term(f"The argument of {what}", term)
 
 

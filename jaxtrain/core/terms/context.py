@@ -1,18 +1,51 @@
 """What a term sees: one forward pass, and ways to run the model and the task again."""
 
 import dataclasses
-from typing import Any, Self
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxtrain.core.batch.rows import Batch, row_count
 from jaxtrain.core.model import Features, Model
-from jaxtrain.core.promotion import over, times
+from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.pytrees import PyTree, Scalar, same_layout, widen
-from jaxtrain.core.terms.view import Head, by_row, combined, covers, spread
+from jaxtrain.core.terms.view import Head, covers, expand_like, joint_mask, row_totals
 
 _MANY = 2**20
+
+
+class ModelCall(NamedTuple):
+    """How the model was called, so that ``Context.apply`` can call it again in the same way."""
+
+    model: Model
+    batch: Batch  # before preprocessing
+    key: jax.Array
+    dtype: jax.typing.DTypeLike | None
+
+
+class Scope(NamedTuple):
+    """Whose context this is, and how it has been narrowed to a head."""
+
+    name: str = ""
+    scorer: Any = None
+    frozen: PyTree = None
+    heads: tuple[tuple[Head, PyTree], ...] = ()  # each with the output that it was chosen from
+    task: Callable[..., jax.Array] | None = None
+    expected: Callable[..., jax.Array] | None = None
+
+
+class Weighting(NamedTuple):
+    """What each of a term's values counts for, beside the batch's row weights."""
+
+    mean_weight: Scalar
+    sums_rows: bool
+    mask: jax.Array | None = None
+    counts: jax.Array | None = None  # the weights of the term's values: as a rule, the mask
+    share: float = 1.0  # of the step's rows, under accumulation
+    kept: jax.Array | None = None  # the sum of the counts over all microbatches
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -30,8 +63,8 @@ class Context:
         train: Whether this is a training step. It is a Python bool, so ``if`` can test it.
         memory: The state that this term keeps between steps, if it is a ``jt.Term`` with ``init``.
         term_params: This term's own parameters, if it is a ``jt.Term`` with ``init_params``.
-        frozen: The fixed arrays that were given to this term as ``jt.Term(frozen=)``.
         uses_exposure: Whether the task adds ``log(exposure)`` to the output.
+        model_call, scope, weighting: What the methods below work from. A term need not read them.
 
     >>> def input_gradient(ctx):
     ...     slope = jax.grad(lambda x: ctx.apply(x).sum())(ctx.batch["x"])
@@ -47,22 +80,10 @@ class Context:
     train: bool
     memory: PyTree = None
     term_params: PyTree = None
-    frozen: PyTree = None
     uses_exposure: bool = False
-    _model: Model
-    _raw_batch: Batch
-    _model_key: jax.Array
-    _dtype: jax.typing.DTypeLike | None
-    _mean_weight: Scalar
-    _sums_rows: bool
-    _task_fn: Any = None
-    _expected_fn: Any = None
-    _heads: tuple[tuple[Head, PyTree], ...] = ()  # each with the output that it was chosen from
-    _mask: jax.Array | None = None
-    _counts: jax.Array | None = None  # the weights of the term's values: as a rule, the mask
-    _share: float = 1.0  # of the step's rows, under accumulation
-    _kept: jax.Array | None = None  # the sum of the counts over all parts of the step
-    _calls: list[Any] | None = None  # collects each term that is called with it, and its result
+    model_call: ModelCall
+    weighting: Weighting
+    scope: Scope
 
     def apply(
         self,
@@ -82,41 +103,71 @@ class Context:
             key: The model's random key. The default repeats the dropout masks of the first pass.
             train: Whether the model is in training mode. The default is ``ctx.train``.
         """
-        model = self._model.replace(params=self.params if params is None else params)
-        key = self._model_key if key is None else key
+        model, batch, own_key, dtype = self.model_call
+        model = model.replace(params=self.params if params is None else params)
         train = self.train if train is None else train
-        dtype = self._dtype if train else None
-        output = model.forward(x, key, train=train, dtype=dtype, batch=self._raw_batch)[0]
-        return self._head_of(widen(output))
+        key, dtype = own_key if key is None else key, dtype if train else None
+        output = widen(model.forward(x, key, train=train, dtype=dtype, batch=batch)[0])
+        return functools.reduce(
+            lambda part, pair: pair[0].of_output(part), self.scope.heads, output
+        )
 
     def task(self, output: PyTree = None) -> jax.Array:
         """Return the task's loss on each row for ``output``, by default ``ctx.output``."""
-        return self._task_fn(self if output is None else self.replace(output=output))
+        assert self.scope.task
+        return self.scope.task(self if output is None else self.replace(output=output))
 
     def expected(self) -> jax.Array:
         """Return the mean of ``y`` that the output predicts, such as counts or probabilities."""
-        return self._expected_fn(self)
+        assert self.scope.expected
+        return self.scope.expected(self)
+
+    @property
+    def frozen(self) -> PyTree:
+        """The fixed arrays that were given to this term or metric as ``frozen=``."""
+        if self.scope.frozen is None:
+            raise ValueError(
+                f"{self.scope.name!r} reads ctx.frozen, but was given no frozen arrays. Wrap it as "
+                f"jt.Term(fn, frozen=arrays) or jt.Metric(fn, frozen=arrays). Each term and metric "
+                f"has its own."
+            )
+        return self.scope.frozen
 
     @property
     def mask(self) -> jax.Array | None:
         """The weight that ``jt.masked`` gives each row or position, or None without a mask."""
-        return self._mask
+        return self.weighting.mask
 
     @property
+    @standard_promotion()
     def weight(self) -> jax.Array:
         """The weight of each row, with shape ``[rows]``, or ones if the data has no weights.
 
         Inside ``jt.masked``, each weight is multiplied by how much of its row the mask keeps.
         """
-        weight = self.batch.get("weight", jnp.ones(row_count(self.batch)))
-        return weight if self._counts is None else times(weight, by_row(self._counts))
+        weight, counts = (
+            self.batch.get("weight", jnp.ones(row_count(self.batch))),
+            self.weighting.counts,
+        )
+        return weight if counts is None else weight * row_totals(counts)
 
+    @standard_promotion()
     def reduce(self, rows: jax.Array) -> jax.Array:
         """Reduce ``rows`` to one number, with the row weights and the objective's reduction.
 
         ``rows`` holds one value for each row or, inside ``jt.masked``, for each entry of the mask.
         """
-        return over(self._total(rows), self._divisor())
+        return weighted_sum(self, rows) / _divisor(self)
+
+    def head_of(self, output: PyTree) -> PyTree:
+        """Return the part of another output, such as a teacher's, that ``jt.head`` has chosen.
+
+        An output that consists of just that head is returned as it is.
+        """
+        for head, whole in self.scope.heads:
+            if not hasattr(output, "shape") or same_layout(output, whole):
+                output = head.of_output(output)
+        return output
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy in which the given fields are replaced.
@@ -125,44 +176,50 @@ class Context:
         """
         return dataclasses.replace(self, **changes)
 
-    def _total(self, values: jax.Array) -> jax.Array:
-        """The weighted sum over the mask's axes. What has no weight adds nothing, even NaN."""
-        weight = combined(self.batch.get("weight"), self._counts)
-        if weight is None:
-            return values.sum(0)
-        wide = spread(weight, values)
-        kept = jnp.where(wide != 0, values, jnp.zeros((), values.dtype))
-        return times(wide, kept).sum(tuple(range(weight.ndim)))
 
-    def _divisor(self) -> Scalar:
-        """In training, the batch's own total of row weights would cancel those of a small batch."""
-        if not self.train and ("weight" in self.batch or self._counts is not None):
-            return _positive(self.weight.sum())
-        if self.train and self._sums_rows:
-            return self._mean_weight * self._share
-        if self._counts is None:
-            return row_count(self.batch) * self._mean_weight
-        kept = self._counts.sum() if self._kept is None else self._kept * self._share
-        return times(_positive(kept), self._mean_weight)
+def weighted_sum(ctx: Context, values: jax.Array) -> jax.Array:
+    """Sum over the rows, or the mask's axes. An entry without weight adds nothing, even NaN."""
+    weight = joint_mask(ctx.batch.get("weight"), ctx.weighting.counts)
+    if weight is None:
+        return values.sum(0)
+    wide = expand_like(weight, values)
+    return (wide * jnp.where(wide != 0, values, 0)).sum(tuple(range(weight.ndim)))
 
-    def _masked(self, mask: jax.Array | None, whole_rows: bool = False) -> Self:
-        counts = mask if mask is None or not whole_rows else kept_rows(mask)
-        return self.replace(_mask=mask, _counts=counts)
 
-    def _through(self, head: Head) -> Self:
-        output, heads = head.of_output(self.output), (*self._heads, (head, self.output))
-        return self.replace(output=output, batch=head.of_batch(self.batch), _heads=heads)
+def _divisor(ctx: Context) -> Scalar:
+    """In training, the batch's own total of row weights would cancel those of a small batch."""
+    mean_weight, sums_rows, _, counts, share, kept = ctx.weighting
+    if not ctx.train and ("weight" in ctx.batch or counts is not None):
+        return _positive(ctx.weight.sum())
+    if ctx.train and sums_rows:
+        return mean_weight * share
+    if counts is None:
+        return row_count(ctx.batch) * mean_weight
+    return _positive(counts.sum() if kept is None else kept * share) * mean_weight
 
-    def _head_of(self, output: PyTree, *, optional: bool = False) -> PyTree:
-        """The same head of another output. A teacher may have just that one."""
-        for head, whole in self._heads:
-            if not (optional and hasattr(output, "shape") and not same_layout(output, whole)):
-                output = head.of_output(output)
-        return output
+
+def reweighted(ctx: Context, **changes: Any) -> Context:
+    """Return ``ctx`` with other fields in its ``weighting``."""
+    return ctx.replace(weighting=ctx.weighting._replace(**changes))
+
+
+def under_mask(ctx: Context, mask: jax.Array | None, whole_rows: bool = False) -> Context:
+    counts = mask if mask is None or not whole_rows else kept_rows(mask)
+    return reweighted(ctx, mask=mask, counts=counts)
+
+
+def through_heads(ctx: Context, heads: Iterable[Head]) -> Context:
+    """Narrow the output and the target to a head, and then to a head of that, and so on."""
+    for head in heads:
+        scope = ctx.scope._replace(heads=(*ctx.scope.heads, (head, ctx.output)))
+        ctx = ctx.replace(
+            output=head.of_output(ctx.output), batch=head.of_batch(ctx.batch), scope=scope
+        )
+    return ctx
 
 
 def kept_rows(mask: jax.Array) -> jax.Array:
-    return (by_row(mask) > 0).astype(mask.dtype)
+    return (row_totals(mask) > 0).astype(mask.dtype)
 
 
 def cut_gradient(weight: jax.Array, tree: PyTree) -> PyTree:
@@ -173,7 +230,9 @@ def cut_gradient(weight: jax.Array, tree: PyTree) -> PyTree:
             return array
         if array.size >= _MANY:  # or XLA computes its gradient anew for each use, in more memory
             array = jax.lax.optimization_barrier(array)
-        return jnp.where(spread(weight.astype(bool), array), array, jax.lax.stop_gradient(array))
+        return jnp.where(
+            expand_like(weight.astype(bool), array), array, jax.lax.stop_gradient(array)
+        )
 
     return jax.tree.map(cut, tree)
 

@@ -2,15 +2,27 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 
 from jaxtrain.core.arguments import check_count, check_number
 from jaxtrain.core.factories import factory
+from jaxtrain.core.promotion import users_call
 from jaxtrain.core.pytrees import PyTree, Scalar
 
 Schedule: TypeAlias = Callable[[jax.Array], Scalar]
+
+
+@dataclasses.dataclass(frozen=True)
+class Ramp:
+    """A schedule that declares after how many ``steps`` it has given its final value."""
+
+    schedule: Schedule
+    steps: Scalar
+
+    def __call__(self, step: jax.Array) -> Scalar:
+        return self.schedule(step)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,7 +33,7 @@ class Signals:
 
     Attributes:
         name: The name of the term whose mu is being set.
-        step: The number of the step that will use the new mu.
+        step: The number of the step that will use the new mu, counted from where the rule began.
         terms: The mean of each term in the step just taken, before it is multiplied by its weight.
             The task is under ``"task"``.
         parts: What each term, multiplied by its weight, added to that step's loss. In ``init`` it
@@ -29,7 +41,7 @@ class Signals:
         grad_norm: A function ``grad_norm(name)`` that returns the norm of that term's unweighted
             gradient, on that step's batch and at the updated parameters. Each call costs a forward
             and a backward pass, so prefer to call it in the controller's ``periodic``.
-        settings: The ``settings`` of every controller, by the name of its term.
+        controllers: Every ``jt.Controller`` of the objective, by the name of its term.
 
     >>> def share(signals):
     ...     return signals.grad_norm(signals.name) / signals.grad_norm("task")
@@ -40,7 +52,12 @@ class Signals:
     terms: Mapping[str, jax.Array]
     parts: Mapping[str, jax.Array]
     grad_norm: Callable[[str], jax.Array]
-    settings: Mapping[str, Mapping[str, Scalar]]
+    controllers: Mapping[str, "Controller"]
+
+    @property
+    def settings(self) -> dict[str, Mapping[str, Scalar]]:
+        """The ``settings`` of every controller, by the name of its term."""
+        return {name: each.settings for name, each in self.controllers.items()}
 
 
 UpdateFn: TypeAlias = Callable[[jax.Array, PyTree, Signals], tuple[Scalar, PyTree]]
@@ -71,6 +88,13 @@ class Controller:
             starts this mu again from ``init``, and a saved run refuses to resume.
         feedback: Set it to False if mu depends only on the step number. The result of ``update`` is
             then never discarded, so the schedule advances through skipped steps too.
+        has_settled: For a rule with a warm-up, a function ``(memory, steps taken)`` that says
+            whether the warm-up is over. Until then, early stopping neither chooses an epoch nor
+            counts its patience. It is called outside ``jit``.
+        positive_losses: Whether the rule only makes sense for a task and a term that are not
+            negative. An epoch with a negative mean then ends the run with an error.
+        team: A name shared by controllers that steer their terms together.
+        constant: The weight, if the rule is just that number.
 
     >>> decay = jt.Controller(
     ...     init=lambda signals: (1.0, None), update=lambda mu, memory, signals: (0.99 * mu, None)
@@ -86,6 +110,10 @@ class Controller:
     resets_optimizer: Callable[[jax.Array, jax.Array], jax.Array] | None = None
     settings: Mapping[str, Scalar] = dataclasses.field(default_factory=dict)
     feedback: bool = True
+    has_settled: Callable[[PyTree, jax.Array], Any] | None = None
+    positive_losses: bool = False
+    team: str | None = None
+    constant: Scalar | None = None
 
     def __post_init__(self) -> None:
         check_count("every", self.every)
@@ -102,9 +130,10 @@ def as_controller(name: str, mu: Scalar | Schedule | Controller) -> Controller:
         return mu
     if callable(mu):
         return Controller(
-            init=lambda signals: (mu(signals.step), None),
-            update=lambda _mu, _memory, signals: (mu(signals.step), None),
+            init=lambda signals: (users_call(mu, signals.step), None),
+            update=lambda _mu, _memory, signals: (users_call(mu, signals.step), None),
             feedback=False,
+            has_settled=(lambda _, steps: steps >= mu.steps) if isinstance(mu, Ramp) else None,
         )
     check_number(f"mu of {name!r}", mu)
-    return Controller(lambda signals: (mu, None), hold, settings={"constant": mu})
+    return Controller(lambda signals: (mu, None), hold, settings={"constant": mu}, constant=mu)

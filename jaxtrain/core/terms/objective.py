@@ -5,13 +5,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Literal, Self
 
-import jax
-
 from jaxtrain.core.arguments import check_choice, check_name, check_number
 from jaxtrain.core.batch.rows import KNOWN_KEYS
-from jaxtrain.core.frozen import FrozenDict
-from jaxtrain.core.pytrees import Scalar
-from jaxtrain.core.terms.controller import Controller, Schedule, as_controller
+from jaxtrain.core.immutable import FrozenDict
+from jaxtrain.core.pytrees import Scalar, is_traced
+from jaxtrain.core.state import TrainState, own_step
+from jaxtrain.core.terms.controller import Controller, Ramp, Schedule, as_controller
 from jaxtrain.core.terms.term import Term, TermFn, as_term
 
 
@@ -33,7 +32,6 @@ class Objective:
 
     terms: Mapping[str, Term]
     controllers: Mapping[str, Controller]
-    on: Mapping[str, str]
     task_weight: Scalar | Schedule
     reduction: str
 
@@ -47,9 +45,8 @@ class Objective:
         if not callable(task_weight):
             check_number("task_weight", task_weight)
         vars(self).update(
-            terms=FrozenDict(task=as_term("task", task)),
+            terms=FrozenDict(task=_on(as_term("task", task), None)),
             controllers=FrozenDict(),
-            on=FrozenDict(),
             task_weight=task_weight,
             reduction=reduction,
         )
@@ -77,29 +74,42 @@ class Objective:
             check_name("source", on, KNOWN_KEYS)
         objective = copy.copy(self)
         vars(objective).update(
-            terms=FrozenDict({**self.terms, name: as_term(name, term)}),
+            terms=FrozenDict({**self.terms, name: _on(as_term(name, term), on)}),
             controllers=FrozenDict({**self.controllers, name: as_controller(name, mu)}),
-            on=self.on if on is None else FrozenDict({**self.on, name: on}),
         )
         return objective
 
-    @property
-    def sources(self) -> tuple[str, ...]:
-        """The names of the sources that terms are evaluated on."""
-        across = [term._view.across for term in self.terms.values() if term._view.across]
-        return tuple(dict.fromkeys([*self.on.values(), *across]))
 
-    @property
-    def missing_targets(self) -> bool:
-        """Whether the task accepts NaN in ``y`` as a missing target."""
-        return self.terms["task"].missing_targets
+def _on(term: Term, source: str | None) -> Term:
+    if term.view.source == source:
+        return term
+    return dataclasses.replace(term, view=dataclasses.replace(term.view, source=source))
 
-    @property
-    def settings(self) -> dict[str, Mapping[str, Scalar]]:
-        """The settings of each controller, by the name of its term."""
-        return {name: controller.settings for name, controller in self.controllers.items()}
 
-    def weights(self, step: jax.Array, mu: Mapping[str, jax.Array]) -> dict[str, Scalar]:
-        """Return the weights in ``mu``, such as ``state.mu``, and the task's weight at ``step``."""
-        weight = self.task_weight
-        return {"task": weight(step) if callable(weight) else weight, **mu}
+def term_weights(objective: Objective, state: TrainState) -> dict[str, Scalar]:
+    """Return the weight of every term, with the task, in the step that starts at ``state``."""
+    weight = objective.task_weight
+    return {"task": weight(own_step(state, "task")) if callable(weight) else weight, **state.mu}
+
+
+def is_switched_off(objective: Objective, name: str) -> bool:
+    """Whether a term's weight is the constant 0, so that the term is only logged."""
+    return constant_weight(objective, name) == 0
+
+
+def constant_weight(objective: Objective, name: str) -> float | None:
+    """Return a term's weight if it was given as a number that is known before tracing."""
+    weight = objective.task_weight if name == "task" else objective.controllers[name].constant
+    return None if weight is None or callable(weight) or is_traced(weight) else float(weight)
+
+
+def weights_are_final(objective: Objective, state: TrainState) -> bool:
+    """Whether every built-in schedule of a weight had ended by the step that led to ``state``."""
+    weight = objective.task_weight
+    if isinstance(weight, Ramp) and own_step(state, "task") < weight.steps:
+        return False
+    return all(
+        each.has_settled(state.controllers[name].memory, own_step(state, name))
+        for name, each in objective.controllers.items()
+        if each.has_settled
+    )

@@ -8,10 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxtrain.core.batch.rows import Batch, row_count
-from jaxtrain.core.promotion import promote
+from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.terms.objective import Objective
-from jaxtrain.core.terms.term import Metric, Term, needing
-from jaxtrain.core.terms.view import by_row, combined
+from jaxtrain.core.terms.term import Metric, Scorer, blaming
+from jaxtrain.core.terms.view import joint_mask, row_totals
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -19,11 +19,11 @@ class Scorers:
     objective: Objective
     metrics: Mapping[str, Metric]
 
-    def __getitem__(self, name: str) -> Term | Metric:
+    def __getitem__(self, name: str) -> Scorer:
         return self.all[name]
 
     @functools.cached_property
-    def all(self) -> dict[str, Term | Metric]:
+    def all(self) -> dict[str, Scorer]:
         return {**self.objective.terms, **self.metrics}
 
     @property
@@ -36,34 +36,32 @@ class Scorers:
 
     @property
     def sources(self) -> tuple[str, ...]:
-        more = [s for m in self.metrics.values() for s in (m._view.on, m._view.across) if s]
-        return tuple(dict.fromkeys([*self.objective.sources, *more]))
+        views = [each.view for each in self.all.values()]
+        return tuple(dict.fromkeys(s for view in views for s in (view.source, view.across) if s))
 
-    def source_of(self, name: str) -> str | None:
-        return self.objective.on.get(name) or self[name]._view.on
-
-    def on(self, source: str | None) -> dict[str, Term | Metric]:
+    def on(self, source: str | None) -> dict[str, Scorer]:
         """Those that score this source, or with None the batch's own rows."""
-        return {name: each for name, each in self.all.items() if self.source_of(name) == source}
+        return {name: each for name, each in self.all.items() if self[name].view.source == source}
 
-    def may_have_gaps(self, source: str | None = None) -> tuple[str, ...]:
+    def keys_allowing_nan(self, source: str | None = None) -> tuple[str, ...]:
         """The keys that may hold NaN. Each term's own check refuses one that it would meet."""
-        if any(each._view.is_masked for each in self.on(source).values()):
+        if any(each.view.is_masked for each in self.on(source).values()):
             return ("y", "offset", "exposure", "group")
-        return ("y",) if source is None and self.objective.missing_targets else ()
+        return ("y",) if source is None and self.objective.terms["task"].missing_targets else ()
 
     def task_of(self, name: str) -> str | None:
         """The term that ``ctx.task()`` means: the task, or the first loss on the same head."""
-        path = self[name]._view.outputs
+        path = self[name].view.outputs
         for other, term in self.objective.terms.items():
-            if (other == "task" or term.expected) and term._view.outputs[: len(path)] == path:
+            if (other == "task" or term.expected) and term.view.outputs[: len(path)] == path:
                 return other
         return None
 
+    @standard_promotion()
     def mask(self, name: str, batches: Mapping[str | None, Batch]) -> Any:
         """From the batch alone, by source, so that it is known before the model runs."""
-        view, batch = self[name]._view, batches[self.source_of(name)]
-        with needing(name, batch, view.heads):
+        view, batch = self[name].view, batches[self[name].view.source]
+        with blaming(name, batch, view.heads):
             own = self.mask_on(name, batch)
         if own is None or not view.across:
             return own
@@ -71,10 +69,10 @@ class Scorers:
             other = self.mask_on(name, batches[view.across])
         except KeyError:  # a source without labels is kept whole
             other = jnp.ones((row_count(batches[view.across]), *own.shape[1:]))
-        return jnp.concatenate(promote(own, other))
+        return jnp.concatenate([own, other])
 
     def mask_on(self, name: str, batch: Batch) -> Any:
-        view, task = self[name]._view, self.task_of(name)
-        if view.follows_task and task and self[task]._view.is_masked:
-            return combined(view.mask(batch), by_row(self[task]._view.mask(batch)))
+        view, task = self[name].view, self.task_of(name)
+        if self[name].follows_task and task and self[task].view.is_masked:
+            return joint_mask(view.mask(batch), row_totals(self[task].view.mask(batch)))
         return view.mask(batch)

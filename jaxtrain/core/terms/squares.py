@@ -5,11 +5,10 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxtrain.core.promotion import promote
+from jaxtrain.core.promotion import as_float
 from jaxtrain.core.terms.context import Context
-from jaxtrain.core.terms.term import Metric, Term, as_term
+from jaxtrain.core.terms.term import Scorer, Term, as_term
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +29,7 @@ class MeanSquare:
                 f"The function in jt.squared returned {type(found).__name__}. Return one array of "
                 f"shape [rows, ...]; join several equations with jnp.stack(equations, axis=-1)."
             )
-        return promote(found, np.float32(0))[0]
+        return as_float(found)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +54,7 @@ def squared(residuals: Callable[[Context], jax.Array]) -> Term:
 
     >>> on_a_circle = jt.squared(lambda ctx: (ctx.output**2).sum(-1) - 1)
     """
-    if isinstance(residuals, Term | Metric):
+    if isinstance(residuals, Scorer):
         raise TypeError(
             "jt.squared takes a function of ctx, not a term, whose options it would lose. Put "
             "jt.head and jt.masked outside, as in jt.masked(jt.squared(residuals), mask)."

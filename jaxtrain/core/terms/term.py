@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeAlias
@@ -14,20 +13,45 @@ import optax
 
 from jaxtrain.core.arguments import check_count
 from jaxtrain.core.batch.rows import Batch, row_count
-from jaxtrain.core.jaxprs import part
-from jaxtrain.core.promotion import promote
+from jaxtrain.core.jaxprs import named_part
+from jaxtrain.core.promotion import as_float, users_call
 from jaxtrain.core.pytrees import PyTree
-from jaxtrain.core.terms.context import Context
+from jaxtrain.core.terms.context import Context, through_heads
 from jaxtrain.core.terms.view import NO_TARGET, View, covers
 
 TermFn: TypeAlias = Callable[[Context], jax.Array]
-CheckFn: TypeAlias = Callable[[Batch, PyTree, bool], None]
+DataCheck: TypeAlias = Callable[[Batch, PyTree, bool], None]
 
 MAX_GROUPS = 4096  # membership is a dense [groups, rows] array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Term:
+class Scorer:
+    """What terms and metrics share. ``jt.Term`` describes the fields."""
+
+    value: Callable[[Context], PyTree]
+    _: dataclasses.KW_ONLY
+    frozen: PyTree = None
+    check: DataCheck | None = None
+    couples_rows: bool = False
+    groups: int | None = None
+    compares_groups: int | None = None
+    follows_task: bool = False
+    whole_rows: bool = False
+    view: View = dataclasses.field(default=View(), repr=False)
+
+    def __post_init__(self) -> None:
+        if self.groups is not None:
+            check_count("groups", self.groups, most=MAX_GROUPS)
+
+    def __call__(self, ctx: Context) -> PyTree:
+        """Compute the value within another term, which must declare all that this one needs."""
+        _require_declared(ctx, self)
+        return self.value(through_heads(ctx, self.view.heads))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Term(Scorer):
     """A term that needs more than a plain function, such as state, parameters or a data check.
 
     Each function below that takes ``ctx`` receives a ``jt.Context``. The term's arrays are kept in
@@ -57,6 +81,13 @@ class Term:
             does. ``Trainer(accumulate=)`` refuses such a term, because it splits the batch.
         groups: The largest number of distinct labels that ``batch["group"]`` may hold, up to 4,096.
             Data with more labels is refused.
+        compares_groups: For a term that is 0 unless two groups share a batch, the number of rows
+            that each of them needs there, or 0 if they may come in different batches. Data in
+            which that never happens is refused.
+        follows_task: Whether the value is computed from ``ctx.task()``, and so leaves out the rows
+            that the task's mask does.
+        whole_rows: Whether ``value`` gives one number for each row, even under a mask of positions.
+        view: The outputs, targets and rows that it is shown, as ``jt.head`` and ``jt.masked`` set.
         exact_gradient: Set it to False if the gradient differs from that of the value on purpose,
             as when it is reversed or stopped. ``jt.check`` then does not compare the two.
         expected: For a task, a function ``expected(ctx)`` that converts the output to the predicted
@@ -71,37 +102,27 @@ class Term:
     ... )
     """
 
-    value: TermFn
     _: dataclasses.KW_ONLY
     init: Callable[[Context], PyTree] | None = None
     update: Callable[[Context], PyTree] | None = None
     init_params: Callable[[Context], PyTree] | None = None
     optimizer: optax.GradientTransformation | None = None
-    frozen: PyTree = None
-    check: CheckFn | None = None
     veto: TermFn | None = None
-    couples_rows: bool = False
-    groups: int | None = None
     exact_gradient: bool = True
     expected: TermFn | None = None
     missing_targets: bool = False
     uses_exposure: bool = False
-    _view: View = dataclasses.field(default=View(), repr=False)
 
     def __post_init__(self) -> None:
-        if self.groups is not None:
-            check_count("groups", self.groups, most=MAX_GROUPS)
+        super().__post_init__()
         if self.update and not self.init:
             raise ValueError("A Term with update= needs init= to make its first memory.")
         if (self.init_params is None) != (self.optimizer is None):
             raise ValueError("A Term's own parameters need both init_params= and optimizer=.")
 
-    def __call__(self, ctx: Context) -> jax.Array:
-        return _called(self, ctx)
 
-
-@dataclasses.dataclass(frozen=True)
-class Metric:
+@dataclasses.dataclass(frozen=True, eq=False)
+class Metric(Scorer):
     """A metric that is more than a weighted mean over rows, or that checks its data.
 
     Attributes:
@@ -113,47 +134,42 @@ class Metric:
         over_pass: An alternative to ``finish`` for a metric that needs all rows at once, as the AUC
             does. It is called as ``over_pass(values, weight)`` with NumPy arrays for the whole data
             set, so a single step does not report such a metric.
-        check: A function that raises an error for bad data, as for ``jt.Term``.
-        groups: The largest number of distinct labels that ``batch["group"]`` may hold.
+        frozen, check, groups: These and the other arguments mean the same as for ``jt.Term``.
 
     >>> bias_ratio = jt.Metric(
     ...     lambda ctx: (ctx.output[:, 0], ctx.batch["y"]), finish=lambda mean: mean[0] / mean[1]
     ... )
     """
 
-    value: Callable[[Context], PyTree]
     _: dataclasses.KW_ONLY
     finish: Callable[[PyTree], Any] | None = None
     over_pass: Callable[[PyTree, np.ndarray], Any] | None = None
-    check: CheckFn | None = None
-    groups: int | None = None
-    _view: View = dataclasses.field(default=View(), repr=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.finish and self.over_pass:
             raise ValueError("A Metric takes finish= or over_pass=, not both.")
 
-    def __call__(self, ctx: Context) -> PyTree:
-        return _called(self, ctx)
 
-
-def as_term(name: str, term: Term | Metric | TermFn) -> Term:
-    if isinstance(term, Metric) and not (term.finish or term.over_pass or term._view.on):
-        return Term(term.value, check=term.check, groups=term.groups, _view=term._view)
+def as_term(name: str, term: Scorer | TermFn) -> Term:
+    if isinstance(term, Metric) and not (term.finish or term.over_pass or term.view.source):
+        return Term(**_shared_fields(term))
     return term if isinstance(term, Term) else Term(_function_of_context(name, term))
 
 
-def as_metric(name: str, metric: Metric | Term | TermFn) -> Metric:
-    if isinstance(metric, Metric):
-        return metric
+def as_metric(name: str, metric: Scorer | TermFn) -> Metric:
     if not isinstance(metric, Term):
-        return Metric(_function_of_context(name, metric))
-    if metric.init or metric.init_params or metric.frozen is not None:
+        return metric if isinstance(metric, Metric) else Metric(_function_of_context(name, metric))
+    if metric.init or metric.init_params:
         raise ValueError(
-            f"The metric {name!r} has state (memory, parameters or frozen arrays), which only a "
-            f"term can keep. To log it, add it to the objective with mu=0."
+            f"The metric {name!r} has state (memory or parameters), which only a term can keep. "
+            f"To log it, add it to the objective with mu=0."
         )
-    return Metric(metric.value, check=metric.check, groups=metric.groups, _view=metric._view)
+    return Metric(**_shared_fields(metric))
+
+
+def _shared_fields(scorer: Scorer) -> dict[str, Any]:
+    return {field.name: getattr(scorer, field.name) for field in dataclasses.fields(Scorer)}
 
 
 def _function_of_context(name: str, fn: Any) -> TermFn:
@@ -174,18 +190,38 @@ def _function_of_context(name: str, fn: Any) -> TermFn:
     return fn
 
 
-def _called(scorer: Term | Metric, ctx: Context) -> PyTree:
-    """Within another function, which ``init/traces.py`` holds to this one's options."""
-    entry: list[Any] = [scorer, None]
-    if ctx._calls is not None:
-        ctx._calls.append(entry)
-    entry[1] = scorer.value(functools.reduce(Context._through, scorer._view.heads, ctx))
-    return entry[1]
+def _require_declared(ctx: Context, inner: Scorer) -> None:
+    """Refuse a call within a function that loses an option on which the value depends."""
+    if (outer := ctx.scope.scorer) is None:
+        return
+    options = ["init", "init_params", "frozen", *["couples_rows"] * (ctx.weighting.share < 1)]
+    options += ["veto"] * isinstance(outer, Term)
+    options += ["uses_exposure"] * (ctx.scope.name == "task" and "exposure" in ctx.batch)
+    options += ["finish", "over_pass"] * (not (_has(outer, "finish") or _has(outer, "over_pass")))
+    lost = [option for option in options if _has(inner, option) and not _has(outer, option)]
+    if (
+        inner.view.is_masked
+        or inner.view.across
+        or inner.view.source not in (None, outer.view.source)
+    ):
+        lost.append("mask or source")
+    if lost:
+        raise ValueError(
+            f"{ctx.scope.name!r} calls a term or metric inside a function, which loses its "
+            f"{lost[0]} and so changes its value. To give a term another output or target, use "
+            f"jt.head(term, ...), and to restrict it to some rows, use jt.masked. To sum several "
+            f"terms, add each to the objective. If you want just its formula, call term.value(ctx)."
+        )
+
+
+def _has(scorer: Scorer, option: str) -> bool:
+    value = getattr(scorer, option, None)
+    return value is not None and value is not False
 
 
 @contextlib.contextmanager
-def needing(name: str, batch: Batch, heads: Collection[Any], more: str = "") -> Iterator[None]:
-    """Say whose function failed."""
+def blaming(name: str, batch: Batch, heads: Collection[Any], more: str = "") -> Iterator[None]:
+    """Name the term or metric in any error that its function raises."""
     try:
         yield
     except KeyError as error:
@@ -198,22 +234,22 @@ def needing(name: str, batch: Batch, heads: Collection[Any], more: str = "") -> 
         raise
 
 
-def call(name: str, fn: Callable[[Context], PyTree], ctx: Context) -> PyTree:
+def call_scorer(name: str, fn: Callable[[Context], PyTree], ctx: Context) -> PyTree:
     features = f" and the model's features are {sorted(ctx.features)}"
-    with needing(name, ctx.batch, ctx._heads, features), part(repr(name)):
-        return fn(ctx)
+    with blaming(name, ctx.batch, ctx.scope.heads, features), named_part(f"term/{name}"):
+        return users_call(fn, ctx)
 
 
 def rows_or_scalar(name: str, fn: Callable[[Context], PyTree], ctx: Context) -> jax.Array:
-    value, rows = call(name, fn, ctx), row_count(ctx.batch)
+    value, rows = call_scorer(name, fn, ctx), row_count(ctx.batch)
     if not (hasattr(value, "shape") or isinstance(value, int | float)):
         raise TypeError(
             f"{name!r} returned {type(value).__name__}. Return an array of shape [rows] or []. For "
             f"a metric that gives several numbers, use jt.Metric(fn, finish=lambda means: means)."
         )
-    if ctx._counts is not None and jnp.ndim(value):
-        value = _covered(name, _as_float(value), ctx._counts)
-        return value.mean(tuple(range(ctx._counts.ndim, value.ndim)))
+    if ctx.weighting.counts is not None and jnp.ndim(value):
+        value = _covered(name, as_float(value), ctx.weighting.counts)
+        return value.mean(tuple(range(ctx.weighting.counts.ndim, value.ndim)))
     if jnp.shape(value) not in ((), (rows,)):
         raise ValueError(
             f"{name!r} returned shape {jnp.shape(value)}, but must return one value for each row, "
@@ -221,17 +257,17 @@ def rows_or_scalar(name: str, fn: Callable[[Context], PyTree], ctx: Context) -> 
             f"check that no ({rows}, 1) array was broadcast against a ({rows},) one. To use only "
             f"some positions, wrap it in jt.masked."
         )
-    return _as_float(value)
+    return as_float(value)
 
 
 def row_arrays(name: str, fn: Callable[[Context], PyTree], ctx: Context) -> PyTree:
-    raw = jax.tree.map(_as_float, call(name, fn, ctx))
+    raw = jax.tree.map(as_float, call_scorer(name, fn, ctx))
     if any(leaf.shape[:1] != (row_count(ctx.batch),) for leaf in jax.tree.leaves(raw)):
         raise ValueError(
             f"{name!r} returned shapes {jax.tree.map(jnp.shape, raw)}. Here it must return arrays "
             f"of shape [rows, ...], so do not reduce over the rows."
         )
-    if (counts := ctx._counts) is not None:
+    if (counts := ctx.weighting.counts) is not None:
         return jax.tree.map(lambda leaf: _covered(name, leaf, counts), raw)
     return raw
 
@@ -244,7 +280,3 @@ def _covered(name: str, values: jax.Array, mask: jax.Array) -> jax.Array:
             f"has one value for each row, give a mask of shape [rows]."
         )
     return values
-
-
-def _as_float(value: PyTree) -> jax.Array:
-    return promote(value, np.float32(0))[0]

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain.core.batch.rows import Batch, row_count
-from jaxtrain.core.promotion import promote, times
+from jaxtrain.core.promotion import standard_promotion, users_call
 from jaxtrain.core.pytrees import PyTree, is_float
 
 OfBatch: TypeAlias = str | Callable[[Batch], Any] | None
@@ -38,7 +38,7 @@ class Head:
         if self.output is None:
             return output
         if callable(self.output):
-            return self.output(output)
+            return users_call(self.output, output)
         if (found := _entry(output, self.output)) is None:
             raise ValueError(
                 f"jt.head cannot find {self.output!r} in the model's output, which is "
@@ -49,17 +49,22 @@ class Head:
 
     def of_batch(self, batch: Batch) -> Batch:
         """A target that is absent is left out: the term may need none."""
-        batch = dict(batch)
+        batch = batch.copy()
         if self.target is not None:
             try:
-                batch["y"] = self.target(batch) if callable(self.target) else batch[self.target]
+                batch["y"] = (
+                    users_call(self.target, batch) if callable(self.target) else batch[self.target]
+                )
             except KeyError:
                 batch["y"] = None
         elif self.name is not None:
             batch["y"] = _entry(batch.get("y"), self.name)
-        if isinstance(batch.get("offset"), Mapping | tuple):
+        if "offset" in batch.keys() and isinstance(batch["offset"], Mapping | tuple):  # noqa: SIM118
             batch["offset"] = _entry(batch["offset"], self.output)
-        return {key: value for key, value in batch.items() if value is not None}
+        for key in batch.keys() & {"y", "offset"}:
+            if batch[key] is None:
+                del batch[key]
+        return batch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,24 +75,17 @@ class Mask:
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """As it stands, a term is shown everything.
+    """The outputs, targets and rows that a term or a metric is shown. The default is everything.
 
     Attributes:
         steps: The heads and masks, outermost first.
         across: The source whose rows join the batch's as a second group.
-        on: The source that a metric is measured on.
-        follows_task: Whether the term is made of the task's rows, and so takes on its mask.
-        whole_rows: Whether it gives one value a row, even under a mask of positions.
-        rows_to_meet: For a term with ``groups``, how many rows each of two groups needs in one
-            batch for it to act; 0 if the groups need not share a batch.
+        source: The source whose rows it is shown, or None for the batch's own.
     """
 
     steps: tuple[Head | Mask, ...] = ()
     across: str | None = None
-    on: str | None = None
-    follows_task: bool = False
-    whole_rows: bool = False
-    rows_to_meet: int = 1
+    source: str | None = None
 
     def within(self, step: Head | Mask) -> Self:
         return dataclasses.replace(self, steps=(step, *self.steps))
@@ -130,14 +128,17 @@ class View:
                 batch = step.of_batch(batch)
                 continue
             if step.mask is not None:
-                given = step.mask(batch) if callable(step.mask) else batch[step.mask]
-                found = combined(found, _as_mask(given, row_count(batch)))
+                given = users_call(step.mask, batch) if callable(step.mask) else batch[step.mask]
+                found = joint_mask(found, _as_mask(given, row_count(batch)))
             if step.ignore is not None:
-                found = combined(found, _as_mask(_kept(target["y"], step.ignore), row_count(batch)))
+                found = joint_mask(
+                    found, _as_mask(_kept(target["y"], step.ignore), row_count(batch))
+                )
         return found
 
 
-def combined(a: Any, b: Any) -> Any:
+@standard_promotion()
+def joint_mask(a: Any, b: Any) -> Any:
     """The product of two masks, which line up by their first axes."""
     if a is None or b is None:
         return b if a is None else a
@@ -147,23 +148,23 @@ def combined(a: Any, b: Any) -> Any:
             f"Two masks of one term have shapes {a.shape} and {b.shape}. Make one shape equal to "
             f"the leading axes of the other."
         )
-    return spread(a, b) * b if _on_host(a, b) else times(spread(a, b), b)
+    return expand_like(a, b) * b
 
 
 def covers(mask: Any, array: Any) -> bool:
     return array.shape[: mask.ndim] == mask.shape
 
 
-def spread(mask: Any, array: Any) -> Any:
+def expand_like(mask: Any, array: Any) -> Any:
     """``mask`` with as many axes as ``array``."""
     return mask.reshape(*mask.shape, *[1] * (array.ndim - mask.ndim))
 
 
-def by_row(mask: Any) -> Any:
+def row_totals(mask: Any) -> Any:
     return mask.reshape(len(mask), -1).sum(1)
 
 
-def filled(batch: Batch, mask: Any) -> Batch:
+def fill_masked(batch: Batch, mask: Any) -> Batch:
     """With a copy of a kept entry in the place of each one that is left out.
 
     So a term meets only values that passed its check. Masking its result would not do: the
@@ -178,7 +179,7 @@ def filled(batch: Batch, mask: Any) -> Batch:
             return array
         first = array.reshape(kept.size, *array.shape[shared:])[kept.argmax()]
         first = xp.where(kept.any(), first, xp.ones_like(first))
-        return xp.where(spread(kept, array), array, xp.broadcast_to(first, array.shape))
+        return xp.where(expand_like(kept, array), array, xp.broadcast_to(first, array.shape))
 
     keys = batch.keys() & {"y", "offset", "exposure", "group"}
     return batch | {key: jax.tree.map(fill, batch[key]) for key in keys}
@@ -192,6 +193,7 @@ def _entry(container: Any, name: Any) -> Any:
     return getattr(container, name) if name in getattr(container, "_fields", ()) else None
 
 
+@standard_promotion()
 def _kept(y: Any, ignore: float) -> Any:
     if not hasattr(y, "shape"):
         raise ValueError(
@@ -202,7 +204,7 @@ def _kept(y: Any, ignore: float) -> Any:
         return y == y
     if _on_host(y):
         return y.astype(np.float64) != (y.dtype.type(ignore) if is_float(y) else ignore)
-    return jnp.not_equal(*promote(y if is_float(y) else y.astype(int), ignore))
+    return (y if is_float(y) else y.astype(int)) != ignore
 
 
 def _as_mask(given: Any, rows: int) -> Any:

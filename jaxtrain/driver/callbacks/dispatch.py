@@ -5,10 +5,9 @@ import functools
 import weakref
 from collections.abc import Callable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 from jaxtrain.core.arguments import MAX_COUNT
-from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.errors import warn
 from jaxtrain.core.pytrees import conform
 from jaxtrain.core.state import TrainState
@@ -17,8 +16,9 @@ from jaxtrain.driver.callbacks.events import Callback, Event, Stop
 from jaxtrain.driver.history import History
 from jaxtrain.driver.stepping.boundaries import Boundary
 from jaxtrain.driver.stepping.logs import Layout, add_rows, prefixed
-from jaxtrain.driver.stepping.training import Taken
+from jaxtrain.driver.stepping.training import Chunk
 from jaxtrain.store.journal import Row
+from jaxtrain.trainer import Trainer
 
 
 class Callbacks:
@@ -35,7 +35,7 @@ class Callbacks:
         """``record`` is from a checkpoint, or empty."""
         self._named, self._runtime, self._layout, self._history = named, runtime, layout, history
         self.resumed, self.stop_message = bool(record), record.get("stop_message")
-        self.saw_a_batch = False
+        self._acted = set(record.get("acted", ()))  # those that have changed the state or stopped
         self._warn = functools.cache(warn)  # each message once
         memories, periods = record.get("memories", {}), record.get("periods", {})
         self._memories = {
@@ -63,18 +63,18 @@ class Callbacks:
     def looks_back(self, step: int) -> bool:
         """Whether an event after the next step may be asked for the state before it."""
         due = (self._named[name] for name in self._periods)
-        return any(each._looks_back and (step + 1) % each.every == 0 for each in due)
+        return any(each.traits.looks_back and (step + 1) % each.every == 0 for each in due)
 
-    def after_steps(self, now: Boundary, taken: Taken, running: Callable[[], Row]) -> Boundary:
-        self._periods = {name: add_rows(t, taken.applied) for name, t in self._periods.items()}
+    def after_steps(self, now: Boundary, chunk: Chunk, running: Callable[[], Row]) -> Boundary:
+        self._periods = {name: add_rows(t, chunk.applied) for name, t in self._periods.items()}
         for name in [name for name in self._periods if now.step % self._named[name].every == 0]:
             total, self._periods[name] = self._periods[name], None
-            logs = prefixed("train", self._layout.means(taken.last_row)) | prefixed("mu", taken.mu)
-            logs |= taken.optimizer
+            logs = prefixed("train", self._layout.means(chunk.last_row)) | prefixed("mu", chunk.mu)
+            logs |= chunk.optimizer
             period = prefixed("train", self._layout.means(total))
             details: dict[str, Any] = {
-                "previous": taken.previous,
-                "_batch_fn": functools.partial(self._show, taken),
+                "previous": chunk.previous,
+                "_batch_fn": chunk.batch_fn,
             }
             details |= {"running": running(), "period": period}
             now = self._call(name, "on_step", now, logs, **details)
@@ -87,22 +87,20 @@ class Callbacks:
         return now
 
     def end_epoch(self, now: Boundary, amend: Callable[[Row], None], **details: Any) -> Boundary:
-        """Columns that a callback adds to its ``logs`` go to ``amend``, and to those after it."""
-        writer = None
-        for name, callback in self._named.items():
-            if not callback.on_epoch_end:
-                continue
+        """Call ``on_epoch_end``, and give ``amend`` the columns that each call adds to its logs.
+
+        A built-in callback that has already written the row is then called again.
+        """
+        due = [name for name, callback in self._named.items() if callback.on_epoch_end]
+        writers: list[str] = []
+        for name in due:
             added: Row = {}
             now = self._call(name, "on_epoch_end", now, self._history.latest(), added, **details)
             if added:
                 amend(added)
-            if added and writer:
-                self._warn(
-                    f"The callback {name!r} adds {', '.join(map(repr, added))} to event.logs after "
-                    f"{writer!r} has written the epoch, so that callback's output lacks it. List "
-                    f"{name!r} first in callbacks=."
-                )
-            writer = name if callback._writes_logs else writer
+                for writer in writers:
+                    self._call(writer, "on_epoch_end", now, self._history.latest(), **details)
+            writers += [name] * self._named[name].traits.writes_history
         return now
 
     def record(self) -> dict[str, Any]:
@@ -114,11 +112,12 @@ class Callbacks:
                     f"with float(a) or a.tolist()."
                 )
         periods = {name: self._layout.stored(total) for name, total in self._periods.items()}
-        return {"memories": self._memories, "periods": periods, "stop_message": self.stop_message}
-
-    def _show(self, taken: Taken) -> Batch:
-        self.saw_a_batch = True
-        return taken.batch_fn()
+        return {
+            "memories": self._memories,
+            "periods": periods,
+            "stop_message": self.stop_message,
+            "acted": sorted(self._acted),
+        }
 
     def _call(
         self,
@@ -152,7 +151,7 @@ class Callbacks:
             step=now.step,
             logs=shown,
             memory=self._memories[name],
-            trainer=now.programs.trainer,
+            trainer=cast(Trainer, now.programs.trainer),
             columns=self._history.columns["history"],
             resumed=self.resumed,
             _programs=now.programs,
@@ -175,6 +174,8 @@ class Callbacks:
         if alone:
             runtime.hosts.exchange()
         self._collect(what, logs, shown, None if alone else added)
+        if answer is not None and hook != "on_train_end":
+            self._acted.add(name)
         if isinstance(answer, TrainState):
             return now._replace(state=runtime.placement.state(answer), step=int(answer.step))
         if not isinstance(answer, Stop | None):

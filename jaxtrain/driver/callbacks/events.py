@@ -1,8 +1,9 @@
 """Callbacks: what they are, and what they are told."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from jaxtrain.core.arguments import check_count
 from jaxtrain.core.batch.rows import Batch
@@ -10,9 +11,9 @@ from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.stages import Stages
-from jaxtrain.core.trainer import Trainer
 from jaxtrain.devices.placement import Placement
-from jaxtrain.driver.stepping.programs import Programs
+from jaxtrain.setup.programs import Programs
+from jaxtrain.trainer import Trainer
 
 HOOKS = ("on_train_begin", "on_epoch_begin", "on_step", "on_epoch_end", "on_train_end")
 
@@ -142,6 +143,24 @@ class Event:
 Hook: TypeAlias = Callable[[Event], TrainState | Stop | None]
 
 
+class Traits(NamedTuple):
+    """What a built-in callback declares about itself.
+
+    Attributes:
+        looks_back: Whether ``on_step`` may read the state from before the step, which costs a copy.
+        writes_history: Whether it writes each epoch's row, and must see columns added later.
+        observes: Whether it is known never to change the run.
+        monitor: The column by which it steers the run, if any.
+        saves_model: Whether it saves ``event.model``.
+    """
+
+    looks_back: bool = True
+    writes_history: bool = False
+    observes: bool = False
+    monitor: str | None = None
+    saves_model: bool = False
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Callback:
     """Functions that ``jt.fit`` calls between steps, outside compiled code.
@@ -179,8 +198,7 @@ class Callback:
     memory: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     name: str | None = None
     writes: bool = False
-    _looks_back: bool = dataclasses.field(default=True, repr=False)  # at ``event.previous``
-    _writes_logs: bool = dataclasses.field(default=False, repr=False)  # of each epoch
+    traits: Traits = dataclasses.field(default=Traits(), repr=False)
 
     def __post_init__(self) -> None:
         check_count("every", self.every)
@@ -217,3 +235,23 @@ def by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:
 
 def _gradients(stages: Stages, state: TrainState, batch: Batch) -> PyTree:
     return stages.gradient(state, *stages.batch(state, batch))[0]
+
+
+def may_steer(callback: Callback) -> bool:
+    """Whether a callback could change a run. For that, its code must name a state or ``Stop``."""
+    if callback.writes or callback.traits.observes:
+        return False
+    functions, names = [fn for hook in HOOKS if (fn := getattr(callback, hook))], set()
+    for function in functions:  # the list grows by the user's functions that these refer to
+        function = inspect.unwrap(getattr(function, "func", function))
+        function = function if inspect.isroutine(function) else type(function).__call__
+        if code := getattr(function, "__code__", None):
+            names |= {
+                *code.co_names,
+                *(n for c in code.co_consts for n in getattr(c, "co_names", ())),
+            }
+            known = inspect.getclosurevars(function)
+            used = [*known.nonlocals.values(), *known.globals.values()]
+            names |= {"Stop" for each in used if isinstance(each, Stop | TrainState)}
+            functions += [f for f in used if inspect.isfunction(f) and f not in functions]
+    return bool(names & {"Stop", "state", "previous", "undo"})

@@ -5,6 +5,7 @@ import io
 import math
 import os
 import sys
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,11 @@ import jax.numpy as jnp
 
 from jaxtrain.core.factories import factory
 from jaxtrain.core.pytrees import PyTree, named_leaves, widen
-from jaxtrain.driver.callbacks.events import Callback, Event
+from jaxtrain.driver.callbacks.events import Callback, Event, Traits
 from jaxtrain.driver.progress import format_values
 from jaxtrain.store.files import local_path, write_whole, writing
 
-Statistics = dict[str, dict[str, float]]
+Magnitudes = dict[str, dict[str, float]]
 
 
 def _to_stderr(line: str) -> None:
@@ -43,12 +44,17 @@ def log_periods(every: int = 100, write: Callable[[str], Any] = _to_stderr) -> C
         running, current = format_values(event.running), format_values(event.period)
         write(f"epoch {event.epoch}  step {event.step}  running: {running}  current: {current}")
 
-    return Callback(on_step=on_step, every=every, name="log_periods", _looks_back=False)
+    return Callback(
+        on_step=on_step,
+        every=every,
+        name="log_periods",
+        traits=Traits(looks_back=False, observes=True),
+    )
 
 
 @factory
 def parameter_statistics(
-    every: int = 100, report: Callable[[int, Statistics], Any] | None = None
+    every: int = 100, report: Callable[[int, Magnitudes], Any] | None = None
 ) -> Callback:
     """Make a callback that reports the magnitude of each parameter array and of its gradient.
 
@@ -72,7 +78,9 @@ def parameter_statistics(
         for path, row in statistics.items():
             _to_stderr(f"step {event.step}  {path}  {format_values(row)}")
 
-    return Callback(on_step=on_step, every=every, name="parameter_statistics")
+    return Callback(
+        on_step=on_step, every=every, name="parameter_statistics", traits=Traits(observes=True)
+    )
 
 
 @jax.jit
@@ -91,7 +99,7 @@ def csv_log(path: str | os.PathLike[str]) -> Callback:
     """Make a callback that appends each finished epoch's row of the history to a CSV file.
 
     No row is ever removed, and a resumed run does not repeat a row that it wrote before it was
-    interrupted. Columns that an earlier callback adds to ``event.logs`` are written too.
+    interrupted. Columns that other callbacks add to ``event.logs`` are written too.
 
     Args:
         path: The file to append to, which is created if necessary. Several runs may use the same
@@ -100,6 +108,7 @@ def csv_log(path: str | os.PathLike[str]) -> Callback:
     >>> callbacks = [jt.callbacks.csv_log("runs/history.csv")]
     """
     file, written = local_path(path), list[dict[str, str]]()
+    last: dict[str, int] = {}  # the step of the last row written, and its place in the file
 
     def append(cells: list[Any], event: Event) -> None:
         with writing(file), file.open("a", newline="", encoding="utf-8") as stream:
@@ -111,6 +120,7 @@ def csv_log(path: str | os.PathLike[str]) -> Callback:
         return {name: cell for name, cell in cells.items() if cell != "nan"}
 
     def on_train_begin(event: Event) -> None:
+        last.clear()
         header = list(map(_heading, event.columns))
         file.parent.mkdir(parents=True, exist_ok=True)
         file.touch()
@@ -128,17 +138,21 @@ def csv_log(path: str | os.PathLike[str]) -> Callback:
 
     def on_epoch_end(event: Event) -> None:
         row = {_heading(name): event.logs[name] for name in event.columns}
-        if untimed(row.items()) not in written:
-            with writing(file):
-                header = _widened(file, list(row))
-            append([row.get(name, math.nan) for name in header], event)
+        with writing(file):
+            file.touch()
+            if (last.get("step"), last.get("end")) == (event.step, file.stat().st_size):
+                os.truncate(file, last.pop("start"))  # the row has gained a column
+            if untimed(row.items()) not in written:
+                header, start = _widened(file, list(row)), file.stat().st_size
+                append([row.get(name, math.nan) for name in header], event)
+                last.update(step=event.step, start=start, end=file.stat().st_size)
 
     return Callback(
         on_train_begin=on_train_begin,
         on_epoch_end=on_epoch_end,
         name=f"csv_log {file.name}",
         writes=True,
-        _writes_logs=True,
+        traits=Traits(writes_history=True),
     )
 
 
@@ -185,12 +199,14 @@ def tensorboard(directory: str | os.PathLike[str], every: int | None = None) -> 
     >>> callbacks = [jt.callbacks.tensorboard("runs/board", every=100)]
     """
     try:
-        from tensorboardX import SummaryWriter
+        from tensorboardX import FileWriter
+        from tensorboardX.proto import event_pb2, summary_pb2
     except ImportError as error:
         raise ImportError(
             "tensorboard() needs tensorboardX. Install it with: pip install tensorboardX"
         ) from error
-    writers: list[SummaryWriter] = []
+    writers: list[FileWriter] = []
+    steps: dict[str, int] = {}  # at which each tag was last written
     place = str(directory if "://" in str(directory) else local_path(directory))  # it takes URLs
 
     def close(event: Event) -> None:
@@ -199,13 +215,23 @@ def tensorboard(directory: str | os.PathLike[str], every: int | None = None) -> 
 
     def on_train_begin(event: Event) -> None:
         close(event)
-        purge_step = event.step + 1 if event.resumed else None  # hides what a killed run wrote
-        writers.append(SummaryWriter(place, purge_step=purge_step, flush_secs=10))
+        steps.clear()
+        # tensorboardX names a file by the second, and overwrites one of the same name.
+        own = event.memory.setdefault("run", uuid.uuid4().hex[:8])
+        writers.append(FileWriter(place, filename_suffix=f".{uuid.uuid4().hex[:8]}.{own}"))
+        files = list(Path(place).glob("*tfevents*"))
+        if event.resumed and files and all(file.suffix == f".{own}" for file in files):
+            # This hides what a killed run wrote after its checkpoint, as it would any other run's.
+            restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+            writers[0].add_event(event_pb2.Event(session_log=restart), event.step + 1)
 
     def write(values: dict[str, float], step: int, prefix: str = "") -> None:
         for name, value in values.items():
-            if name != "step" and math.isfinite(value):
-                writers[0].add_scalar(prefix + name, value, step)
+            if name != "step" and math.isfinite(value) and steps.get(prefix + name) != step:
+                steps[prefix + name] = step
+                # add_scalar would rewrite the tag, and so merge acc@1 with acc 1.
+                point = summary_pb2.Summary.Value(tag=prefix + name, simple_value=value)
+                writers[0].add_summary(summary_pb2.Summary(value=[point]), step)
         writers[0].flush()  # an error would end the run without on_train_end
 
     return Callback(
@@ -215,7 +241,6 @@ def tensorboard(directory: str | os.PathLike[str], every: int | None = None) -> 
         on_train_end=close,
         every=1 if every is None else every,
         name="tensorboard",
-        _looks_back=False,
         writes=True,
-        _writes_logs=True,
+        traits=Traits(looks_back=False, writes_history=True),
     )

@@ -6,7 +6,7 @@ from typing import Literal
 from jaxtrain.core.arguments import check_choice, check_count, check_number
 from jaxtrain.core.factories import factory
 from jaxtrain.core.state import TrainState
-from jaxtrain.driver.callbacks.events import Callback, Event
+from jaxtrain.driver.callbacks.events import Callback, Event, Traits
 
 
 @factory
@@ -69,4 +69,5 @@ def reduce_on_plateau(
             "rule": [mode, float(factor), int(patience), float(min_delta), float(min_scale)],
         },
         name=f"reduce_on_plateau {monitor}",
+        traits=Traits(monitor=monitor),
     )

@@ -10,11 +10,11 @@ from jaxtrain.core.arguments import check_count
 from jaxtrain.core.factories import factory
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import is_large
-from jaxtrain.core.trainer import Trainer
-from jaxtrain.driver.callbacks.events import Callback, Event
+from jaxtrain.driver.callbacks.events import Callback, Event, Traits
 from jaxtrain.driver.load import restore_model
 from jaxtrain.store import checkpoint, items
 from jaxtrain.store.files import local_path, writing
+from jaxtrain.trainer import Trainer
 
 
 @factory
@@ -47,7 +47,11 @@ def snapshots(
         if event.epoch % every_epochs:
             return
         path, model = folder / f"epoch-{event.epoch}", event.model
-        facts = {"preprocess": model.preprocess_fn is not None, "columns": model.columns}
+        facts = {
+            "preprocess": model.preprocess_fn is not None,
+            "columns": model.columns,
+            "row_keys": model.row_keys,
+        }
         base = [leaf for leaf in jax.tree.leaves(model.frozen) if is_large(leaf)]
         with writing(folder):
             if path.exists():  # a resumed run has come to it again, perhaps with other settings
@@ -64,6 +68,7 @@ def snapshots(
         on_epoch_end=on_epoch_end,
         memory={"folder": None},
         name="snapshots",
+        traits=Traits(saves_model=True),
         writes=True,
     )
 

@@ -8,33 +8,33 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain import labels
 from jaxtrain.core.batch.convert import as_mapping
 from jaxtrain.core.batch.frames import check_pandas_alignment
-from jaxtrain.core.errors import warn
-from jaxtrain.core.frozen import cached
-from jaxtrain.core.init.reads import Readers
-from jaxtrain.core.init.start import checked_start
+from jaxtrain.core.immutable import cached
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import PyTree
-from jaxtrain.core.state import TrainState
+from jaxtrain.core.state import TermState, TrainState
 from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.context import Context
 from jaxtrain.core.terms.objective import Objective
 from jaxtrain.core.terms.term import Term, row_arrays
 from jaxtrain.core.terms.view import View
-from jaxtrain.core.trainer import Trainer, as_trainer
-from jaxtrain.data.arrays import ArrayFeed
+from jaxtrain.data.feed import FeedRequest
 from jaxtrain.data.feeds import open_feed
-from jaxtrain.data.sources import evaluation_rows, open_sources
+from jaxtrain.data.sources import drawn_sources, evaluation_rows, open_sources
 from jaxtrain.data.stream import is_stream
 from jaxtrain.devices.placement import Devices
-from jaxtrain.driver.evaluation.evaluator import Evaluator, order_key
+from jaxtrain.driver.evaluation.evaluator import Evaluator
 from jaxtrain.driver.evaluation.predict import Pipeline, placed
 from jaxtrain.driver.evaluation.rows import RowsFn, row_values
-from jaxtrain.driver.sampling import with_first_draws
-from jaxtrain.driver.stepping.programs import Programs
+from jaxtrain.losses import labels
+from jaxtrain.setup.datasets import evaluation_order_key
+from jaxtrain.setup.first_state import state_inputs
+from jaxtrain.setup.programs import Programs
+from jaxtrain.setup.start import checked_example, require_row_keys
+from jaxtrain.setup.unread import refuse_unread
+from jaxtrain.trainer import Trainer, as_trainer
 
 Trained: TypeAlias = Model | Pipeline | TrainState
 
@@ -69,18 +69,11 @@ def evaluate(
     ['accuracy', 'l2', 'task']
     """
     with _opened(trainer, model, data, batch_size, sources, devices) as (evaluator, fixed):
-        values, rows = evaluator.measure(*fixed), evaluator.example
-        readers = Readers(
-            evaluator.programs.compiled,
-            evaluator.checks,
-            fixed[1],
-            evaluator.sources,
-            trainer.preprocess,
-            by_part=False,  # it is usual to score just one head
-        )
-        for message in [*readers.unread(rows, evaluator.feed.place), *readers.unweighted(rows)]:
-            warn(message)
-        return values
+        model, state = fixed
+        feed, batch = evaluator.feed, evaluator.example | evaluator.sources
+        require_row_keys(model.row_keys, batch, feed.place)
+        refuse_unread(evaluator.programs, evaluator.checks, state, batch, feed.place)
+        return evaluator.measure(model, state)
 
 
 def expected(
@@ -161,16 +154,17 @@ def _by_row(
                 frozen=task.frozen,
                 expected=task.expected,
                 missing_targets=True,
-                _view=View(task._view.heads),
+                view=View(task.view.heads),
             )
         return trainer.replace(objective=Objective(task), metrics=None)
 
     alone = cached(as_trainer(trainer), fn, with_task_alone)
     with _opened(alone, model, data, size, None, devices) as (evaluator, fixed):
         feed, programs = evaluator.feed, evaluator.programs
-        if not isinstance(feed, ArrayFeed):
-            return row_values(programs, fn, *fixed, feed.blocks(check=evaluator.checks.rows))
-        return row_values(programs, fn, *fixed, feed.in_order().blocks())[feed.own_rows]
+        if fn is _losses:
+            require_row_keys(fixed[0].row_keys, evaluator.example, feed.place)
+        blocks = feed.in_order().blocks(check=evaluator.checks.rows)
+        return row_values(programs, fn, *fixed, blocks)[feed.own_rows]
 
 
 @contextlib.contextmanager
@@ -193,17 +187,23 @@ def _opened(
                 "result.model, or trainer.model_at(trainer.init(key, train))."
             )
         programs, key = Programs.of(trainer, runtime.placement), jax.random.key(0)
-        checks = programs.checks(model, train=False)
-        scorers = programs.scorers
+        checks, scorers = programs.checks(model, train=False), programs.scorers
         opened = open_sources(sources, scorers.sources, runtime, model.columns)
-        opened = with_first_draws(programs, opened, model)
-        rows = evaluation_rows(opened, scorers)
-        how: Any = {"gaps": scorers.may_have_gaps(), "key": order_key(trainer)}
-        with open_feed(data, "the data", batch_size, model.columns, runtime, **how) as feed:
-            evaluator = Evaluator(programs, checks, feed, opened)
-            start = checked_start(checks, key, 0, evaluator.example, rows, 1.0, feed.place)
-            state = runtime.placement.state(state) or programs.first_state(start, train=False)
-            yield evaluator, (model, state)
+        drawn, nan_keys = drawn_sources(opened, programs.drawer(model)), scorers.keys_allowing_nan()
+        request = FeedRequest(
+            "the data", runtime, model.columns, nan_keys, batch_size, evaluation_order_key(scorers)
+        )
+        with open_feed(data, request) as feed:
+            example = checked_example(checks, feed)
+            inputs = state_inputs(checks, key, example, evaluation_rows(drawn, scorers))
+            state = runtime.placement.state(state) or programs.first_state(inputs, train=False)
+            frozen = {
+                name: TermState(frozen=a)
+                for name, a in inputs.frozen.items()
+                if name not in state.terms
+            }
+            state = state.replace(terms=state.terms | runtime.placement.arguments(frozen))
+            yield Evaluator(programs, checks, feed, drawn), (model, state)
 
 
 def _encoded(pipeline: Pipeline, data: Any) -> Any:

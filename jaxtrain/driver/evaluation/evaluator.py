@@ -1,4 +1,4 @@
-"""One data set, checked once and then measured as often as needed."""
+"""Measure a model on one data set, as often as needed."""
 
 import contextlib
 import functools
@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain.core.batch.checks import check_some_weight, mean_weight_of
+from jaxtrain.core.batch.checks import check_some_weight
 from jaxtrain.core.batch.rows import Batch, take
-from jaxtrain.core.init.term_checks import TermChecks
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import TrainState
@@ -19,23 +18,14 @@ from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.reduce import is_empty
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.term import Metric, row_arrays
-from jaxtrain.core.terms.view import combined
-from jaxtrain.core.trainer import Trainer
-from jaxtrain.data.arrays import ArrayFeed
-from jaxtrain.data.feeds import Feed
-from jaxtrain.data.sources import SourceFeed, evaluation_rows
+from jaxtrain.core.terms.view import joint_mask
+from jaxtrain.data.feed import Feed
+from jaxtrain.data.sources import SourceFeed, evaluation_rows, redrawn_rows
 from jaxtrain.driver.evaluation.rows import joined, row_values
-from jaxtrain.driver.sampling import fixed_draw
 from jaxtrain.driver.stepping.logs import Layout, add_rows, as_columns
-from jaxtrain.driver.stepping.programs import Programs
 from jaxtrain.driver.stepping.stepper import MAX_RUN, Stepper
-
-
-def order_key(trainer: Trainer) -> jax.Array | None:
-    """Shuffle for what compares groups: rows stored by group would never meet in a batch."""
-    counts = [term.groups for term in trainer.objective.terms.values()]
-    counts += [metric.groups for metric in trainer.metrics.values()]
-    return jax.random.key(0) if any(counts) else None
+from jaxtrain.setup.programs import Programs
+from jaxtrain.setup.term_checks import TermChecks
 
 
 class Evaluator:
@@ -44,15 +34,10 @@ class Evaluator:
     ) -> None:
         self.programs, self.feed, self.checks = programs, feed, checks
         self.sources = programs.placement.whole(evaluation_rows(sources, programs.scorers))
-        self._of_model = {
-            name: s.sampler for name, s in sources.items() if s.sampler and s.sampler.takes_model
-        }
+        self._source_feeds = sources
         self._stepper: Stepper | None = None
         with feed.preview() as (rows, batch_size):
-            seen = checks.rows(rows, feed.place)
-        if feed.rows:  # a stream's first batches may well have no weight
-            mean_weight_of(seen, feed.place)
-        self.example = take(rows, slice(batch_size))
+            self.example = take(rows, slice(batch_size))
 
     def prepare(self, model: Model, state: TrainState) -> Stepper:
         """Trace the step, which is when a term of the wrong shape is found."""
@@ -63,7 +48,7 @@ class Evaluator:
 
     def measure(self, model: Model, state: TrainState) -> dict[str, float]:
         programs, total, kept = self.programs, None, []
-        drawn = {name: fixed_draw(programs, draw, model) for name, draw in self._of_model.items()}
+        drawn = redrawn_rows(self._source_feeds, programs.drawer(model))
         fixed = model, state, self.sources | programs.placement.whole(drawn)
         stepper, scorers = self.prepare(model, state), programs.scorers
         with contextlib.closing(self.feed.blocks(check=self.checks.rows)) as blocks:
@@ -89,9 +74,9 @@ def measured_columns(
 ) -> list[str]:
     """The columns of the terms and metrics. Only a trial shows what ``over_pass`` gives."""
     scorers, found = programs.scorers, layout.summary(None)
-    arrays = [feed.in_order() for feed in feeds if isinstance(feed, ArrayFeed)]
+    arrays = [feed.in_order() for feed in feeds if feed.rows]
     if scorers.pass_metrics and arrays:
-        model = programs.trainer.model_at(state)
+        model = programs.stages.model_at(state)
         values = row_values(programs, pass_values, model, state, arrays[0].blocks())
         for name, metric in scorers.pass_metrics.items():
             with contextlib.suppress(Exception):  # it need not suit an untrained model
@@ -104,7 +89,7 @@ def pass_values(stages: Stages, state: TrainState, contexts: Contexts) -> PyTree
     found = {}
     for name, metric in stages.loss.scorers.pass_metrics.items():
         ctx = contexts.of(name)
-        found[name] = row_arrays(name, metric.value, ctx), combined(contexts.own.weight, ctx.mask)
+        found[name] = row_arrays(name, metric.value, ctx), joint_mask(contexts.own.weight, ctx.mask)
     return found
 
 
@@ -113,7 +98,7 @@ def over_pass(metrics: Mapping[str, Metric], found: PyTree) -> dict[str, PyTree]
     results = {}
     for name, metric in metrics.items():
         values, weight = jax.tree.map(lambda array: array.astype(np.float64), found[name])
-        if metric._view.is_masked:
+        if metric.view.is_masked:
             values, weight = jax.tree.map(operator.itemgetter(weight > 0), (values, weight))
         results[name] = (
             metric.over_pass(values, weight) if metric.over_pass and weight.size else np.nan
@@ -138,5 +123,5 @@ def _on_sources(stages: Stages, fixed: PyTree, batch: Batch) -> dict[str, PyTree
             functools.partial(jnp.where, is_empty(info.sums[name]), jnp.nan), found[name]
         )
         for name in found
-        if scorers.source_of(name)
+        if scorers[name].view.source
     }

@@ -9,15 +9,14 @@ from typing import Any
 import jax
 
 from jaxtrain.core.batch.rows import take, with_row_axis
-from jaxtrain.core.init.term_checks import model_input
 from jaxtrain.core.model import Model, all_params
 from jaxtrain.core.pytrees import PyTree
-from jaxtrain.data.arrays import ArrayFeed
-from jaxtrain.data.feeds import Feed, open_feed
-from jaxtrain.data.order import batches
+from jaxtrain.data.feed import Feed, FeedRequest
+from jaxtrain.data.feeds import open_feed
 from jaxtrain.devices.placement import Devices, Placement
 from jaxtrain.devices.runtime import Runtime
 from jaxtrain.driver.evaluation.rows import joined
+from jaxtrain.setup.term_checks import model_input
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,9 +51,10 @@ def predict(
         x, model = model.encode(x), model.network
     with (
         placed(model, devices) as (model, runtime),
-        open_feed({"x": x}, "the input", batch_size, model.columns, runtime) as feed,
+        open_feed(
+            {"x": x}, FeedRequest("the input", runtime, model.columns, batch_size=batch_size)
+        ) as feed,
     ):
-        assert isinstance(feed, ArrayFeed)
         return take(outputs(model, feed), feed.own_rows)
 
 
@@ -74,12 +74,8 @@ def placed(model: Any, devices: Devices) -> Iterator[tuple[Model, Runtime]]:
 
 def outputs(model: Model, feed: Feed) -> PyTree:
     placement, hosts = feed.runtime.placement, feed.runtime.hosts
-    if isinstance(feed, ArrayFeed):
-        inputs = (placement.rows(b["x"]) for b in batches({"x": feed.data["x"]}, feed.batch_size))
-    else:
-        inputs = (b.batch(n)["x"] for b in feed.blocks() for n in range(b.start, b.stop))
     parts = []
-    for x in inputs:
+    for x in feed.inputs():
         hosts.exchange()
         with model_input(x, feed.place):
             parts.append(jax.device_get(_predict(model, x, placement)))

@@ -16,7 +16,7 @@ from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.data.block import Block, gather
 from jaxtrain.devices.placement import Placement
-from jaxtrain.driver.stepping.programs import Programs
+from jaxtrain.setup.programs import Programs
 
 # It gives a pytree of [rows, ...] arrays, and is hashable, since it names a compiled program.
 RowsFn: TypeAlias = Callable[[Stages, TrainState, Contexts], PyTree]

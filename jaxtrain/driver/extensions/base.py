@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtrain.core.arguments import MAX_COUNT
-from jaxtrain.data.feeds import Feed
+from jaxtrain.data.feed import Feed
 from jaxtrain.data.position import Position
 from jaxtrain.driver.stepping.boundaries import Boundary
-from jaxtrain.driver.stepping.training import Taken
+from jaxtrain.driver.stepping.training import Chunk
 from jaxtrain.store.journal import Row
 
 
@@ -50,11 +50,17 @@ class Extension:
         """Whether it will read the state from before the next chunk of steps."""
         return False
 
-    def after_steps(self, now: Boundary, taken: Taken) -> None:
+    def after_steps(self, now: Boundary, chunk: Chunk) -> None:
         """Called after every chunk of steps, due or not."""
 
     def on_best(self, step: int) -> None:
         """Early stopping has taken the model as it is now for the best."""
+
+    def after_epoch(self, now: Boundary, row: Row) -> None:
+        """Called with each finished epoch's row, before it is kept."""
+
+    def end(self, now: Boundary) -> None:
+        """Called when the run has ended without an error or a signal."""
 
     def row(self, now: Boundary) -> Row:
         return {}

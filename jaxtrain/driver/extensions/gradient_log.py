@@ -11,12 +11,12 @@ from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.objective import Objective
-from jaxtrain.data.feeds import Feed
+from jaxtrain.data.feed import Feed
 from jaxtrain.data.position import Position
 from jaxtrain.devices.placement import Placement
 from jaxtrain.driver.extensions.base import Extension, Saved
 from jaxtrain.driver.stepping.boundaries import Boundary
-from jaxtrain.driver.stepping.training import Taken
+from jaxtrain.driver.stepping.training import Chunk
 from jaxtrain.store.journal import Row
 
 _EVERY = 500
@@ -47,14 +47,14 @@ class GradientLog(Extension):
     def looks_back(self, position: Position) -> bool:
         return not self._wait(position.steps)
 
-    def after_steps(self, now: Boundary, taken: Taken) -> None:
-        if taken.batches.start == 0:
+    def after_steps(self, now: Boundary, chunk: Chunk) -> None:
+        if chunk.batches.start == 0:
             self.notes = {}
-        if self._wait(now.position.steps - len(taken.batches)):
+        if self._wait(now.position.steps - len(chunk.batches)):
             return
         programs = now.programs
         measure = programs.compiled(_measure, columns=self.columns, placement=programs.placement)
-        values = np.asarray(measure(taken.previous, taken.batch_fn())).tolist()
+        values = np.asarray(measure(chunk.previous, chunk.batch_fn())).tolist()
         for name, value in zip(self.columns, values, strict=True):
             if math.isfinite(value):
                 total, count = self.notes.get(name, (0.0, 0))

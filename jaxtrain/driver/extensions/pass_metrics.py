@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from jaxtrain.data.arrays import ArrayFeed
-from jaxtrain.data.feeds import Feed
+from jaxtrain.data.feed import Feed
 from jaxtrain.driver.evaluation.evaluator import over_pass, pass_values
 from jaxtrain.driver.evaluation.rows import row_values
 from jaxtrain.driver.extensions.base import Extension, Saved
@@ -20,7 +19,7 @@ class PassMetrics(Extension):
 
     def row(self, now: Boundary) -> Row:
         feed, metrics = self._feed, now.programs.stages.loss.scorers.pass_metrics
-        if not (metrics and isinstance(feed, ArrayFeed)):
+        if not (metrics and feed.rows):
             return {}
         feed.runtime.hosts.exchange()
         blocks = feed.in_order().blocks()

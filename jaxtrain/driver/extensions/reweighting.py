@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 import numpy as np
@@ -13,11 +14,11 @@ from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.term import rows_or_scalar
 from jaxtrain.data.arrays import ArrayFeed
-from jaxtrain.data.feeds import Feed
+from jaxtrain.data.feed import Feed
 from jaxtrain.driver.evaluation.rows import row_values
 from jaxtrain.driver.extensions.base import Extension, Saved
 from jaxtrain.driver.stepping.boundaries import Boundary
-from jaxtrain.driver.stepping.training import Taken
+from jaxtrain.driver.stepping.training import Chunk
 from jaxtrain.reweighting import FactorsFn, Reweighting
 
 _FACTORS, _NUMBERS = "reweight/factors", "reweight/numbers"
@@ -30,13 +31,13 @@ class Reweigher(Extension):
         self.rule, self.facts = rule, {"after_epoch": rule.after_epoch, **rule.settings}
 
     def begin(self, train: Feed, valid: Sequence[Feed], saved: Saved) -> None:
-        assert isinstance(train, ArrayFeed)
+        train = cast(ArrayFeed, train)  # the other feeds refuse reweight=
         self._feed, ones = train, np.ones(train.rows, jax.dtypes.canonicalize_dtype(float))
         self._own = np.asarray(train.data.get("weight", ones), ones.dtype)
         self._set(saved.arrays.get("factors", ones))
 
-    def after_steps(self, now: Boundary, taken: Taken) -> None:
-        if taken.ends_epoch:
+    def after_steps(self, now: Boundary, chunk: Chunk) -> None:
+        if chunk.ends_epoch:
             self.update(now)
 
     def arrays(self) -> dict[str, np.ndarray]:

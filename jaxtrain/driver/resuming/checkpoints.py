@@ -1,8 +1,7 @@
-"""When a run saves, what it saves, and how it is taken up again."""
+"""When a run saves, and what it saves."""
 
 import dataclasses
 import json
-import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -10,20 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxtrain.core.pytrees import PyTree, is_large, key_as_numbers, named_leaves
-from jaxtrain.core.state import TrainState
-from jaxtrain.data.position import Position
+from jaxtrain.core.pytrees import PyTree, is_large, key_as_numbers
 from jaxtrain.devices.runtime import Runtime
-from jaxtrain.driver.evaluation.selection import Selection
+from jaxtrain.driver.evaluation.stopper import Stopper
 from jaxtrain.driver.extensions.base import Extension
-from jaxtrain.driver.options import Options
-from jaxtrain.driver.resuming.lineage import Lineage
-from jaxtrain.driver.resuming.origins import Origins
+from jaxtrain.driver.resuming.experiment import Experiment
+from jaxtrain.driver.resuming.resume import Resumed
 from jaxtrain.driver.stepping.boundaries import Boundary
-from jaxtrain.driver.stepping.training import Training
 from jaxtrain.store.checkpoint import Checkpoint, amend_outcome
 from jaxtrain.store.directory import RunDirectory
-from jaxtrain.store.errors import RunDirectoryError
 from jaxtrain.store.files import writing
 from jaxtrain.store.journal import Row
 
@@ -33,33 +27,16 @@ EXTENSIONS = "interludes"  # their name in the format
 class Checkpoints:
     """Keeps a run in a run directory. Every process reads it; the first locks and writes it."""
 
-    lineage: Lineage  # these two are set by take_up
-    only_reads = False
-
     def __init__(
         self, directory: RunDirectory, runtime: Runtime, steps: int | None, seconds: float
     ) -> None:
-        self._runtime, self._writes = runtime, runtime.hosts.leads
+        self._runtime, self._writes, self._only_reads = runtime, runtime.hosts.leads, False
         self.directory, self.every_steps, self._every_seconds = directory, steps, seconds
-        found = directory.setup()
-        self._saved_facts: dict[str, Any] = {} if found is None else {EXTENSIONS: {}} | found
-        self._facts: dict[str, Any] = {}
+        self._described: dict[str, Any] = {}  # the experiment and its changes, for every record
         self._last_record, self._last_time = "", time.perf_counter()
 
-    def require(self, facts: dict[str, Any]) -> None:
-        """Add facts to the set-up, and refuse any that differ from the saved run's."""
-        self._facts |= json.loads(json.dumps(facts))
-        for name in facts.keys() & self._saved_facts.keys():
-            then, now = self._saved_facts[name], self._facts[name]
-            if then != now:
-                raise RunDirectoryError(
-                    f"The set-up has changed: the run in {self.directory.path} has {name} = "
-                    f"{then}, but this call has {now}. Change it back, or use another run_dir. To "
-                    f"start the new run from this one, use state= or jt.load."
-                )
-
     def latest(self) -> Checkpoint | None:
-        saved = self.directory.latest() if self._saved_facts else None
+        saved = self.directory.latest() if self.directory.setup() is not None else None
         steps = saved and saved.record["position"]["steps"]
         self._runtime.hosts.require_same(
             {f"the step saved in {self.directory.path.name}": steps},
@@ -67,82 +44,33 @@ class Checkpoints:
         )
         return saved
 
-    def take_up(
-        self,
-        saved: Checkpoint | None,
-        origins: Origins,
-        state: TrainState,
-        training: Training,
-        selection: Selection,
-        options: Options,
-    ) -> TrainState:
-        """The state to go on from. It refuses or names all that has changed since ``saved``."""
-        self.lineage = Lineage(saved, origins, has_arrays=training.feed.rows is not None)
-        if saved is None:
-            return state
-        given = {change.name for change in self.lineage.changes if change.kind == "given"}
-        renewed = training.ownership.share(
-            {n: a for n, a in named_leaves(state).items() if n in given}
-        )
-        state, record = self._restore(saved, state, training, selection), saved.record["position"]
-        at, steps = (
-            Position.of(record),
-            math.inf if options.max_steps is None else options.max_steps,
-        )
-        is_over = at.epochs_done >= options.epochs or at.steps >= steps
-        is_over |= selection.stopped or record.get("stop_message") is not None
-        is_past = at.steps > steps or at.epochs_done + bool(at.batches) > options.epochs
-        self.lineage.resume(self.directory.path, int(state.step), is_over, is_past)
-        if is_over:  # a call that differs only reads: another may have this run still to finish
-            self.only_reads = is_past or bool(self.lineage.changes)
-            return state
-        return jax.tree.unflatten(
-            jax.tree.structure(state), (named_leaves(state) | renewed).values()
-        )
-
-    def _restore(
-        self, saved: Checkpoint, state: TrainState, training: Training, selection: Selection
-    ) -> TrainState:
-        """The saved state, in the place of a first one. It also fills in ``selection``."""
-        own, model = training.ownership, training.programs.trainer.model_at(state)
-        own.share(training.still(state))  # these may serve in place of their stored copies
-        own.free(state)
-        state = self._placed(saved.restore("state", state))
-        own.claim((state.params, state.opt_state))
-        selection.state = saved.restore("stopping", selection.state)
-        selection.best_step = saved.record["position"].get("best_step")
-        selection.reopen()
-        if selection.best_epoch:
-            selection.best = self._placed(saved.restore("best", model))
-        self._last_record = _untimed(saved.record)
-        return state
-
-    @property
-    def applies_changes(self) -> bool:
-        changes = self.lineage.changes
-        return not self.only_reads and any(change.alters_the_result for change in changes)
-
-    def begin(self, saved: Checkpoint | None) -> dict[str, list[Row]]:
-        """Give the saved tables. Nothing is written before this, so a refusal loses nothing."""
+    def begin(
+        self, saved: Checkpoint | None, experiment: Experiment, start: Resumed
+    ) -> dict[str, list[Row]]:
+        """Return the saved tables. Nothing is written before this, so a refusal loses nothing."""
+        self._described = {"experiment": experiment, "changes": start.changes}
+        self._only_reads = start.only_reads
+        self._writes &= not start.only_reads
+        self._last_record = _untimed(saved.record) if saved and not start.applies_changes else ""
         tables = self.directory.tables(saved) if saved else {}
         self._runtime.hosts.exchange()
-        if self._writes and not self.only_reads:
+        if self._writes:
             self.directory.begin(saved)
         return tables
 
     def append(self, table: str, row: Row) -> None:
-        if self._writes and not self.only_reads:
+        if self._writes:
             with writing(self.directory.path):
                 self.directory.journals[table].append(row)
 
     def replace_last(self, table: str, row: Row) -> None:
-        if self._writes and not self.only_reads:
+        if self._writes:
             with writing(self.directory.path):
                 self.directory.journals[table].replace_last(row)
 
     def note_error(self, message: str) -> None:
         """The run has failed where it cannot be saved, so its last checkpoint stands."""
-        if self._writes and not self.only_reads:
+        if self._writes:
             self.directory.wait()
             with writing(self.directory.path):
                 amend_outcome(self.directory.latest(), {"stop_reason": "error", "error": message})
@@ -156,18 +84,20 @@ class Checkpoints:
     def save(
         self,
         now: Boundary,
-        selection: Selection,
+        stopper: Stopper,
         extensions: Sequence[Extension],
         more: dict[str, Any],
         outcome: dict[str, Any],
     ) -> None:
         """``more`` holds the JSON values of the run's other parts."""
-        if self.only_reads:
+        if self._only_reads:
             return
         notes = {each.name: each.notes for each in extensions if each.notes}
-        own = dataclasses.asdict(now.position) | {"notes": notes, "best_step": selection.best_step}
-        record = {"position": own | more, "outcome": outcome} | self.lineage.record
-        tree = {"state": now.state, "stopping": selection.state, "best": selection.best}
+        own = dataclasses.asdict(now.position) | {"notes": notes, "best_step": stopper.best_step}
+        record = {"position": own | more, "outcome": outcome} | self._described
+        tree = {"state": now.state, "stopping": stopper.state, "best": stopper.best}
+        if outcome["model"] == "evaluated":
+            tree["evaluated"] = now.model.params
         # A finished run that is called again has nothing new.
         if self._runtime.hosts.exchange(_untimed(record) != self._last_record)[0]:
             self._write(now, tree | {EXTENSIONS: {e.name: e.arrays() for e in extensions}}, record)
@@ -176,7 +106,9 @@ class Checkpoints:
     def _write(self, now: Boundary, tree: PyTree, record: dict[str, Any]) -> None:
         """In the background, unless that would take a copy of a large state or of shards."""
         training, runtime = now.training, self._runtime
-        frozen = list({id(a): a for a in training.still(now.state) if is_large(a)}.values())
+        frozen = list(
+            {id(a): a for a in training.constant_arrays(now.state) if is_large(a)}.values()
+        )
         is_split = bool(runtime.placement.split)
         waits = runtime.splits_among_hosts or (
             training.donates and (is_split or runtime.placement.platform == "cpu")
@@ -184,12 +116,8 @@ class Checkpoints:
         if not waits and (training.donates or runtime.hosts.size > 1):
             tree = _on_host(tree, frozen)
         if self._writes or runtime.splits_among_hosts:
-            self.directory.save(tree, frozen, record, self._facts)
+            self.directory.save(tree, frozen, record, record["experiment"]["setup"])
             self.directory.wait(block=waits)
-
-    def _placed(self, tree: PyTree) -> PyTree:
-        placement = self._runtime.placement
-        return placement.state(tree) if placement.mesh else jax.device_put(tree)
 
 
 def _on_host(tree: PyTree, frozen: list[jax.Array]) -> PyTree:

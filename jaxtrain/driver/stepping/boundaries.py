@@ -4,24 +4,24 @@ import contextlib
 from collections.abc import Generator
 from typing import NamedTuple, TypeAlias, TypeVar
 
-from jaxtrain.core.init.term_checks import TermChecks
 from jaxtrain.core.model import Model
 from jaxtrain.core.state import TrainState
 from jaxtrain.data.position import Position
-from jaxtrain.driver.stepping.programs import Programs
-from jaxtrain.driver.stepping.training import Taken, Training
+from jaxtrain.driver.stepping.training import Chunk, Training
+from jaxtrain.setup.programs import Programs
+from jaxtrain.setup.term_checks import TermChecks
 
 T = TypeVar("T")
 
 
 class Boundary(NamedTuple):
-    """A pause: at the start of the run or of an epoch, or after the steps in ``taken``."""
+    """A pause: at the start of the run or of an epoch, or after the steps in ``chunk``."""
 
     training: Training
     state: TrainState
     step: int  # state.step
     position: Position
-    taken: Taken | None = None
+    chunk: Chunk | None = None
 
     @property
     def programs(self) -> Programs:
@@ -33,7 +33,7 @@ class Boundary(NamedTuple):
 
     @property
     def model(self) -> Model:
-        return self.programs.trainer.model_at(self.state)
+        return self.programs.stages.model_at(self.state)
 
 
 class Request(NamedTuple):
@@ -63,9 +63,9 @@ def boundaries(
                 while start < block.stop:
                     training = training if augment else training.unaugmented(state)
                     block = training.feed.revised(block)
-                    state, position, taken = training.take(state, position, block, start, most)
-                    start += len(taken.batches)
-                    position = position.closed() if taken.ends_epoch else position
+                    state, position, chunk = training.take(state, position, block, start, most)
+                    start += len(chunk.batches)
+                    position = position.closed() if chunk.ends_epoch else position
                     step = int(state.step)
-                    state, most, augment = yield Boundary(training, state, step, position, taken)
-                    del taken  # it holds the state before
+                    state, most, augment = yield Boundary(training, state, step, position, chunk)
+                    del chunk  # it holds the state before

@@ -11,21 +11,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain.core.promotion import promote
+from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.pytrees import PyTree, named_leaves
 from jaxtrain.core.step.reduce import Reduction, is_empty
+from jaxtrain.store.migrations import upgraded_sums
 
 Total: TypeAlias = np.ndarray | None  # a sum of rows; None before the first
 
 MAX_COLUMNS = 2**16  # of one metric
 
-# Format 1 stored a sum as a plain list, of these parts of the log.
-_FORMAT_1 = ("applied", "finite", "mu", "sums", "weight")
-
 
 def as_row(log: PyTree) -> jax.Array:
     """Flatten a log: a dict of the fields of ``StepInfo`` that the driver needs."""
-    return jnp.concatenate(promote(*map(jnp.ravel, jax.tree.leaves(log))))
+    with standard_promotion():
+        return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(log)])
 
 
 class Layout:
@@ -76,12 +75,9 @@ class Layout:
         if stored is None:
             return None
         total = np.zeros(self._width)
-        if isinstance(stored, list):
-            columns = jax.tree.leaves([self._columns[part] for part in _FORMAT_1])
-            total[np.concatenate(columns, axis=None)] = stored
-        else:
-            for name, at in named_leaves(self._columns).items():
-                total[at] = stored.get(name, 0)
+        by_name = upgraded_sums(stored, self._columns)
+        for name, at in named_leaves(self._columns).items():
+            total[at] = by_name.get(name, 0)
         return total
 
 

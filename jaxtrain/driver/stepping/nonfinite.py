@@ -11,7 +11,8 @@ from jaxtrain.core.batch.rows import Batch, row_count, split_sources, take
 from jaxtrain.core.pytrees import all_finite
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.stages import Stages
-from jaxtrain.driver.stepping.programs import Programs
+from jaxtrain.core.terms.objective import term_weights
+from jaxtrain.setup.programs import Programs
 
 _MOST_REPLAYS = 100
 
@@ -29,6 +30,7 @@ class NonFiniteError(ValueError, FloatingPointError):
             a sampler or a source, to the step's batch. The list is empty if no row is at fault, as
             with a term that depends only on the parameters.
         state: The last good state, from just before that step.
+        is_state_good: False in the rare case that a large state was already overwritten.
         result: The ``jt.Result`` up to that step, with the history and the best model.
 
     >>> broken = jt.Objective(lambda ctx: jnp.log(0 * ctx.output[:, 0]))
@@ -45,7 +47,7 @@ class NonFiniteError(ValueError, FloatingPointError):
     rows: list[int]
     state: TrainState
     result: Any = None
-    _is_good = True  # whether the state is
+    is_state_good = True
 
 
 def explain(
@@ -100,7 +102,7 @@ def overwritten(state: TrainState) -> NonFiniteError:
         f"the last good state is in the run's last checkpoint, and not in this error's .state."
     )
     error.step, error.term, error.state, error.part, error.rows = step, None, state, None, []
-    error._is_good = False
+    error.is_state_good = False
     return error
 
 
@@ -108,7 +110,7 @@ def _rows_at_fault(
     programs: Programs, state: TrainState, batch: Batch, numbers: Any, term: str, part: str
 ) -> tuple[list[int], str]:
     """Replay the step with only some of its rows. A mask would not do: batch norm spreads a NaN."""
-    source = programs.trainer.objective.on.get(term)
+    source = programs.scorers[term].view.source
     count = row_count(batch[source] if source else batch)
 
     def fails(rows: np.ndarray, others: np.ndarray) -> bool:
@@ -152,7 +154,7 @@ def _picked(stages: Stages, batch: Batch, picks: jax.Array, source: str | None) 
 def _find_faults(stages: Stages, state: TrainState, data: Batch) -> tuple[jax.Array, Any]:
     batch, key = stages.batch(state, data)
     values = stages.loss.measure(state, batch, key).totals.values
-    mus = stages.loss.objective.weights(state.step, state.mu)
+    mus = term_weights(stages.loss.objective, state)
     return stages.train(state, data)[1].finite, {
         "value": {name: (mu != 0) & ~jnp.isfinite(mu * values[name]) for name, mu in mus.items()},
         "gradient": {

@@ -27,7 +27,7 @@ class Ownership:
             self._own.pop(id(leaf), None)
         return tree
 
-    def give_up(self, tree: T) -> T:
+    def for_donation(self, tree: T) -> T:
         """The same values, in arrays that may be donated."""
 
         def leaf(array: Any) -> jax.Array:

@@ -1,9 +1,9 @@
 """Run many steps to a dispatch.
 
 A step is ``step_fn(stages, carry, fixed, batch) -> (carry, log)``. The arrays of the carry that it
-returns untouched, such as frozen parameters, are *still*: they go into the program and never come
-out, so they are not copied. The others are *moving*. They travel as a flat list, with None in the
-places of the still ones, and may be donated.
+returns untouched, such as frozen parameters, are constant: they go into the program and never come
+out, so they are not copied. The others are changing. They travel as a flat list, with None in the
+places of the constant ones, and may be donated.
 """
 
 import functools
@@ -22,14 +22,16 @@ from jaxtrain.core.step.stages import Stages
 from jaxtrain.data.block import Block, gather
 from jaxtrain.devices.placement import Placement
 from jaxtrain.driver.stepping.logs import Layout, as_row
-from jaxtrain.driver.stepping.programs import Function, Programs
+from jaxtrain.setup.programs import Function, Programs
 
 MAX_RUN = 1024  # steps to a dispatch, and rows in its log
 SCAN_LENGTH = 32  # of the one loop that an accelerator compiles
 _SPAN_BYTES = 2**20
 
-Moving: TypeAlias = list[Any]
-Ended: TypeAlias = tuple[Moving, jax.Array, jax.Array | None]  # with the logs, and if all is finite
+Changing: TypeAlias = list[Any]
+Ended: TypeAlias = tuple[
+    Changing, jax.Array, jax.Array | None
+]  # with the logs, and if all is finite
 
 
 class Outcome(NamedTuple):
@@ -46,42 +48,46 @@ class Stepper:
         carry: PyTree,
         fixed: PyTree,
         batch: Batch,
-        give_up: Callable[[Moving], Moving] | None = None,
+        for_donation: Callable[[Changing], Changing] | None = None,
         **static: Any,
     ) -> None:
-        """``batch`` serves only to trace the step. With ``give_up``, moving arrays are donated."""
+        """``batch`` serves only to trace the step. ``for_donation`` turns donation on."""
         static["step_fn"] = step_fn
         traced = programs.compiled(_changes, **static).trace(carry, fixed, batch)
         changes, log = traced.out_info
         self.program, self.layout = traced.jaxpr, Layout(log, programs.stages.loss.reduce)
-        self._moves, self._give_up = [leaf is not None for leaf in changes], give_up
+        self._moves, self._for_donation = [leaf is not None for leaf in changes], for_donation
         self._on_cpu = programs.placement.platform == "cpu"
         # On a CPU, a step large enough for donation gains nothing from a loop.
-        self.fused = not (slow_in_loops(traced.jaxpr.jaxpr) or (self._on_cpu and give_up))
-        build = functools.partial(programs.stepping, donate=give_up is not None, **static)
+        self.fused = not (slow_in_loops(traced.jaxpr.jaxpr) or (self._on_cpu and for_donation))
+        build = functools.partial(programs.stepping, donate=for_donation is not None, **static)
         self._single, self._loop = (
             build(r, _changes) for r in (_single, _loop if self._on_cpu else _scan)
         )
 
-    def split(self, carry: PyTree) -> tuple[Moving, PyTree]:
-        """The moving arrays, and the carry without them."""
+    def split(self, carry: PyTree) -> tuple[Changing, PyTree]:
+        """The changing arrays, and the carry without them."""
         slots, structure = jax.tree.flatten(carry, is_leaf=is_none)
         pairs = list(zip(slots, self._moves, strict=True))
-        still = jax.tree.unflatten(structure, [None if moves else a for a, moves in pairs])
-        return [a if moves else None for a, moves in pairs], still
+        constant = jax.tree.unflatten(structure, [None if moves else a for a, moves in pairs])
+        return [a if moves else None for a, moves in pairs], constant
 
     def trace(self, carry: PyTree, fixed: PyTree, block: Block) -> Any:
         """The program that ``run`` uses most on this block, to be lowered and looked at."""
-        moving, still = self.split(carry)
-        arguments = moving, (still, fixed), block.rows, block.index, 0
+        changing, constant = self.split(carry)
+        arguments = changing, (constant, fixed), block.rows, block.index, 0
         if not self._loops(block):
             return self._single.trace(*arguments)
         return self._loop.trace(*arguments, *[1] * self._on_cpu)
 
     def run(self, carry: PyTree, fixed: PyTree, block: Block, start: int, count: int) -> Outcome:
         """Take ``count`` steps, at most ``MAX_RUN``, and only then wait for their logs."""
-        moving, still = self.split(carry)
-        moving, stop, logs = self._give_up(moving) if self._give_up else moving, start + count, []
+        changing, constant = self.split(carry)
+        changing, stop, logs = (
+            self._for_donation(changing) if self._for_donation else changing,
+            start + count,
+            [],
+        )
         loops = self._loops(block)
         while start < stop:
             if loops and self._on_cpu:
@@ -90,15 +96,15 @@ class Stepper:
                 program, more, taken = self._loop, [], SCAN_LENGTH
             else:
                 program, more, taken = self._single, [], 1
-            moving, rows, finite = program(
-                moving, (still, fixed), block.rows, block.index, start, *more
+            changing, rows, finite = program(
+                changing, (constant, fixed), block.rows, block.index, start, *more
             )
-            if self._give_up and self._on_cpu:  # each step in the queue would hold temporaries
-                jax.block_until_ready(moving)
+            if self._for_donation and self._on_cpu:  # each step in the queue would hold temporaries
+                jax.block_until_ready(changing)
             logs.append((rows, taken))
             start += taken
         rows = np.concatenate([np.atleast_2d(np.asarray(rows))[:taken] for rows, taken in logs])
-        carry = _filled(still, moving)
+        carry = _filled(constant, changing)
         return Outcome(carry, rows, _finite_on_host(carry) if finite is None else bool(finite))
 
     def _loops(self, block: Block) -> bool:
@@ -108,52 +114,52 @@ class Stepper:
 
 def _changes(
     stages: Stages, carry: PyTree, fixed: PyTree, batch: Batch, step_fn: Function, **static: Any
-) -> tuple[Moving, PyTree]:
+) -> tuple[Changing, PyTree]:
     new, log = step_fn(stages, carry, fixed, batch, **static)
     pairs = zip(_slots(new), _slots(carry), strict=True)
     return [None if after is before else after for after, before in pairs], log
 
 
-def _slots(tree: PyTree) -> Moving:
+def _slots(tree: PyTree) -> Changing:
     return jax.tree.leaves(tree, is_leaf=is_none)
 
 
-def _filled(carry: PyTree, moving: Moving) -> PyTree:
+def _filled(carry: PyTree, changing: Changing) -> PyTree:
     slots, structure = jax.tree.flatten(carry, is_leaf=is_none)
-    pairs = zip(slots, moving, strict=True)
+    pairs = zip(slots, changing, strict=True)
     return jax.tree.unflatten(structure, [old if new is None else new for old, new in pairs])
 
 
-def _moving_of(carry: PyTree, like: Moving) -> Moving:
+def _changing_of(carry: PyTree, like: Changing) -> Changing:
     return [None if old is None else new for new, old in zip(_slots(carry), like, strict=True)]
 
 
 def _step(
-    step: Function, placement: Placement, moving: Moving, rest: PyTree, batch: Batch
-) -> tuple[Moving, jax.Array]:
-    carry = _filled(rest[0], moving)
+    step: Function, placement: Placement, changing: Changing, rest: PyTree, batch: Batch
+) -> tuple[Changing, jax.Array]:
+    carry = _filled(rest[0], changing)
     changes, log = step(carry, rest[1], batch)
-    return _moving_of(placement.state(_filled(carry, changes)), moving), as_row(log)
+    return _changing_of(placement.state(_filled(carry, changes)), changing), as_row(log)
 
 
 def _single(
     step: Function,
     placement: Placement,
-    moving: Moving,
+    changing: Changing,
     rest: PyTree,
     rows: Batch,
     index: jax.Array | None,
     number: int,
 ) -> Ended:
     return _ended(
-        placement, rest, *_step(step, placement, moving, rest, gather(rows, index, number))
+        placement, rest, *_step(step, placement, changing, rest, gather(rows, index, number))
     )
 
 
 def _scan(
     step: Function,
     placement: Placement,
-    moving: Moving,
+    changing: Changing,
     rest: PyTree,
     rows: Batch,
     index: jax.Array,
@@ -161,16 +167,16 @@ def _scan(
 ) -> Ended:
     """A GPU waits for the host at each turn of a loop whose length it does not know in advance."""
 
-    def body(moving: Moving, number: jax.Array) -> tuple[Moving, jax.Array]:
-        return _step(step, placement, moving, rest, gather(rows, index, number))
+    def body(changing: Changing, number: jax.Array) -> tuple[Changing, jax.Array]:
+        return _step(step, placement, changing, rest, gather(rows, index, number))
 
-    return _ended(placement, rest, *jax.lax.scan(body, moving, start + jnp.arange(SCAN_LENGTH)))
+    return _ended(placement, rest, *jax.lax.scan(body, changing, start + jnp.arange(SCAN_LENGTH)))
 
 
 def _loop(
     step: Function,
     placement: Placement,
-    moving: Moving,
+    changing: Changing,
     rest: PyTree,
     rows: Batch,
     index: jax.Array,
@@ -182,9 +188,9 @@ def _loop(
     def steps(
         first: ArrayLike, last: ArrayLike, batch_fn: Callable[[int], Batch], both: PyTree
     ) -> PyTree:
-        def body(number: int, both: tuple[Moving, jax.Array]) -> tuple[Moving, jax.Array]:
-            moving, row = _step(step, placement, both[0], rest, batch_fn(number))
-            return moving, jax.lax.dynamic_update_index_in_dim(
+        def body(number: int, both: tuple[Changing, jax.Array]) -> tuple[Changing, jax.Array]:
+            changing, row = _step(step, placement, both[0], rest, batch_fn(number))
+            return changing, jax.lax.dynamic_update_index_in_dim(
                 both[1], row, number - start, axis=0, allow_negative_indices=False
             )
 
@@ -198,8 +204,8 @@ def _loop(
         return last, steps(first, last, lambda n: gather(near, jnp.arange(span), n - at), both)
 
     batch = jax.eval_shape(gather, rows, index, 0)
-    row = jax.eval_shape(lambda b: _step(step, placement, moving, rest, b)[1], batch)
-    both = moving, jnp.zeros((min(MAX_RUN, len(index)), row.size), row.dtype)
+    row = jax.eval_shape(lambda b: _step(step, placement, changing, rest, b)[1], batch)
+    both = changing, jnp.zeros((min(MAX_RUN, len(index)), row.size), row.dtype)
     if span := _span(placement, index, batch):
         both = jax.lax.while_loop(lambda carry: carry[0] < stop, steps_of_span, (start, both))[1]
     else:
@@ -214,12 +220,12 @@ def _span(placement: Placement, index: jax.Array, batch: Batch) -> int:
     return span if index.ndim == 2 and placement.mesh is None and 16 <= span < len(index) else 0
 
 
-def _ended(placement: Placement, rest: PyTree, moving: Moving, logs: jax.Array) -> Ended:
-    carry = placement.state(_filled(rest[0], moving))
-    moving = _moving_of(carry, moving)
+def _ended(placement: Placement, rest: PyTree, changing: Changing, logs: jax.Array) -> Ended:
+    carry = placement.state(_filled(rest[0], changing))
+    changing = _changing_of(carry, changing)
     if placement.mesh is None and placement.platform == "cpu":
-        return moving, logs, None  # NumPy reads these arrays in place, and needs no compilation
-    return moving, placement.whole(logs), placement.whole(all_finite(_watched(carry)))
+        return changing, logs, None  # NumPy reads these arrays in place, and needs no compilation
+    return changing, placement.whole(logs), placement.whole(all_finite(_watched(carry)))
 
 
 def _watched(carry: PyTree) -> PyTree:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,21 +14,20 @@ from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.errors import warn
 from jaxtrain.core.pytrees import PyTree, all_finite, select, stayed_finite
 from jaxtrain.core.state import TrainState
-from jaxtrain.core.step.guard import Guarded, mark_bad_step, skip_bad_step
-from jaxtrain.core.step.stages import Stages
-from jaxtrain.core.trainer import Trainer
+from jaxtrain.core.step.guard import mark_bad_step, skip_bad_step
+from jaxtrain.core.step.stages import Stages, TrainerFields
 from jaxtrain.data.block import Block
 from jaxtrain.data.draws import Draws
-from jaxtrain.data.feeds import Feed
+from jaxtrain.data.feed import Feed
 from jaxtrain.data.position import Position
-from jaxtrain.data.sampled import SamplerFeed
 from jaxtrain.data.sources import SourceFeed
 from jaxtrain.devices.placement import Placement
 from jaxtrain.driver.stepping import nonfinite
 from jaxtrain.driver.stepping.ownership import Ownership
-from jaxtrain.driver.stepping.programs import Programs
-from jaxtrain.driver.stepping.readings import readings
 from jaxtrain.driver.stepping.stepper import MAX_RUN, SCAN_LENGTH, Stepper
+from jaxtrain.setup.datasets import Datasets, SetupOptions
+from jaxtrain.setup.programs import Programs
+from jaxtrain.setup.start import Start
 
 _RUN_SECONDS = 0.25  # how long the device runs before the host looks at the clock and for signals
 
@@ -52,7 +51,7 @@ class Due(NamedTuple):
 Carry: TypeAlias = tuple[TrainState, jax.Array | None]  # with the bad steps in a row, if they halt
 
 
-class Taken(NamedTuple):
+class Chunk(NamedTuple):
     """A chunk of steps."""
 
     previous: TrainState  # the state before it; unless it was shared, perhaps overwritten
@@ -83,14 +82,25 @@ class Training:
         ownership: Ownership,
     ) -> None:
         self.programs, self.feed, self.ownership = programs, feed, ownership
-        self.draws = Draws(feed.draw if isinstance(feed, SamplerFeed) else None, sources)
+        self.draws = Draws(feed.draw, sources)
         self._example, trainer = example, programs.trainer
         self._limit = trainer.max_skips if trainer.on_nonfinite == "skip" else 1
         size = sum(leaf.nbytes for leaf in jax.tree.leaves((state.params, state.opt_state)))
-        self.donates = size >= _DONATED_BYTES and feed.runtime.least is None
+        self.donates = size >= _DONATED_BYTES and feed.runtime.shortest_chunk is None
         self._on_cpu = programs.placement.platform == "cpu"
         self.stepper = self._stepper(state, example, self.donates)
         self.layout, self._pace, self._to_replay = self.stepper.layout, 1, 0
+
+    @classmethod
+    def of(cls, programs: Programs, data: Datasets, start: Start, options: SetupOptions) -> Self:
+        state, ownership, runtime = start.state, Ownership(), data.train.runtime
+        ownership.claim(state.params)
+        if options.state is None:  # or these may be the caller's
+            ownership.claim((state.opt_state, state.average and state.average.params))
+        sources = {
+            name: each.ready(options.key, name, runtime) for name, each in start.sources.items()
+        }
+        return cls(programs, data.train, sources, state, data.example, ownership)
 
     def program(self, state: TrainState, batch: Batch) -> Any:
         """The traced step, without what donation adds to it."""
@@ -101,7 +111,7 @@ class Training:
     def trace(self, state: TrainState, block: Block) -> Any:
         return self.stepper.trace(self._carry(state, 0), (self.draws, Due()), block)
 
-    def still(self, state: TrainState) -> list[jax.Array]:
+    def constant_arrays(self, state: TrainState) -> list[jax.Array]:
         """The arrays that no step changes."""
         return jax.tree.leaves(self.stepper.split(self._carry(state, 0))[1])
 
@@ -114,7 +124,7 @@ class Training:
 
     def take(
         self, state: TrainState, position: Position, block: Block, start: int, most: int
-    ) -> tuple[TrainState, Position, Taken]:
+    ) -> tuple[TrainState, Position, Chunk]:
         """Take up to ``most`` steps, from batch ``start`` of the block."""
         began, before = time.perf_counter(), position.nonfinite_in_a_row
         step, self._pace = int(state.step), self.feed.runtime.agree(self._pace)
@@ -139,7 +149,7 @@ class Training:
 
         rows, seconds = outcome.rows[:good], time.perf_counter() - began
         self._set_pace(good, seconds)
-        taken = Taken(
+        chunk = Chunk(
             previous=state,
             batches=range(position.batches, position.batches + good),
             ends_epoch=block.last and start + good == block.stop,
@@ -150,7 +160,7 @@ class Training:
             seconds=seconds,
             batch_fn=functools.partial(_batch, self.programs, self.draws, state, block, start),
         )
-        return new, position.after(good, block.bookmark, int(in_a_row[good - 1])), taken
+        return new, position.after(good, block.bookmark, int(in_a_row[good - 1])), chunk
 
     def require_finite(self, state: TrainState) -> None:
         """Of a donated state, before it is saved. After each step, that would be one more pass."""
@@ -161,13 +171,13 @@ class Training:
 
     def _stepper(self, state: TrainState, batch: Batch, donates: bool) -> Stepper:
         carry = self._carry(state, 0) if donates else (state, None)
-        give_up, guarded = (
-            self.ownership.give_up if donates else None,
+        for_donation, guarded = (
+            self.ownership.for_donation if donates else None,
             can_skip(self.programs.trainer),
         )
         options = {"guarded": guarded, "limit": self._limit, "on_cpu": self._on_cpu}
         fixed, batch = (self.draws, Due()), {} if self.draws.own else batch
-        return Stepper(self.programs, _step, carry, fixed, batch, give_up, **options)
+        return Stepper(self.programs, _step, carry, fixed, batch, for_donation, **options)
 
     def _carry(self, state: TrainState, in_a_row: int) -> Carry:
         return state, self.programs.placement.whole(np.int32(in_a_row)) if self.donates else None
@@ -177,7 +187,7 @@ class Training:
         count = 1 if self._to_replay else min(most, self._pace)
         if SCAN_LENGTH <= count < most:  # so that the next chunk begins with a whole scan
             count -= (start + count) % SCAN_LENGTH
-        if self.stepper.fused and self._on_cpu and self.feed.runtime.least is None:
+        if self.stepper.fused and self._on_cpu and self.feed.runtime.shortest_chunk is None:
             return count, Due()
         # A cond would be slow around a convolution, wait for the host on a GPU, and under vmap run
         # both branches. So the step with the periodic work is taken alone.
@@ -235,24 +245,21 @@ def _step(
     guard = stages.guard if guarded else mark_bad_step
     if in_a_row is not None:
         guard = functools.partial(skip_bad_step, allowed=in_a_row < limit, branches=on_cpu)
-    log: dict[str, Any] = {}
-
-    def reading(old: TrainState, *arguments: Any) -> Guarded:
-        """Before a rule for mu can reset the optimizer."""
-        found = guard(old, *arguments)
-        log["optimizer"] = readings(stages.update.optimizer, old, found[0])
-        return found
 
     state, drawn = draws(stages.loss.model, state, due.draws)
-    new, info = dataclasses.replace(stages, guard=reading).train(state, batch | drawn, due.mu)
+    new, info, columns = dataclasses.replace(stages, guard=guard).train(
+        state, batch | drawn, due.mu
+    )
     if in_a_row is not None:  # what even a skipped step moves stays too, once the run has halted
         in_a_row = jnp.where(info.finite & (in_a_row < limit), 0, in_a_row + 1)
         clocks = [{n: getattr(s, n) for n in ("step", "mu", "controllers")} for s in (new, state)]
         new = dataclasses.replace(new, **select(in_a_row < limit, *clocks))
-    log |= {name: getattr(info, name) for name in ("sums", "weight", "mu", "finite", "applied")}
+    log = {"optimizer": columns} | {
+        name: getattr(info, name) for name in ("sums", "weight", "mu", "finite", "applied")
+    }
     return (new, in_a_row), log
 
 
-def can_skip(trainer: Trainer) -> bool:
+def can_skip(trainer: TrainerFields) -> bool:
     vetoes = any(term.veto for term in trainer.objective.terms.values())
     return vetoes or trainer.on_nonfinite == "skip"

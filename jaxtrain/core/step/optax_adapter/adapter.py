@@ -1,0 +1,115 @@
+"""An optax optimizer as a ``Solver``."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxtrain.core.pytrees import PyTree, conform, named_leaves, path_name
+from jaxtrain.core.state import TrainState
+from jaxtrain.core.step.optax_adapter.calls import (
+    contains_state,
+    extra_arguments,
+    first_opt_state,
+    optimizer_update,
+    stand_in_update,
+)
+from jaxtrain.core.step.optax_adapter.evaluation_point import (
+    evaluation_point,
+    has_evaluation_point,
+    hold_frozen_iterates,
+    schedule_free_places,
+)
+from jaxtrain.core.step.optax_adapter.learning_rate import learning_rates, with_scaled_rate
+from jaxtrain.core.step.solver import Needs, Solver, Step
+
+_LINE_SEARCHES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
+_INJECTED = optax.InjectHyperparamsState | optax.InjectStatefulHyperparamsState
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class OptaxSolver(Solver):
+    optimizer: optax.GradientTransformation
+
+    def init(self, params: PyTree) -> PyTree:
+        return first_opt_state(self.optimizer, params)
+
+    def step(self, step: Step, grads: PyTree, value: jax.Array) -> tuple[PyTree, PyTree]:
+        params, old, scale = step.state.params, step.state.opt_state, step.state.rate_scale
+        extra = extra_arguments(params, value, grads, step.value, step.gradient)
+        optimizer = with_scaled_rate(self.optimizer, scale)
+        updates, new = optimizer_update(
+            optimizer, grads, old, params, extra | {"rate_scale": scale}
+        )
+        new = hold_frozen_iterates(old, conform(new, old, "The optimizer's state"), updates)
+        return optax.apply_updates(params, updates), new
+
+    def needs(self, opt_state: PyTree) -> Needs:
+        if contains_state(opt_state, optax.ScaleByLBFGSState):
+            return Needs("L-BFGS", all_rows=True, true_gradient=True, fixed_loss=True)
+        if any(contains_state(opt_state, kind) for kind in _LINE_SEARCHES):
+            return Needs("A line search", true_gradient=True)
+        return Needs()
+
+    def evaluation_params(self, params: PyTree, opt_state: PyTree) -> PyTree:
+        return evaluation_point(params, opt_state) if has_evaluation_point(opt_state) else params
+
+    def columns(self, old: TrainState, new: TrainState) -> dict[str, jax.Array]:
+        return learning_rates(
+            self.optimizer, old.opt_state, new.opt_state, old.rate_scale
+        ) | _damping(new)
+
+    def setting_paths(self, opt_state: PyTree) -> list[str]:
+        """Those of injected hyperparameters, and of a schedule-free optimizer's ``b1``."""
+        paths = named_leaves(opt_state)
+        by_path = jax.tree.unflatten(jax.tree.structure(opt_state), paths)
+        return [*_injected(by_path), *(f"{place}b1" for place in schedule_free_places(paths))]
+
+    def definition(self, params: PyTree, opt_state: PyTree) -> PyTree:
+        return self.init(params), stand_in_update(self.optimizer, params, opt_state)
+
+    def is_spent(self, state: TrainState) -> bool:
+        """Whether the learning rate is 0 now, and still is far in the future."""
+
+        def far(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
+            is_count = path_name(path[-1:]) == "count" and leaf.dtype == jnp.int32
+            return leaf + 2**30 if is_count else leaf
+
+        def rates(old: PyTree) -> list[jax.Array]:
+            new = stand_in_update(self.optimizer, state.params, old)[1]
+            return list(learning_rates(self.optimizer, old, new, jnp.ones(())).values())
+
+        own = state.opt_state
+        found = jax.jit(lambda own: rates(own) + rates(jax.tree.map_with_path(far, own)))(own)
+        return bool(found) and not any(found)
+
+
+def as_solver(optimizer: Any) -> Solver:
+    return optimizer if isinstance(optimizer, Solver) else OptaxSolver(optimizer)
+
+
+def _injected(opt_state: PyTree) -> Iterator[Any]:
+    for node in jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, _INJECTED)):
+        if isinstance(node, _INJECTED):
+            yield from jax.tree.leaves(node.hyperparams)
+            yield from _injected(node.inner_state)
+
+
+def _damping(state: TrainState) -> dict[str, jax.Array]:
+    """An optimizer's copy of a parameter that is called damping does not count."""
+
+    def layout(tree: PyTree) -> Any:
+        return jax.tree.structure(tree, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
+
+    params = layout(state.params)
+    leaves = jax.tree.leaves_with_path(state.opt_state, is_leaf=lambda n: layout(n) == params)
+    found = [
+        leaf
+        for path, leaf in leaves
+        if jax.tree_util.keystr(path[-1:], simple=True) == "damping"
+        if getattr(leaf, "shape", None) == ()
+    ]
+    return {"damping": found[0].astype(state.rate_scale.dtype)} if len(found) == 1 else {}

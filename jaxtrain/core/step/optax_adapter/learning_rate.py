@@ -1,0 +1,205 @@
+"""Read and scale the learning rate of an optax optimizer.
+
+optax keeps a rate in the closure of an update function, and has no call that returns or sets it. So
+the optimizer is taken apart into its stages. Only what is named here is understood. Whatever else
+touches the updates after they are scaled means that no rate is reported.
+"""
+
+import copy
+import functools
+import inspect
+import math
+import types
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxtrain.core.pytrees import PyTree, Scalar
+
+Stage: TypeAlias = Scalar | None  # a factor on the updates, or None for any other change to them
+Groups: TypeAlias = dict[str, list[Stage]]  # by the suffix of a column: "", or "/<label>"
+
+Optimizer: TypeAlias = optax.GradientTransformation
+Update: TypeAlias = Callable[..., tuple[PyTree, PyTree]]
+# These set the length of a step, as does a ``scale`` by anything but a sign.
+_RATES = {"scale_by_schedule", "scale_by_zoom_linesearch", "scale_by_backtracking_linesearch"}
+# These leave the meaning of a rate before them as it is.
+_NEUTRAL = {
+    *("identity", "trace", "ema", "add_decayed_weights", "scale_by_param_block_rms"),
+    *("zero_nans", "keep_params_nonnegative", "freeze", "_weight_decay"),
+}
+# These hold one optimizer, whose state is in this field of theirs.
+_WRAPPERS = {
+    "apply_if_finite": "inner_state",
+    "lookahead": "inner",
+    "masked": "inner_state",
+    "schedule_free": "base_optimizer_state",
+}
+
+
+def learning_rates(
+    optimizer: optax.GradientTransformation, old: PyTree, new: PyTree, rate_scale: jax.Array
+) -> dict[str, jax.Array]:
+    """Return the history's columns for the step that led from the state ``old`` to ``new``."""
+    rates = {}
+    try:
+        groups = _stages(optimizer.update, old, new)
+    except (AttributeError, KeyError, TypeError, ValueError):  # as after a change within optax
+        groups = {}
+    for suffix, stages in groups.items():
+        if factors := _final_factors(stages):
+            rate = -math.prod(jnp.asarray(f, rate_scale.dtype) for f in factors) * rate_scale
+            rates[f"learning_rate{suffix}"] = jnp.where(rate >= 0, jnp.abs(rate), jnp.nan)
+    return rates
+
+
+def with_scaled_rate(optimizer: Optimizer, scale: jax.Array) -> Optimizer:
+    """Return ``optimizer`` with its learning rate multiplied by ``scale``, and nothing else.
+
+    What follows the rate, such as a projection or Lookahead's jump, sees the smaller step. If no
+    stage is known to apply a rate, the whole update is scaled.
+    """
+    update = _rescaled(optimizer.update, scale, False) or _rescaled(optimizer.update, scale, True)
+    return _with_update(optimizer, update or _times(optimizer.update, scale))
+
+
+def _rescaled(update: Update, scale: jax.Array, takes_sign: bool) -> Update | None:
+    """Copy ``update`` with its last rate scaled. With ``takes_sign``, a factor of -1 is a rate."""
+
+    def inner(optimizer: Any) -> Any:
+        changed = _rescaled(optimizer.update, scale, takes_sign)
+        return changed and _with_update(optimizer, changed)
+
+    if isinstance(owner := getattr(update, "__self__", None), optax.MultiSteps):
+        twin = copy.copy(owner)
+        vars(twin).update(
+            (k, with_scaled_rate(v, scale)) for k, v in vars(owner).items() if v is owner.inner_opt
+        )
+        return twin.update
+    maker, held = _opened(update)
+    if maker in _RATES or (maker == "scale" and (takes_sign or not _is_sign(held["step_size"]))):
+        return _times(update, scale)
+    if maker == "inject_hyperparams":
+        make = held["inner_factory"]
+        return _closing_over(
+            update, inner_factory=lambda **given: with_scaled_rate(make(**given), scale)
+        )
+    if maker == "partition":
+        return _closing_over(
+            update,
+            transforms={k: with_scaled_rate(v, scale) for k, v in held["transforms"].items()},
+        )
+    if maker in ("chain", "named_chain"):
+        name = "update_fns" if maker == "chain" else "transforms"
+        stages = list(held[name])
+        for at, stage in reversed(list(enumerate(stages))):
+            new = _rescaled(stage, scale, takes_sign) if maker == "chain" else inner(stage[1])
+            if new:
+                stages[at] = new if maker == "chain" else (stage[0], new)
+                return _closing_over(update, **{name: stages})
+    wrapped = {k: v for k, v in held.items() if _is_optimizer(v) and k != "adv_optimizer"}
+    changed = {name: inner(each) for name, each in wrapped.items()}
+    return _closing_over(update, **changed) if len(changed) == 1 and all(changed.values()) else None
+
+
+def _is_optimizer(value: Any) -> bool:
+    return isinstance(value, optax.GradientTransformation | optax.MultiSteps)
+
+
+def _with_update(optimizer: Any, update: Update) -> Optimizer:
+    kind = type(optimizer) if isinstance(optimizer, tuple) else optax.GradientTransformation
+    return kind(optimizer.init, update)  # type: ignore[call-arg]
+
+
+def _times(update: Update, scale: jax.Array) -> Update:
+    def scaled(*arguments: Any, **keywords: Any) -> tuple[PyTree, PyTree]:
+        updates, state = update(*arguments, **keywords)
+        return jax.tree.map(lambda each: scale.astype(each.dtype) * each, updates), state
+
+    return scaled
+
+
+def _closing_over(update: Update, **values: Any) -> Update:
+    """Copy a function, with other values for some of the variables that it closes over."""
+    function = inspect.unwrap(update, stop=inspect.isfunction)
+    pairs = zip(function.__code__.co_freevars, function.__closure__, strict=True)
+    cells = tuple(types.CellType(values[name]) if name in values else cell for name, cell in pairs)
+    twin = types.FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, cells
+    )
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+def _is_sign(factor: Any) -> bool:
+    return isinstance(factor, int | float) and abs(factor) == 1
+
+
+def _final_factors(stages: list[Stage]) -> list[Scalar]:
+    """All of the factors, if nothing else comes between or after them."""
+    factors = [stage for stage in stages if stage is not None]
+    if not factors or any(stage is None for stage in stages[-len(factors) :]):
+        return []
+    only_flips = all(map(_is_sign, factors))
+    hides_its_rate = only_flips and len(factors) < len(stages)  # as rprop does
+    return [] if hides_its_rate or any(jnp.ndim(f) for f in factors) else factors
+
+
+def _stages(update: Callable[..., Any], old: PyTree, new: PyTree) -> Groups:
+    """``old`` and ``new`` are this transformation's states around the step."""
+    if isinstance(owner := getattr(update, "__self__", None), optax.MultiSteps):
+        return _stages(owner.inner_opt.update, old.inner_opt_state, new.inner_opt_state)
+    maker, held = _opened(update)
+    if maker == "scale":
+        return {"": [held["step_size"]]}
+    if maker == "scale_by_schedule":
+        return {"": [held["step_size_fn"](old.count)]}
+    if maker == "reduce_on_plateau":
+        return {"": [new.scale]}
+    if maker == "with_extra_args_support":
+        return _stages(held["tx"].update, old, new)
+    if maker == "chain":
+        return functools.reduce(_in_turn, map(_stages, held["update_fns"], old, new))
+    if maker == "named_chain":
+        parts = (_stages(tx.update, old[name], new[name]) for name, tx in held["transforms"])
+        return functools.reduce(_in_turn, parts)
+    if maker == "inject_hyperparams":
+        inner = held["inner_factory"](**held["other_hps"], **new.hyperparams)
+        return _stages(inner.update, old.inner_state, new.inner_state)
+    if maker == "partition":
+        return {
+            f"/{label}{suffix}": stages
+            for label, tx in held["transforms"].items()
+            for states in [(s.inner_states[label].inner_state for s in (old, new))]
+            for suffix, stages in _stages(tx.update, *states).items()
+        }
+    if maker == "conditionally_mask":
+        is_on = held["should_transform_fn"](old.step)
+        found = _stages(held["inner"].update, old.inner_state, new.inner_state)
+        return {k: [*v, is_on] if _final_factors(v) else [None] for k, v in found.items()}
+    if maker in _WRAPPERS:
+        (inner,) = (v for v in held.values() if isinstance(v, optax.GradientTransformation))
+        found = _stages(inner.update, *(getattr(s, _WRAPPERS[maker]) for s in (old, new)))
+        if maker != "masked":
+            return found
+        only_freezes = _opened(inner.update)[0] == "set_to_zero"
+        return {"": [] if only_freezes or not any(found.values()) else [None]}
+    return {"": [] if maker in _NEUTRAL else [None]}
+
+
+def _opened(update: Callable[..., Any]) -> tuple[str, dict[str, Any]]:
+    """The library function that made ``update``, and the variables that it closes over."""
+    update = inspect.unwrap(update, stop=inspect.isfunction)  # a user's wrapper may change it
+    if not (inspect.isfunction(update) and update.__module__.startswith(("optax.", "jaxtrain."))):
+        return "", {}
+    maker, held = update.__qualname__.partition(".")[0], inspect.getclosurevars(update).nonlocals
+    return maker, dict(held)
+
+
+def _in_turn(first: Groups, then: Groups) -> Groups:
+    if "" not in first and "" not in then:  # two partitions, whose groups may overlap in any way
+        return {"": [None]}
+    return {a + b: [*early, *late] for a, early in first.items() for b, late in then.items()}

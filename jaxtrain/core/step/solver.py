@@ -1,0 +1,113 @@
+"""The protocol of whatever goes into ``Trainer(optimizer=)``."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+
+from jaxtrain.core.batch.rows import Batch
+from jaxtrain.core.pytrees import PyTree
+from jaxtrain.core.state import TrainState
+from jaxtrain.core.step.loss import Loss
+
+
+class Step(NamedTuple):
+    """The training step that a solver is asked to take.
+
+    Attributes:
+        loss: The loss, as a function of a state, a batch and a key.
+        state: The state before the step. The solver's own is ``state.opt_state``.
+        gradient: A function that gives the gradient at any parameters, on this batch.
+    """
+
+    loss: Loss
+    state: TrainState
+    batch: Batch
+    key: jax.Array
+    gradient: Callable[[PyTree], PyTree]
+
+    def value(self, params: PyTree) -> jax.Array:
+        """Return the total loss at ``params``, on this batch."""
+        return self.loss.measure(
+            self.state.replace(params=params), self.batch, self.key
+        ).totals.loss
+
+
+class Needs(NamedTuple):
+    """What a solver requires of a run.
+
+    Attributes:
+        name: What messages call the solver.
+        all_rows: Whether minibatches of a fixed data set would give a wrong result.
+        true_gradient: Whether a combiner's direction cannot stand in for the gradient.
+        fixed_loss: Whether it works poorly on a loss that changes between steps.
+    """
+
+    name: str = "This optimizer"
+    all_rows: bool = False
+    true_gradient: bool = False
+    fixed_loss: bool = False
+
+
+class Solver(abc.ABC):
+    """A rule that moves the parameters. Only ``init`` and ``step`` have no default.
+
+    All methods but ``remark`` are pure functions, which may be traced. A solver's state is any
+    pytree of arrays that keeps its shapes.
+    """
+
+    @abc.abstractmethod
+    def init(self, params: PyTree) -> PyTree:
+        """Return the solver's first state."""
+
+    @abc.abstractmethod
+    def step(self, step: Step, grads: PyTree, value: jax.Array) -> tuple[PyTree, PyTree]:
+        """Return the new parameters and the solver's new state, from the gradient and the loss.
+
+        Multiply the learning rate, or whatever takes its place, by ``step.state.rate_scale``.
+        """
+
+    def needs(self, opt_state: PyTree) -> Needs:
+        """Return what the solver requires of a run."""
+        return Needs()
+
+    def faults(self, step: Step) -> dict[str, jax.Array]:
+        """Test the problem before training. Return error messages, each with whether it applies."""
+        return {}
+
+    def evaluation_params(self, params: PyTree, opt_state: PyTree) -> PyTree:
+        """Return the parameters to evaluate. That is ``params`` itself unless they differ."""
+        return params
+
+    def columns(self, old: TrainState, new: TrainState) -> dict[str, jax.Array]:
+        """Return the numbers that the history shows for a step, such as ``learning_rate``."""
+        return {}
+
+    def remark(self, opt_state: PyTree) -> str | None:
+        """Return a warning for the user, if there is one. It is called between steps."""
+        return None
+
+    def setting_paths(self, opt_state: PyTree) -> list[str]:
+        """Return the paths of the state's arrays that are the user's settings, and not learnt."""
+        return []
+
+    def definition(self, params: PyTree, opt_state: PyTree) -> PyTree:
+        """Compute something that depends on all of the solver's settings.
+
+        It is only traced, so that ``fit(state=)`` can tell whether the solver is the same.
+        """
+        return self.init(params), [a for a in vars(self).values() if isinstance(a, int | float)]
+
+    def is_spent(self, state: TrainState) -> bool:
+        """Whether it would never move the parameters again, as after the end of a schedule."""
+        return False
+
+    def update(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        """Refuse to serve as an optax transformation."""
+        raise ValueError(
+            f"{self.needs(None).name} does not use the gradient as an optax optimizer does, so it "
+            f"cannot be chained, wrapped (as by clipping, optax.freeze, partition or MultiSteps) "
+            f"or called by hand. Pass it alone, as jt.Trainer(model, objective, optimizer), and "
+            f"use model.freeze to hold some parameters still."
+        )

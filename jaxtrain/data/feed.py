@@ -1,0 +1,163 @@
+"""The protocol of a data set: arrays, a stream and a sampler differ only behind it."""
+
+import abc
+import contextlib
+import dataclasses
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+
+import jax
+import numpy as np
+
+from jaxtrain.core.batch.columns import Columns
+from jaxtrain.core.batch.rows import Batch
+from jaxtrain.core.pytrees import PyTree, checksum, named_leaves
+from jaxtrain.data.block import Block, CheckFn
+from jaxtrain.data.draw import Draw, Drawer
+from jaxtrain.data.position import START, Position
+from jaxtrain.devices.runtime import Runtime
+
+Fingerprint: TypeAlias = dict[str, Any]  # JSON values, which a checkpoint stores
+MAX_UNSIZED_BATCHES = 1_000_000
+
+
+class Batches(NamedTuple):
+    """Rows on the host that make up consecutive batches."""
+
+    rows: Batch
+    batch_size: int
+
+
+class EndlessError(ValueError):
+    """A stream cannot be read to its end before training. The caller adds what to do instead."""
+
+
+@dataclasses.dataclass(frozen=True)
+class FeedRequest:
+    """How a data set is to be read.
+
+    Attributes:
+        place: What messages call the data set, such as ``"the training data"``.
+        columns: The column names that its data frames must have.
+        nan_keys: The keys that may hold NaN.
+        key: The key that shuffles the rows, or None to keep their order.
+        position: Where the first pass begins, which is not the start if a run is resumed.
+        most_batches: After how many batches a stream without a length is taken to have no end.
+        drawer: What calls a sampler that is trained on. Without it, a sampler is drawn once.
+    """
+
+    place: str
+    runtime: Runtime
+    columns: Columns = ()
+    nan_keys: tuple[str, ...] = ()
+    batch_size: int | None = None
+    key: jax.Array | None = None
+    balanced: bool = False
+    max_rows: int | None = None
+    on_device: bool | None = None
+    position: Position = START
+    most_batches: int = MAX_UNSIZED_BATCHES
+    drawer: Drawer | None = None
+
+
+class Feed(abc.ABC):
+    """An open data set. Only ``accepts``, ``preview`` and ``blocks`` have no default.
+
+    Attributes:
+        unsupported: The options of ``fit`` that do not apply, each with the error's message.
+        rows: The number of rows, if they are held in arrays.
+        batch_size: The number of rows in a batch, if it is fixed.
+        steps: The number of batches in a pass, once that is known.
+        draw: The function with which each step draws its own rows, if it does.
+        shuffles: Whether any rows can meet in a batch.
+        reads_whole: Whether ``read_once`` covers all rows. It need not when a run is resumed.
+        own_rows: Which of the rows this process brought.
+    """
+
+    unsupported: ClassVar[Mapping[str, str]] = {}
+    rows: int | None = None
+    batch_size: int | None = None
+    steps: int | None = None
+    draw: Draw | None = None
+    shuffles = False
+    reads_whole = True
+    own_rows = slice(None)
+
+    def __init__(self, data: Any, request: FeedRequest) -> None:
+        self.data, self.request = data, request
+        self.place, self.columns, self.runtime = request.place, request.columns, request.runtime
+
+    @staticmethod
+    @abc.abstractmethod
+    def accepts(data: Any) -> bool:
+        """Whether this kind of feed reads what a user has passed."""
+
+    @classmethod
+    def open(cls, data: Any, request: FeedRequest) -> "Feed":
+        return cls(data, request)
+
+    @abc.abstractmethod
+    def preview(self) -> contextlib.AbstractContextManager[Batches]:
+        """Show the rows that are checked before training. It may reword a ``DataError``."""
+
+    @abc.abstractmethod
+    def blocks(
+        self, at: Position = START, check: CheckFn | None = None
+    ) -> Generator[Block, None, None]:
+        """Yield the rest of a pass. Call ``check`` on any rows that ``preview`` did not show."""
+
+    def read_once(self) -> Iterator[Batches]:
+        """Yield all rows, for statistics such as a mean. Raise ``EndlessError`` if it cannot."""
+        with self.preview() as shown:
+            yield shown
+
+    def sample_batches(self) -> Iterator[Batches]:
+        """Yield batches like those of training, for as long as the caller looks for something."""
+        return self.read_once()
+
+    def splits_rows(self) -> bool:
+        """Whether a step sees only a part of a fixed set of rows."""
+        return self.steps != 1
+
+    def settings(self) -> dict[str, Any]:
+        """Return what decides its batches, beside the data and the options of ``fit``."""
+        return {}
+
+    def fingerprint(self) -> Fingerprint:
+        """Return what a resumed run compares to tell whether this is the same data."""
+        return {"checksums": checksums_by_key([part.rows for part in self.read_once()])}
+
+    def changes_since(self, stored: Fingerprint) -> list[str] | None:
+        """Return the keys that differ from a stored fingerprint's, or None if it cannot tell."""
+        if "checksums" not in stored:
+            return None
+        return differing_keys(stored["checksums"], self.fingerprint()["checksums"])
+
+    def in_order(self) -> Self:
+        """Return a feed that gives each row once, unshuffled."""
+        return self
+
+    def inputs(self) -> Iterator[PyTree]:
+        """Yield ``x`` on the device, in order, one batch at a time."""
+        for block in self.in_order().blocks():
+            yield from (block.batch(number)["x"] for number in range(block.start, block.stop))
+
+    def row_numbers(self, at: Position) -> np.ndarray | None:
+        """Return the numbers of the rows in the rest of a pass, if rows have numbers."""
+        return None
+
+    def revised(self, block: Block) -> Block:
+        """Return a block with any changes that were made to the rows since it was yielded."""
+        return block
+
+    def close(self) -> None:  # noqa: B027
+        """Release threads and device memory."""
+
+
+def checksums_by_key(batches: list[Batch]) -> dict[str, int]:
+    columns = [named_leaves(batch) for batch in batches]
+    return {key: checksum([batch.get(key) for batch in columns]) for key in columns[0]}
+
+
+def differing_keys(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    return [key for key in {**then, **now} if then.get(key) != now.get(key)]

@@ -1,0 +1,55 @@
+"""Find the arrays of a batch on which no term or metric depends, from the traced program."""
+
+import difflib
+from collections.abc import Iterator
+
+from jaxtrain.core.batch.rows import KNOWN_KEYS, Batch
+from jaxtrain.core.jaxprs import needed_inputs
+from jaxtrain.core.pytrees import PyTree, named_leaves
+from jaxtrain.core.state import TrainState, live_model
+from jaxtrain.core.step.stages import Stages
+from jaxtrain.diagnose.findings import Finding
+from jaxtrain.diagnose.trial import Trial
+
+
+def unread_arrays(trial: Trial) -> Iterator[Finding]:
+    """Baselines share their data with methods that need ``group``, and ``y`` may go unused too."""
+    program = trial.programs.compiled(_results).trace(trial.state, trial.batch).jaxpr.jaxpr
+    paths, sources = list(named_leaves(trial.batch)), trial.programs.scorers.sources
+    is_read = dict(zip(paths, needed_inputs(program)[-len(paths) :], strict=True))
+    unread = []
+    for path in paths:
+        steps = path.split("/")
+        key, *inner = steps[steps[0] in sources :]
+        whole = path.removesuffix("/".join(["", *inner]))
+        is_part = any(read for other, read in is_read.items() if other.startswith(f"{whole}/"))
+        is_optional = key in ("weight", "group") or (key in ("x", "y") and not is_part)
+        if not (is_read[path] or is_optional or any(step.startswith("_") for step in steps)):
+            unread.append(path)
+    if unread:
+        near = {
+            path: difflib.get_close_matches(path.lower(), KNOWN_KEYS, 1, 0.75) for path in unread
+        }
+        hints = "".join(
+            f" If {path!r} is meant as {a[0]!r}, rename it." for path, a in near.items() if a
+        )
+        yield Finding(
+            "warning",
+            "unread",
+            None,
+            f"No model, term or metric reads {', '.join(map(repr, unread))}.{hints} Leave out a "
+            f"key that you do not need, or begin its name with '_'.",
+        )
+
+
+def _results(stages: Stages, state: TrainState, data: Batch) -> PyTree:
+    loss, (batch, key) = stages.loss, stages.batch(state, data)
+    contexts = loss.forward(live_model(loss.model, state), state, batch, key, train=True)
+    results: list[PyTree] = [loss.reduce(contexts, dict.fromkeys(loss.objective.terms, 1.0))]
+    for name, scorer in loss.scorers.all.items():
+        ctx, functions = (
+            contexts.of(name),
+            [getattr(scorer, f, None) for f in ("init", "init_params")],
+        )
+        results += [function(ctx) for function in [scorer.value, *functions] if function]
+    return results

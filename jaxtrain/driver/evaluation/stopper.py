@@ -1,0 +1,134 @@
+"""Early stopping as the driver uses it: which column it watches, and the best model so far."""
+
+import contextlib
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from jaxtrain.core.arguments import check_choice
+from jaxtrain.core.model import Model
+from jaxtrain.core.stopping import (
+    EarlyStopping,
+    StoppingState,
+    first_stopping_state,
+    next_stopping_state,
+)
+from jaxtrain.core.terms.objective import Objective, is_switched_off, weights_are_final
+from jaxtrain.driver.stepping.boundaries import Boundary
+
+COMPUTED = "stop/monitor"
+
+
+class Stopper:
+    monitor: str | None = None
+    state: StoppingState | None = None  # of NumPy values
+    best: Model | None = None
+    best_step: int | None = None
+    columns: tuple[str, ...] = ()  # that it adds to the tables
+
+    def __init__(
+        self, stop: EarlyStopping | None, objective: Objective, sets: Sequence[str], preferred: str
+    ) -> None:
+        """By default it watches the validation set ``preferred``, or else the first of ``sets``."""
+        self.stop, self._fn = stop, None
+        if stop is None:
+            return
+        if not isinstance(stop, EarlyStopping):
+            raise TypeError(f"stop must be a jt.EarlyStopping(patience=...), got {stop!r}.")
+        if stop.monitor is None and stop.mode == "max":
+            raise ValueError(
+                "mode='max' would maximise the task's loss. Name a monitor for which higher is "
+                "better, such as monitor='valid/accuracy'."
+            )
+        apart = [
+            n
+            for n, t in objective.terms.items()
+            if t.view.source and not is_switched_off(objective, n)
+        ]
+        if stop.monitor is None and apart:
+            raise ValueError(
+                f"The term {apart[0]!r} has data of its own, so the task alone does not say which "
+                f"model is best: one that ignores that term may have the lowest task. Give "
+                f"EarlyStopping a monitor, such as 'valid/task' if that is what counts, or lambda "
+                f"logs: logs['train/task'] + logs['train/{apart[0]}'], with mode='min'."
+            )
+        if callable(stop.monitor):
+            self._fn, self.monitor, self.columns = stop.monitor, COMPUTED, (COMPUTED,)
+        else:
+            default = preferred if preferred in sets else sets[0] if sets else "train"
+            self.monitor = f"{default}/task" if stop.monitor is None else stop.monitor
+        self.state = first_stopping_state(stop, np)
+
+    def check(self, columns: Sequence[str]) -> None:
+        self._known = columns
+        if self.monitor is not None:
+            check_choice("monitor", self.monitor, [name for name in columns if "/" in name])
+            with contextlib.suppress(ArithmeticError):
+                self.computed(dict.fromkeys(columns, 0.5))
+
+    def computed(self, logs: Mapping[str, float]) -> dict[str, float]:
+        """The value of a monitor that is a function, unless it needs a column not measured now."""
+        try:
+            return {COMPUTED: float(self._fn(dict(logs)))} if self._fn and logs else {}
+        except KeyError as error:
+            check_choice("A column that monitor reads", error.args[0], self._known)
+            return {}
+
+    def probe(self) -> float | None:
+        """A monitor that is a function, told by its value where each column has another."""
+        logs = {name: 0.5 + zlib.crc32(name.encode()) / 2**34 for name in self._known}
+        with contextlib.suppress(ArithmeticError):
+            value = self.computed(logs).get(COMPUTED, math.nan)
+            return float(f"{value:.6g}") if math.isfinite(value) else None
+        return None
+
+    def judge(self, now: Boundary, values: Mapping[str, float], violation: float) -> bool:
+        """Take the monitored value, if it is among ``values``. Say whether it is the best."""
+        if self.monitor is None or self.monitor not in values or self.stopped:
+            return False
+        if not weights_are_final(now.programs.trainer.objective, now.state):
+            return False  # the loss that counts is not yet the one being trained
+        value, epoch = values[self.monitor], now.position.epoch
+        assert self.stop is not None
+        assert self.state is not None
+        with np.errstate(all="ignore"):
+            self.state = state = next_stopping_state(
+                self.stop, np, self.state, value, epoch, violation
+            )
+        if state.improved:
+            self.best, self.best_step = now.shared(now.model), now.step
+        return bool(state.improved)
+
+    def restore(self, state: StoppingState | None, best_step: int | None) -> None:
+        """Take up a saved state under the rule as it is now, which may be more patient."""
+        stop, self.state, self.best_step = self.stop, state, best_step
+        if stop is None or state is None or not state.trigger_epoch:
+            return
+        sign, trigger = -1 if stop.mode == "max" else 1, state.trigger_epoch
+        is_out = stop.patience is not None and state.wait >= stop.patience
+        is_there = stop.threshold is not None and sign * state.smoothed <= sign * stop.threshold
+        if state.stopped and state.epoch == trigger and not (is_out or is_there):
+            trigger = 0 * trigger
+        stopped = (trigger > 0) & (state.epoch >= trigger + stop.extra_epochs)
+        self.state = state._replace(trigger_epoch=trigger, stopped=stopped)
+
+    def rescore(self, values: Mapping[str, float]) -> None:
+        """Take these for the best model's values, now that the data or the terms have changed."""
+        values = {**values, **self.computed(values)}
+        if self.state is not None and self.monitor in values:
+            best = np.asarray(values[self.monitor], self.state.best.dtype)
+            self.state = self.state._replace(best=best, smoothed=np.full_like(best, np.inf))  # type: ignore[arg-type]
+
+    @property
+    def stopped(self) -> bool:
+        return self.state is not None and bool(self.state.stopped)
+
+    @property
+    def best_epoch(self) -> int:
+        return 0 if self.state is None else int(self.state.best_epoch)
+
+    @property
+    def in_extra_epochs(self) -> bool:
+        return self.state is not None and bool(self.state.trigger_epoch)

@@ -1,0 +1,232 @@
+"""A call of ``fit`` in four phases: open the data, build the state, resume, and run."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxtrain.core.arguments import MAX_COUNT
+from jaxtrain.core.batch.checks import DataError, relocated
+from jaxtrain.core.pytrees import checksum
+from jaxtrain.core.state import TrainState
+from jaxtrain.core.step.stages import TrainerFields
+from jaxtrain.data.feed import Feed
+from jaxtrain.data.position import START, Position
+from jaxtrain.devices.runtime import Runtime
+from jaxtrain.driver import loop
+from jaxtrain.driver.callbacks.dispatch import Callbacks
+from jaxtrain.driver.callbacks.events import by_name
+from jaxtrain.driver.evaluation.evaluator import measured_columns
+from jaxtrain.driver.evaluation.stopper import Stopper
+from jaxtrain.driver.evaluation.validation import Validator
+from jaxtrain.driver.extensions.base import Extension, Saved
+from jaxtrain.driver.extensions.gradient_log import GradientLog
+from jaxtrain.driver.extensions.pass_metrics import PassMetrics
+from jaxtrain.driver.extensions.reweighting import Reweigher
+from jaxtrain.driver.extensions.rule_watch import RuleWatch
+from jaxtrain.driver.extensions.stale_draws import StaleDraws
+from jaxtrain.driver.history import History, TableColumns, columns_of
+from jaxtrain.driver.interrupts import Interrupt
+from jaxtrain.driver.options import Options
+from jaxtrain.driver.progress import Progress
+from jaxtrain.driver.result import Result
+from jaxtrain.driver.resuming.checkpoints import EXTENSIONS, Checkpoints
+from jaxtrain.driver.resuming.differences import differences
+from jaxtrain.driver.resuming.experiment import call_setup, data_setup, experiment_of, named_feeds
+from jaxtrain.driver.resuming.resume import Resumed, resumed
+from jaxtrain.driver.stepping.boundaries import boundaries
+from jaxtrain.driver.stepping.training import Training
+from jaxtrain.setup.datasets import Datasets, open_other_data, open_training_data
+from jaxtrain.setup.programs import Programs
+from jaxtrain.setup.start import build_state, refuse_unfit_run
+from jaxtrain.setup.validation import validation_sets
+from jaxtrain.store.checkpoint import Checkpoint
+from jaxtrain.store.directory import RunDirectory
+
+_CALL_ALIKE = (
+    "Call fit with the same arguments in every process. Only the first process writes to run_dir "
+    "and calls a jt.Callback(writes=True)."
+)
+
+
+def run_phases(
+    programs: Programs,
+    train: Any,
+    options: Options,
+    runtime: Runtime,
+    interrupt: Interrupt,
+    extensions: Sequence[Extension] = (),
+) -> Result:
+    deadline = time.perf_counter() + (
+        math.inf if options.max_seconds is None else options.max_seconds
+    )
+    replay = (
+        None
+        if extensions
+        else functools.partial(_replay, programs, train, options, runtime, interrupt)
+    )
+    trainer, sets = programs.trainer, list(validation_sets(options.valid))
+    extensions = _extensions(trainer, options, extensions)
+    with runtime.hosts.failing_together(), contextlib.ExitStack() as stack:
+        options = _on_devices(programs, options, runtime, stack)
+        stopper = Stopper(options.stop, trainer.objective, sets, options.stop_on)
+        checkpoints = _checkpoints(options, runtime, stack)
+        saved = checkpoints.latest() if checkpoints else None
+        position = Position.of(saved.record["position"]) if saved else START
+
+        # 1. Open the data.
+        feed = stack.enter_context(open_training_data(programs, train, options, runtime, position))
+        setup = call_setup(trainer, options, feed, stopper, extensions)
+        runtime.hosts.require_same(setup, _CALL_ALIKE)
+        data = open_other_data(programs, feed, options, stack)
+
+        # 2. Build the state, and trace the steps that will run.
+        start = build_state(programs, data, options)
+        refuse_unfit_run(programs, data, start)
+        training = Training.of(programs, data, start, options)
+        validator = Validator(options.valid, data, programs, start)
+        columns = _columns(training, start.state, data.valid, extensions, stopper)
+        setup |= data_setup(data, start)
+
+        # 3. Resume, if the run directory holds this experiment.
+        begin, tables = Resumed(start.state, {}, []), {}
+        if checkpoints:
+            stored = saved.record["experiment"] if saved else {}
+            experiment = experiment_of(
+                setup, options, data, start, training, stopper, extensions, stored
+            )
+            if saved:
+                acted = saved.record["position"].get("acted", ())
+                found = differences(stored, experiment, named_feeds(data), acted)
+                begin = resumed(
+                    saved,
+                    checkpoints.directory,
+                    found,
+                    start.state,
+                    training,
+                    stopper,
+                    options,
+                    replay,
+                )
+            tables = checkpoints.begin(saved, experiment, begin)
+        _begin_extensions(extensions, data, saved, stopper.best_step)
+        if begin.applies_changes and stopper.best:
+            stopper.rescore(validator.measure(stopper.best, begin.state))
+
+        # 4. Run.
+        history = History(columns, training.layout, tables, begin.record)
+        progress = Progress(
+            options.progress and runtime.hosts.leads, options.epochs, options.max_steps
+        )
+        run = loop.Run(
+            feed=feed,
+            history=history,
+            validator=validator,
+            stopper=stopper,
+            callbacks=Callbacks(
+                by_name(options.callbacks), runtime, training.layout, history, begin.record
+            ),
+            extensions=extensions,
+            checkpoints=checkpoints,
+            progress=stack.enter_context(contextlib.closing(progress)),
+            budget=loop.Budget(
+                options.epochs, _most_steps(options, begin.state, position), deadline, interrupt
+            ),
+            setup=setup | ({"changes": begin.changes} if begin.changes else {}),
+        )
+        return loop.train(run, boundaries(training, start.checks, begin.state, position))
+
+
+def _on_devices(
+    programs: Programs, options: Options, runtime: Runtime, stack: contextlib.ExitStack
+) -> Options:
+    """See that all processes make the same call, and enter the run's mesh."""
+    if runtime.hosts.size > 1:
+        runtime.hosts.require_same(options.schedule(), _CALL_ALIKE)
+        params = (options.state or programs.trainer.model).params
+        repair = "Build the model from the same key in every process."
+        runtime.hosts.require_same({"the parameters' checksum": checksum(params)}, repair)
+    options = dataclasses.replace(options, state=runtime.placement.state(options.state))
+    stack.enter_context(runtime.placement.active())
+    if options.max_rows is not None:
+        stack.enter_context(_rows_of_a_sample())
+    return options
+
+
+def _replay(
+    programs: Programs, train: Any, options: Options, runtime: Runtime, interrupt: Interrupt
+) -> Result:
+    """Train anew, without saving or showing anything."""
+    quiet = dataclasses.replace(
+        options, run_dir=None, checkpoint_every=None, callbacks=(), progress=False
+    )
+    with runtime.placement.inactive():
+        return run_phases(programs, train, quiet, runtime, interrupt)
+
+
+def _columns(
+    training: Training,
+    state: TrainState,
+    valid: dict[str, Feed],
+    extensions: Sequence[Extension],
+    stopper: Stopper,
+) -> TableColumns:
+    programs = training.programs
+    names = measured_columns(programs, training.layout, state, [*valid.values(), training.feed])
+    more = [column for extension in extensions for column in extension.columns]
+    rates = training.layout.names("optimizer")
+    columns = columns_of(programs.trainer, names, list(valid), more, stopper.columns, rates)
+    stopper.check(columns["history"])
+    return columns
+
+
+def _begin_extensions(
+    extensions: Sequence[Extension], data: Datasets, saved: Checkpoint | None, best_step: int | None
+) -> None:
+    notes = saved.record["position"].get("notes", {}) if saved else {}
+    for each in extensions:
+        arrays = saved.under(f"{EXTENSIONS}/{each.name}") if saved else {}
+        each.begin(
+            data.train, list(data.valid.values()), Saved(arrays, notes.get(each.name), best_step)
+        )
+
+
+def _extensions(
+    trainer: TrainerFields, options: Options, given: Sequence[Extension]
+) -> list[Extension]:
+    """Gradients come first: they are of the steps just taken, on the rows as they were."""
+    log = [GradientLog(trainer.objective, options.gradients)] if options.gradients else []
+    reweigher = [Reweigher(options.reweight)] if options.reweight else []
+    stale = [StaleDraws()] if options.callbacks else []
+    return [*log, *given, *reweigher, PassMetrics(), RuleWatch(), *stale]
+
+
+def _most_steps(options: Options, state: TrainState, position: Position) -> int:
+    """``state.step`` is an int32, so a run ends before it would wrap around."""
+    steps = MAX_COUNT - int(state.step) + position.steps
+    return steps if options.max_steps is None else min(options.max_steps, steps)
+
+
+def _checkpoints(
+    options: Options, runtime: Runtime, stack: contextlib.ExitStack
+) -> Checkpoints | None:
+    if options.run_dir is None:
+        return None
+    directory = RunDirectory(options.run_dir, runtime.splits_among_hosts)
+    if runtime.hosts.leads:
+        stack.enter_context(directory.locked())
+    seconds = math.inf if options.checkpoint_seconds is None else options.checkpoint_seconds
+    return Checkpoints(directory, runtime, options.checkpoint_every, seconds)
+
+
+@contextlib.contextmanager
+def _rows_of_a_sample() -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise relocated(
+            error, error.row, f"the sample that max_rows took of {error.place}"
+        ) from None

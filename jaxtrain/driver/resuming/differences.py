@@ -1,0 +1,181 @@
+"""Compare a call with the record of the run that it would resume."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+from jaxtrain.core.batch.checks import TRAINING
+from jaxtrain.core.digests import WHOLE
+from jaxtrain.data.feed import Feed, differing_keys
+from jaxtrain.data.sources import source_place
+from jaxtrain.driver.resuming.experiment import Experiment
+
+_NEVER = {
+    "terms",
+    "sources",
+    "average",
+    "preprocess",
+    "frozen_checksum",
+    "start_step",
+    "extensions",
+    "columns",
+    "data_shapes",
+}
+_BETWEEN_EPOCHS = {"key", "rows", "batch_size", "feed", "shuffle", "balanced", "metrics"}
+_WORDS = {
+    "rows": "the row count",
+    "feed": "the sampler's steps and every",
+    "source_feeds": "every of the sources",
+    "extensions": "reweight or the trees",
+    "frozen_checksum": "the frozen parameters' checksum",
+    "validation_sets": "the validation sets",
+    "start_step": "the step of state=",
+    "data_shapes": "the data shapes",
+    "params": "the model's starting parameters",
+    "model_state": "the model's starting state",
+    "opt_state": "the optimizer's starting state",
+    "statistics": "the fitted preprocessing",
+    "stop.monitor_probe": "what stop.monitor gives for made-up logs",
+    "step": "the step",
+    "model": "the model",
+    "optimizer": "the optimizer or the average",
+    "evaluation": "what evaluation computes",
+    "sampler": "the sampler",
+    "source": "a source",
+}
+
+
+class Difference(NamedTuple):
+    """One way in which a call differs from a saved run.
+
+    Attributes:
+        kind: The part of the record, such as ``"given"``, and ``name`` the entry within it.
+        applies: When the change could take effect, if the user allows it.
+        is_certain: Whether it is shown to differ. If not, it just cannot be shown to be the same.
+    """
+
+    kind: str
+    name: str
+    text: str
+    applies: Literal["at once", "between epochs", "never"] = "at once"
+    is_certain: bool = True
+
+
+def differences(
+    then: Experiment, now: Experiment, feeds: Mapping[str, Feed], acted: Collection[str]
+) -> list[Difference]:
+    """``acted`` names the callbacks that have changed the saved run's state, or stopped it."""
+    found = [
+        *_in_setup(then["setup"], now["setup"]),
+        *_in_data(then.get("data", {}), now["data"], feeds),
+    ]
+    found += _in_callbacks(then.get("callbacks", now["callbacks"]), now["callbacks"], acted)
+    for kind in ("settings", "given", "start"):
+        for name, old in then.get(kind, {}).items():
+            new = now[kind].get(name, old)
+            if not _is_same(name, old, new):
+                shows_values = kind == "settings" or isinstance(new, float)
+                found.append(Difference(kind, name, _described(name, *[old, new] * shows_values)))
+    # Leave out what merely follows from another change.
+    if not any(each.kind == "setup" or each.name.startswith("keys/") for each in found):
+        found += _in_code(then, now)
+    causes = {each.kind for each in found} | {each.name for each in found}
+    follows = {"statistics": {"data"}, "opt_state": {"code", "given", "params"}}
+    return [each for each in found if not follows.get(each.name, set()) & causes]
+
+
+def _in_setup(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[Difference]:
+    for name in [name for name in now if name in then and name not in ("data_keys", "row_keys")]:
+        old, new = then[name], now[name]
+        if name in ("data_shapes", "source_feeds"):  # keys may come and go
+            old, new = ({key: each[key] for key in old if key in new} for each in (old, new))
+        if old != new and (name != "columns" or (old and new)):
+            applies: Any = (
+                "never"
+                if name in _NEVER
+                else "between epochs"
+                if name in _BETWEEN_EPOCHS
+                else "at once"
+            )
+            yield Difference("setup", name, _described(name, old, new), applies)
+    if then["data_keys"] != now["data_keys"]:
+        yield Difference("data", "keys/train", f"the keys of {TRAINING}")
+
+
+def _in_data(
+    then: Mapping[str, Any], now: Mapping[str, Any], feeds: Mapping[str, Feed]
+) -> Iterator[Difference]:
+    for name, fingerprint in now.items():
+        kind, _, own = name.partition("/")
+        place = (
+            feeds[name].place
+            if name in feeds
+            else source_place(own)
+            if kind == "source"
+            else f"the tables of the {own}"
+        )
+        old, new = then.get(name, {}).get("checksums"), fingerprint.get("checksums")
+        if old is not None and new is not None:
+            keys: list[str] | None = differing_keys(old, new)
+            if old.keys() != new.keys() and name != "train":
+                yield Difference("data", f"keys/{name}", f"the keys of {place}")
+            keys = [key for key in keys or () if key in old and key in new]
+        else:
+            keys = feeds[name].changes_since(then[name]) if name in then and name in feeds else None
+        if keys is None and new != {}:
+            yield Difference("data", name, f"the rows of {place}", is_certain=False)
+        yield from (Difference("data", name, f"{key!r} in {place}") for key in keys or ())
+
+
+def _in_callbacks(
+    then: Mapping[str, Any], now: Mapping[str, Any], acted: Collection[str]
+) -> Iterator[Difference]:
+    """One that is removed before it has acted leaves the run as it would have been without it."""
+    for name in sorted({*then, *now, *acted}):
+        old, new = (
+            [each[name][key] for key in ("every", "memory")] if name in each else None
+            for each in (then, now)
+        )
+        if old != new and (new is not None or name in acted):
+            is_certain = name in acted or bool(now[name]["monitor"])
+            text = f"the callback {name!r}" + " (if it only logs, give it writes=True)" * (
+                not is_certain
+            )
+            yield Difference("callbacks", name, text, is_certain=is_certain)
+
+
+def _in_code(then: Experiment, now: Experiment) -> Iterator[Difference]:
+    old, new = then.get("code", {}), now["code"]
+    changed = differing_keys(old, new)
+    if not {WHOLE, "evaluation"} & {*changed}:
+        return
+    libraries = then.get("libraries", {})
+    if not old or any(now["libraries"].get(name, v) != v for name, v in libraries.items()):
+        text = "its code, which other versions of the libraries have traced"
+        yield Difference("code", WHOLE, text, is_certain=False)
+        return
+    parts = [name for name in changed if name not in (WHOLE, "evaluation")]
+    for name in (parts or [WHOLE]) if WHOLE in changed else ["evaluation"]:
+        text = (
+            repr(name[5:])
+            if name.startswith("term/")
+            else "a rule for mu"
+            if name == "mu"
+            else _described(name)
+        )
+        yield Difference("code", name, text)
+
+
+def _is_same(name: str, old: Any, new: Any) -> bool:
+    if name == "stop.patience":  # more of it is the same experiment
+        return new is None or (old is not None and new >= old)
+    return (
+        math.isclose(old, new, rel_tol=1e-6)
+        if isinstance(old, float) and isinstance(new, float)
+        else old == new
+    )
+
+
+def _described(name: str, *values: Any) -> str:
+    shown = [f"{value:.6g}" if isinstance(value, float) else value for value in values]
+    return _WORDS.get(name, name) + (" (from {} to {})".format(*shown) if values else "")

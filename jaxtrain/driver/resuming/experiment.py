@@ -1,0 +1,225 @@
+"""The record of what a run is, which each checkpoint stores. Its keys are part of the format.
+
+setup      the call's plain settings, which are also ``result.setup``
+settings   those of early stopping and validation
+data       a fingerprint of each data set
+start      checksums of the arrays that training began with
+given      the arrays of the state that the call sets, and that training does not learn
+callbacks  the period and the first memory of each callback that could steer the run
+code       digests of the traced step and of its parts
+batch      the shapes at which the step was traced
+libraries  the versions that traced it
+"""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import sys
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from jaxtrain.core.batch.rows import Batch
+from jaxtrain.core.digests import WHOLE, digests
+from jaxtrain.core.pytrees import checksum, named_leaves, shapes_of
+from jaxtrain.core.state import TrainState, live_model
+from jaxtrain.core.step.solver import Solver
+from jaxtrain.core.step.stages import Stages, TrainerFields, model_of
+from jaxtrain.core.terms.objective import constant_weight
+from jaxtrain.data.draws import Draws
+from jaxtrain.data.feed import Feed
+from jaxtrain.devices.hosts import whole_checksum
+from jaxtrain.devices.placement import Placement
+from jaxtrain.driver.callbacks.events import by_name, may_steer
+from jaxtrain.driver.evaluation.stopper import Stopper
+from jaxtrain.driver.extensions.base import Extension
+from jaxtrain.driver.options import Options
+from jaxtrain.driver.stepping.training import Training
+from jaxtrain.setup.datasets import Datasets
+from jaxtrain.setup.start import Start
+from jaxtrain.setup.validation import validation_sets
+
+Experiment: TypeAlias = dict[str, dict[str, Any]]  # JSON values
+_LIBRARIES = ("jax", "optax", "flax", "equinox", "keras")
+
+
+def call_setup(
+    trainer: TrainerFields,
+    options: Options,
+    feed: Feed,
+    stopper: Stopper,
+    extensions: Sequence[Extension],
+) -> dict[str, Any]:
+    """Return the part of ``setup`` that is known before the data is read."""
+    objective, frozen, stop = (
+        trainer.objective,
+        (options.state or trainer.model).frozen,
+        options.stop,
+    )
+    is_saved = frozen is not None and options.run_dir is not None
+    return {
+        "key": np.asarray(jax.random.key_data(options.key)).tolist(),
+        "rows": feed.rows,
+        "batch_size": feed.batch_size,
+        "feed": feed.settings(),
+        "shuffle": bool(options.shuffle),
+        "balanced": bool(options.balanced),
+        "extensions": {each.name: each.facts for each in extensions if each.facts is not None},
+        "terms": list(objective.terms),
+        "sources": {
+            name: term.view.source for name, term in objective.terms.items() if term.view.source
+        },
+        "mu": {
+            name: {setting: float(value) for setting, value in controller.settings.items()}
+            for name, controller in objective.controllers.items()
+        },
+        "task_weight": constant_weight(objective, "task"),
+        "reduction": objective.reduction,
+        "metrics": list(trainer.metrics),
+        "preprocess": model_of(trainer).preprocess_fn is not None,
+        "augment": trainer.augment is not None,
+        "average": trainer.average is not None,
+        "accumulate": trainer.accumulate,
+        "precision": trainer.precision,
+        "frozen_checksum": whole_checksum(frozen) if is_saved else None,
+        "validation_sets": list(validation_sets(options.valid)),
+        "monitor": stopper.monitor,
+        "mode": stop and (stop.mode or "min"),
+        "smoothing": stop and float(stop.smoothing),
+        "start_step": options.state and int(options.state.step),
+    }
+
+
+def data_setup(data: Datasets, start: Start) -> dict[str, Any]:
+    """Return the rest of ``setup``. Unless the batch size is fixed, the shapes may vary too."""
+    leaves = named_leaves(data.example)
+    shapes = {name: list(leaf.shape[1:]) for name, leaf in leaves.items()}
+    return {
+        "columns": data.train.columns,
+        "row_keys": start.state.row_keys,
+        "data_keys": list(leaves),
+        "data_shapes": shapes if data.train.batch_size else {},
+        "source_feeds": {name: source.settings() for name, source in start.sources.items()},
+    }
+
+
+def named_feeds(data: Datasets) -> dict[str, Feed]:
+    return {"train": data.train} | {f"valid/{name}": feed for name, feed in data.valid.items()}
+
+
+def experiment_of(
+    setup: dict[str, Any],
+    options: Options,
+    data: Datasets,
+    start: Start,
+    training: Training,
+    stopper: Stopper,
+    extensions: Sequence[Extension],
+    stored: Experiment,
+) -> Experiment:
+    """Describe this call. ``stored`` is the record of the run that it resumes, or empty."""
+    state, stages = start.state, training.programs.stages
+    fingerprints = {name: feed.fingerprint() for name, feed in named_feeds(data).items()}
+    fingerprints |= {f"source/{name}": each.fingerprint() for name, each in start.sources.items()}
+    fingerprints |= {
+        f"extension/{e.name}": {"checksums": e.contents} for e in extensions if e.contents
+    }
+    given = given_arrays(stages.solver, state)
+    if options.mean_weight is None and not data.train.reads_whole:
+        del given["mean_weight"]
+    optimizer = [
+        a for path, a in named_leaves({"opt_state": state.opt_state}).items() if path not in given
+    ]
+    arrays = {"params": state.params, "model_state": state.model_state, "opt_state": optimizer}
+    arrays |= {} if start.is_partial else {"statistics": state.statistics}
+    callbacks = {name: each for name, each in by_name(options.callbacks).items() if may_steer(each)}
+    record = {
+        "setup": setup,
+        "settings": _settings(options, stopper),
+        "data": fingerprints,
+        "start": {name: whole_checksum(tree) for name, tree in arrays.items()},
+        "given": {path: _number_or_checksum(array) for path, array in given.items()},
+        "callbacks": {
+            name: {
+                "every": int(each.every),
+                "memory": dict(each.memory),
+                "monitor": each.traits.monitor,
+            }
+            for name, each in callbacks.items()
+        },
+        "libraries": _libraries(training.programs.placement),
+    }
+    record |= _code(training, state, data.example, stored.get("batch", {}))
+    record = json.loads(json.dumps(record, default=str))
+    # What a resumed stream cannot show again stays as it was stored.
+    return record | {kind: stored.get(kind, {}) | record[kind] for kind in ("start", "given")}
+
+
+def given_arrays(solver: Solver, state: TrainState) -> dict[str, jax.Array]:
+    """Return the arrays that the call sets, by their paths in the state."""
+    frozen = {name: {"frozen": term.frozen} for name, term in state.terms.items()}
+    given = named_leaves(
+        {
+            "mean_weight": state.mean_weight,
+            "source_mean_weights": state.source_mean_weights,
+            "terms": frozen,
+        }
+    )
+    settings = named_leaves(state.opt_state)
+    return given | {
+        f"opt_state/{path}": settings[path] for path in solver.setting_paths(state.opt_state)
+    }
+
+
+def _code(
+    training: Training, state: TrainState, example: Batch, stored: dict[str, Any]
+) -> Experiment:
+    layout = shapes_of(example)
+    shapes = {name: [list(a.shape), a.dtype.name] for name, a in named_leaves(layout).items()}
+    if not training.feed.batch_size and stored != shapes and stored.keys() == shapes.keys():
+        shapes = stored  # a stream's batches may vary in shape, and a program with them
+        leaves = [jax.ShapeDtypeStruct(*shapes[name]) for name in named_leaves(layout)]
+        example = jax.tree.unflatten(jax.tree.structure(layout), leaves)
+    code = digests(training.program(state, example))
+    with contextlib.suppress(Exception):  # a run without validation need not work in this mode
+        traced = training.programs.compiled(_evaluation).trace(state, training.draws, example)
+        code["evaluation"] = digests(traced.jaxpr)[WHOLE]
+    return {"code": code, "batch": shapes}
+
+
+def _evaluation(stages: Stages, state: TrainState, draws: Draws, batch: Batch) -> Any:
+    batch = batch | draws(stages.loss.model, state)[1]
+    return stages.evaluate(live_model(stages.loss.model, state), state, batch).sums
+
+
+def _settings(options: Options, stopper: Stopper) -> dict[str, Any]:
+    """When to validate is a choice of logging, unless something acts on the result."""
+    is_watched = options.stop or any(c.traits.monitor for c in by_name(options.callbacks).values())
+    settings = {"stop.monitor_probe": stopper.probe()}
+    for prefix, holder in {"stop": options.stop, "valid": is_watched and options.valid}.items():
+        for field in dataclasses.fields(holder) if holder else ():
+            if field.name not in ("monitor", "mode", "data", "keep_predictions"):
+                settings[f"{prefix}.{field.name}"] = np.asarray(getattr(holder, field.name)).item()
+    return settings
+
+
+def _number_or_checksum(array: jax.Array) -> float | int:
+    is_number = array.ndim == 0 and array.dtype.kind in "fiub" and np.isfinite(np.asarray(array))
+    return float(array) if is_number else checksum(array)
+
+
+def _libraries(placement: Placement) -> dict[str, str]:
+    versions = {name: sys.modules[name].__version__ for name in _LIBRARIES if name in sys.modules}
+    return versions | {"jaxtrain": _own_version(), "platform": placement.platform}
+
+
+@functools.cache
+def _own_version() -> str:
+    """With a checksum of the source, since installs from a repository share a number."""
+    source = b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[2].rglob("*.py"))))
+    return f"{sys.modules['jaxtrain'].__version__}+{zlib.crc32(source):08x}"

@@ -1,0 +1,162 @@
+"""The first phase of a run: open its data sets, and check what needs no model."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxtrain.core.arguments import check_count, check_number
+from jaxtrain.core.batch.checks import TRAINING
+from jaxtrain.core.batch.columns import Columns
+from jaxtrain.core.batch.rows import Batch, take
+from jaxtrain.core.keys import as_key
+from jaxtrain.core.model import Model, all_params, left_out
+from jaxtrain.core.pytrees import Scalar, conform
+from jaxtrain.core.state import TrainState
+from jaxtrain.core.terms.scorers import Scorers
+from jaxtrain.data.feed import MAX_UNSIZED_BATCHES, Feed, FeedRequest
+from jaxtrain.data.feeds import feed_kind, open_feed
+from jaxtrain.data.position import START, Position
+from jaxtrain.data.sources import OpenSource, open_sources
+from jaxtrain.devices.runtime import Runtime
+from jaxtrain.reweighting import Reweighting
+from jaxtrain.setup.programs import Programs
+from jaxtrain.setup.validation import Validation, validation_place, validation_sets
+
+_BUDGETED_BATCHES = 10_000  # a limit on steps or time suggests an endless stream, so give up sooner
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class SetupOptions:
+    """The options of ``fit`` that the first two phases read. Its docstring says what they mean."""
+
+    key: jax.Array
+    batch_size: int | None = None
+    valid: Any = None
+    sources: Mapping[str, Any] | None = None
+    shuffle: bool = True
+    balanced: bool = False
+    reweight: Reweighting | None = None
+    max_steps: int | None = None
+    max_seconds: float | None = None
+    max_rows: int | None = None
+    state: TrainState | None = None
+    mean_weight: Scalar | None = None
+    keep_on_device: bool | None = None
+
+    def __post_init__(self) -> None:
+        vars(self)["key"] = as_key(self.key)
+        if not isinstance(self.valid, Validation):
+            vars(self)["valid"] = Validation(self.valid)
+        for name, least in {"max_steps": 0, "max_rows": 1}.items():
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), least)
+        if self.max_seconds not in (None, math.inf):
+            check_number("max_seconds", self.max_seconds, 0)
+        if self.mean_weight is not None:
+            check_number("mean_weight", self.mean_weight, 1e-30)
+        if not isinstance(self.state, TrainState | None):
+            raise TypeError(
+                f"state must be a train state such as result.state, not a "
+                f"{type(self.state).__name__}. To continue from a model, use "
+                f"trainer.replace(model=result.model)."
+            )
+        if not isinstance(self.reweight, Reweighting | None):
+            raise TypeError(
+                "reweight must come from jt.reweighting. Wrap a function of your own as "
+                "jt.reweighting.by_function(lambda ctx, factors: ...)."
+            )
+        if self.balanced and not self.shuffle:
+            raise ValueError("balanced=True samples rows, so it needs arrays and shuffle=True.")
+
+
+class Datasets(NamedTuple):
+    train: Feed
+    valid: dict[str, Feed]
+    sources: dict[str, OpenSource]
+    example: Batch  # one training batch
+
+
+def open_training_data(
+    programs: Programs,
+    data: Any,
+    options: SetupOptions,
+    runtime: Runtime,
+    position: Position = START,
+) -> contextlib.AbstractContextManager[Feed]:
+    for name, message in feed_kind(data).unsupported.items():
+        if getattr(options, name) != getattr(SetupOptions, name):
+            raise ValueError(message)
+    model = continued_model(programs, options.state)
+    is_budgeted = options.max_steps is not None or options.max_seconds is not None
+    request = dataclasses.replace(
+        _request(programs, options, runtime, TRAINING, model.columns),
+        batch_size=options.batch_size,
+        key=options.key if options.shuffle else None,
+        balanced=options.balanced,
+        position=position,
+        most_batches=_BUDGETED_BATCHES if is_budgeted else MAX_UNSIZED_BATCHES,
+        drawer=programs.drawer(model),
+    )
+    return open_feed(data, request)
+
+
+def open_other_data(
+    programs: Programs, train: Feed, options: SetupOptions, stack: contextlib.ExitStack
+) -> Datasets:
+    """Open the sources and the validation sets, which must match the training data's columns."""
+    with train.preview() as (rows, size):
+        example = take(rows, slice(size))
+    sources = open_sources(options.sources, programs.scorers.sources, train.runtime, train.columns)
+    valid_size = options.valid.batch_size or (options.batch_size if train.rows else size)
+    valid = {}
+    for name, data in validation_sets(options.valid).items():
+        request = _request(programs, options, train.runtime, validation_place(name), train.columns)
+        request = dataclasses.replace(
+            request, batch_size=valid_size, key=evaluation_order_key(programs.scorers)
+        )
+        valid[name] = stack.enter_context(open_feed(data, request))
+    return Datasets(train, valid, sources, example)
+
+
+def continued_model(programs: Programs, previous: TrainState | None) -> Model:
+    """Return the trainer's model on its devices, with the values of ``previous``, if any."""
+    model = programs.placement.state(programs.stages.loss.model)
+    if previous is None:
+        return model
+    if previous.statistics and model.preprocess_fn is None:
+        raise ValueError(
+            "This state was trained with preprocess=, which this trainer lacks. Pass the same "
+            "preprocess=, or build the trainer from result.model, which carries it."
+        )
+    whole = conform(all_params(previous), all_params(model), "state.params, against the model,")
+    is_split = model.frozen is not None
+    return model.replace(
+        params=left_out(model.frozen, whole) if is_split else whole,
+        frozen=left_out(model.params, whole) if is_split else None,
+        state=conform(previous.model_state, model.state, "state.model_state"),
+        statistics=previous.statistics,
+        columns=previous.columns,
+    )
+
+
+def evaluation_order_key(scorers: Scorers) -> jax.Array | None:
+    """Shuffle for what compares groups: rows stored by group would never meet in a batch."""
+    return jax.random.key(0) if any(each.groups for each in scorers.all.values()) else None
+
+
+def _request(
+    programs: Programs, options: SetupOptions, runtime: Runtime, place: str, columns: Columns
+) -> FeedRequest:
+    nan_keys = programs.scorers.keys_allowing_nan()
+    return FeedRequest(
+        place,
+        runtime,
+        columns,
+        nan_keys,
+        max_rows=options.max_rows,
+        on_device=options.keep_on_device,
+    )

@@ -1,0 +1,203 @@
+"""Continue from an earlier state, as ``fit(state=)`` does.
+
+What the trainer defines as before goes on exactly. What it defines differently starts afresh. Each
+part's definition is a digest of its traced functions, so one that is built anew is recognised.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxtrain.core.batch.rows import Batch
+from jaxtrain.core.digests import digest_of
+from jaxtrain.core.model import blanked
+from jaxtrain.core.pytrees import PyTree, conform, same_layout, shapes_of
+from jaxtrain.core.state import Definitions, TrainState, live_model
+from jaxtrain.core.step.optax_adapter.adapter import OptaxSolver, as_solver
+from jaxtrain.core.step.solver import Solver
+from jaxtrain.core.step.stages import Stages
+from jaxtrain.core.terms.controller import Controller, Signals
+from jaxtrain.core.terms.objective import Objective, constant_weight
+from jaxtrain.setup.datasets import continued_model
+from jaxtrain.setup.first_state import StateInputs
+from jaxtrain.setup.programs import Programs
+
+_ROWS = 1920  # in which terms are traced, whatever the batch size. It has many divisors.
+
+
+def continued_state(
+    programs: Programs, inputs: StateInputs, batch_size: int, previous: TrainState | None
+) -> TrainState:
+    """Build a first state, and carry over from ``previous`` whatever is defined as it was."""
+    fresh = programs.first_state(inputs, True, batch_size)
+    fresh = fresh.replace(definitions=_definitions(programs, fresh, inputs.sample))
+    if previous is None:
+        return fresh
+    same = _defined_as_before(programs.stages.solver, fresh, previous)
+    if "optimizer" not in same:  # it starts from the earlier one's result
+        solver = as_solver(previous.definitions and previous.definitions.objects.get("optimizer"))
+        point = solver.evaluation_params(previous.params, previous.opt_state)
+        if point is not previous.params:
+            model = continued_model(programs, previous.replace(params=point))
+            inputs = inputs._replace(
+                model=inputs.model.replace(params=model.params, frozen=model.frozen)
+            )
+            fresh = programs.first_state(inputs, True, batch_size).replace(
+                definitions=fresh.definitions
+            )
+    return _carried_over(programs.trainer.objective, fresh, previous, same)
+
+
+def _defined_as_before(solver: Solver, fresh: TrainState, previous: TrainState) -> set[str]:
+    """Return the names of the parts that go on."""
+    assert fresh.definitions is not None
+    now, then = fresh.definitions, previous.definitions or fresh.definitions
+    identical = {name for name, part in now.objects.items() if then.objects.get(name) is part}
+    equal = {name for name, _ in now.digests().items() & then.digests().items()}
+    same = {
+        name
+        for name in identical | equal
+        if same_layout(*(_arrays_of(name, state) for state in (previous, fresh)))
+    }
+    # Whoever builds a schedule again after it has run out does not mean to train at a rate of 0.
+    if "optimizer" in same - identical and solver.is_spent(previous):
+        same.remove("optimizer")
+    return same
+
+
+def _arrays_of(part: str, state: TrainState) -> PyTree:
+    kind, _, name = part.partition("/")
+    if kind == "term":
+        return name in state.terms and state.terms[name]._replace(frozen=None)
+    return (
+        state.controllers.get(name)
+        if name
+        else state.opt_state
+        if kind == "optimizer"
+        else state.average
+    )
+
+
+def _carried_over(
+    objective: Objective, fresh: TrainState, previous: TrainState, same: set[str]
+) -> TrainState:
+    def kept(part: str) -> Any:
+        old, new = _arrays_of(part, previous), _arrays_of(part, fresh)
+        return conform(old, new, "The state") if part in same else new
+
+    mus, controllers, starts = dict(fresh.mu), dict(fresh.controllers), {}
+    for name in objective.terms:
+        if f"mu/{name}" not in same:
+            if previous.step and constant_weight(objective, name) is None:
+                starts[name] = jnp.copy(previous.step)
+            continue
+        if name in previous.schedule_starts:
+            starts[name] = previous.schedule_starts[name]
+        if name in controllers:
+            mus[name], controllers[name] = (
+                previous.mu[name].astype(mus[name].dtype),
+                kept(f"mu/{name}"),
+            )
+    return dataclasses.replace(
+        fresh,
+        opt_state=kept("optimizer"),
+        rate_scale=previous.rate_scale if "optimizer" in same else fresh.rate_scale,
+        average=kept("average"),
+        terms={
+            name: kept(f"term/{name}")._replace(frozen=own.frozen)
+            for name, own in fresh.terms.items()
+        },
+        mu=mus,
+        controllers=controllers,
+        schedule_starts=starts,
+    )
+
+
+def _definitions(programs: Programs, state: TrainState, sample: Batch) -> Definitions:
+    trainer, objective = programs.trainer, programs.trainer.objective
+    parts: dict[str, Any] = {
+        "optimizer": trainer.optimizer,
+        "average": trainer.average,
+        "mu/task": objective.task_weight,
+    }
+    parts |= {f"mu/{name}": rule for name, rule in objective.controllers.items()}
+    parts |= {f"term/{n}": t for n, t in objective.terms.items() if t.init or t.init_params}
+    shapes = shapes_of(state), shapes_of(sample, _ROWS)
+    name = "definitions", jax.tree.structure(shapes), *jax.tree.leaves(shapes)
+    return Definitions(
+        programs.evaluated(name, functools.partial(_digests, programs.stages, parts, *shapes)),
+        parts,
+    )
+
+
+def _digests(
+    stages: Stages, parts: dict[str, Any], state: TrainState, batch: Batch
+) -> dict[str, str]:
+    """A part that cannot be traced here has no digest, and is known only as the same object."""
+    digests = {}
+    for part, definition in parts.items():
+        kind, _, name = part.partition("/")
+        with contextlib.suppress(Exception):
+            if kind == "optimizer":
+                digests[part] = digest_of(stages.solver.definition, state.params, state.opt_state)
+            elif kind == "term":
+                digests[part] = digest_of(
+                    functools.partial(_term_results, stages, name), state, batch
+                )
+            elif isinstance(definition, Controller):
+                digests[part] = _rule_digest(name, definition, state)
+            else:
+                digests[part] = (
+                    digest_of(definition, state.step) if callable(definition) else repr(definition)
+                )
+    return digests
+
+
+def _term_results(stages: Stages, name: str, state: TrainState, data: Batch) -> PyTree:
+    loss, term, (batch, key) = (
+        stages.loss,
+        stages.loss.objective.terms[name],
+        stages.batch(state, data),
+    )
+    ctx = loss.forward(blanked(live_model(loss.model, state)), state, batch, key, train=True).of(
+        name
+    )
+    results = [fn(ctx) for fn in (term.init, term.init_params, term.update, term.value) if fn]
+    own = state.terms[name]
+    return results, term.optimizer and OptaxSolver(term.optimizer).definition(
+        own.params, own.opt_state
+    )
+
+
+def _rule_digest(name: str, rule: Controller, state: TrainState) -> str:
+    def results(mu: jax.Array, memory: PyTree, step: jax.Array) -> PyTree:
+        values = _StandIns(mu, ["task", name])
+        signals = Signals(name, step, values, values, values.__getitem__, {name: rule})
+        updates = [fn(mu, memory, signals) for fn in (rule.update, rule.periodic) if fn]
+        return (
+            rule.init(signals),
+            updates,
+            rule.resets_optimizer and rule.resets_optimizer(mu, 2 * mu),
+        )
+
+    settings = {key: float(value) for key, value in rule.settings.items()}
+    traced = rule.constant is not None or digest_of(
+        results, state.mu[name], state.controllers[name].memory, state.step
+    )
+    return f"{traced} {rule.every} {settings}"
+
+
+class _StandIns(dict[str, jax.Array]):
+    """A traced value for every term, so that a rule's digest does not depend on which there are."""
+
+    def __init__(self, like: jax.Array, names: list[str]) -> None:
+        self._like = like
+        super().__init__({name: self.__missing__(name) for name in names})
+
+    def __missing__(self, name: str) -> jax.Array:
+        return self._like * float(zlib.crc32(name.encode()) % 2**20)

@@ -1,0 +1,136 @@
+"""A trainer on its devices, and the compiled functions that the driver makes of it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, Self
+
+import jax
+
+from jaxtrain.core.batch.rows import Batch
+from jaxtrain.core.immutable import cached
+from jaxtrain.core.model import Model
+from jaxtrain.core.pytrees import PyTree, as_arrays, is_large, merged
+from jaxtrain.core.state import TrainState
+from jaxtrain.core.step.stages import Stages, TrainerFields
+from jaxtrain.core.terms.scorers import Scorers
+from jaxtrain.data.draw import Draw, Drawer
+from jaxtrain.devices.placement import Placement
+from jaxtrain.setup.first_state import StateInputs, first_state
+from jaxtrain.setup.term_checks import TermChecks, model_output
+
+Function = Callable[..., Any]
+Name = tuple[Function, *tuple[Hashable, ...]]  # a function, and all else that fixes its program
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Programs:
+    trainer: TrainerFields
+    placement: Placement
+    _kept: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
+
+    @staticmethod
+    def of(trainer: TrainerFields, placement: Placement) -> "Programs":
+        """The same for as long as the trainer lives, so that a second fit compiles nothing."""
+        return cached(trainer, placement, lambda own: Programs(own, placement))
+
+    @functools.cached_property
+    def stages(self) -> Stages:
+        return Stages.of(self.trainer, self.placement.rows)
+
+    @property
+    def scorers(self) -> Scorers:
+        return self.stages.loss.scorers
+
+    @functools.cached_property
+    def unaugmented(self) -> Self:
+        return (
+            dataclasses.replace(self, trainer=without_augment(self.trainer))
+            if self.trainer.augment
+            else self
+        )
+
+    def compiled(self, fn: Function, /, **static: Hashable) -> Any:
+        """``jit(partial(fn, stages, **static))``."""
+        name = fn, frozenset(static.items())
+        return self._program(name, lambda own: functools.partial(fn, own.stages, **static))
+
+    def stepping(
+        self, runner: Function, step: Function, /, donate: bool, **static: Hashable
+    ) -> Any:
+        """``jit(partial(runner, compiled(step), placement))``: runners share a traced step."""
+        return self._program(
+            (runner, step, donate, frozenset(static.items())),
+            lambda own: functools.partial(runner, own.compiled(step, **static), own.placement),
+            donate,
+        )
+
+    def checks(self, model: Model, train: bool) -> TermChecks:
+        return TermChecks(self.scorers, model, self.compiled(model_output), train)
+
+    def drawer(self, model: Model) -> Drawer:
+        return Drawer(model, self.compiled(_drawn_once, placement=self.placement))
+
+    def evaluated(
+        self, name: Hashable, compute: Callable[[], dict[str, str]]
+    ) -> Callable[[], dict[str, str]]:
+        """Call ``compute`` now, once for this trainer. Return a function that gives its result."""
+        if name not in self._kept:
+            self._kept[name] = compute()
+        return self._kept[name].copy
+
+    def first_state(
+        self, inputs: StateInputs, train: bool, batch_size: int | None = None
+    ) -> TrainState:
+        placement = self.placement
+        build = self.compiled(_first_state, placement=placement, train=train, batch_size=batch_size)
+        inputs = StateInputs(placement.state(inputs.model), *placement.arguments(inputs[1:]))
+        return placement.state(_with_given(build(inputs), inputs, _shared))
+
+    def _program(
+        self, name: Name, make: Callable[["Programs"], Function], donate: bool = False
+    ) -> Any:
+        """With ``donate``, the program takes over the memory of its first argument."""
+        if name not in self._kept:
+            self._kept[name] = jax.jit(make(self), donate_argnums=(0,) * donate)
+        return self._kept[name]
+
+
+def without_augment(trainer: TrainerFields) -> TrainerFields:
+    return dataclasses.replace(trainer, augment=None)
+
+
+def _drawn_once(
+    stages: Stages, draw: Draw, key: jax.Array, model: Model | None, placement: Placement
+) -> Batch:
+    return placement.whole(as_arrays(draw(key, model)))
+
+
+def _first_state(
+    stages: Stages, inputs: StateInputs, placement: Placement, **static: Any
+) -> TrainState:
+    """Within the program, so that no device ever holds all of a sharded state."""
+    state = first_state(stages, inputs, **static)
+    return _with_given(placement.state(state), inputs, _without_large)
+
+
+def _with_given(state: TrainState, inputs: StateInputs, fn: Function) -> TrainState:
+    """Apply ``fn(own, given)`` to the parts that are taken over as they were given."""
+    model, average = inputs.model, state.average
+    return state.replace(
+        frozen=fn(state.frozen, model.frozen),
+        model_state=fn(state.model_state, model.state),
+        average=average and average._replace(model_state=fn(average.model_state, model.state)),
+        terms={
+            n: t._replace(frozen=fn(t.frozen, inputs.frozen[n])) for n, t in state.terms.items()
+        },
+    )
+
+
+def _without_large(own: PyTree, given: PyTree) -> PyTree:
+    """What a compiled program returns is a copy."""
+    return jax.tree.map(lambda leaf: None if is_large(leaf) else leaf, own)
+
+
+def _shared(own: PyTree, given: PyTree) -> PyTree:
+    return as_arrays(merged(own, given))

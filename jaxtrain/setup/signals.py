@@ -1,0 +1,102 @@
+"""Measure what controllers see before the first step."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+
+from jaxtrain.core.batch.rows import Batch, row_count, scattered, split_sources, take
+from jaxtrain.core.model import preprocess_batch
+from jaxtrain.core.pytrees import PyTree
+from jaxtrain.core.state import TrainState, live_model
+from jaxtrain.core.step.loss import Loss
+from jaxtrain.core.terms.controller import Signals
+from jaxtrain.core.terms.objective import Objective
+
+_MOST_BATCHES = 8
+_MOST_OUTPUTS = 2**26  # of a sample that is larger than a batch, such as the logits of all tokens
+
+
+class _Measures(BaseException):
+    """Stops a controller's ``init`` at its first look at a term, past any handler of its own."""
+
+
+class _Unmeasured(Mapping[str, jax.Array]):
+    def _stop(self, *arguments: Any) -> NoReturn:
+        raise _Measures
+
+    __getitem__ = __iter__ = __len__ = _stop
+
+
+def unmeasured_starts(objective: Objective) -> dict[str, PyTree] | None:
+    """Each controller's first mu and memory, if none needs a forward pass for them."""
+    terms = _Unmeasured()
+    try:
+        return {
+            name: each.init(
+                Signals(name, jnp.int32(0), terms, terms, terms.__getitem__, objective.controllers)
+            )
+            for name, each in objective.controllers.items()
+        }
+    except (_Measures, Exception):  # a real fault recurs with the measured signals
+        return None
+
+
+def first_signals(
+    loss: Loss, state: TrainState, sample: Batch, key: jax.Array, batch_size: int | None
+) -> dict[str, Signals]:
+    """Measured on the whole sample, but on batches of it where the batch size matters.
+
+    It does for a term that compares rows, whose bias falls with their number, and for sums.
+    """
+    objective = loss.objective
+    own, sources = split_sources(sample, loss.scorers.sources)
+    if batch_size and batch_size < row_count(own) and objective.controllers:
+        own = scattered(own, max(batch_size, _rows_that_fit(loss, state, sample, key)))
+        sample = own | sources
+    # The sample's own mean weight, so that a ratio to a scalar term is not skewed by sampling.
+    weight = preprocess_batch(live_model(loss.model, state), own).get("weight", jnp.ones(1)).mean()
+    state = state.replace(mean_weight=jnp.where(weight > 0, weight, 1))
+    size = min(batch_size or row_count(own), row_count(own))
+
+    def over_batches(fn: Callable[[Batch], PyTree]) -> PyTree:
+        if size == row_count(own):
+            return fn(sample)
+        count = min(_MOST_BATCHES, row_count(own) // size)
+        rows = jax.random.permutation(key, row_count(own))[: count * size].reshape(count, size)
+        found = jax.vmap(lambda rows: fn(take(own, rows) | sources))(rows)
+        return jax.tree.map(jnp.mean, found)
+
+    def means(batch: Batch) -> dict[str, jax.Array]:
+        return loss.measure(state, batch, key).totals.means
+
+    def batch_norms(name: str) -> jax.Array:
+        return over_batches(lambda batch: loss.grad_norm(state, batch, key, name))
+
+    coupled = {name for name, term in objective.terms.items() if term.couples_rows}
+    terms, whole_norms = means(sample), functools.partial(loss.grad_norm, state, sample, key)
+    if coupled:
+        terms |= {name: value for name, value in over_batches(means).items() if name in coupled}
+    return {
+        name: Signals(
+            name,
+            jnp.int32(0),
+            terms,
+            terms,
+            batch_norms if name in coupled or objective.reduction == "sum" else whole_norms,
+            objective.controllers,
+        )
+        for name in objective.controllers
+    }
+
+
+def _rows_that_fit(loss: Loss, state: TrainState, sample: Batch, key: jax.Array) -> int:
+    def outputs() -> PyTree:
+        return loss.forward(
+            live_model(loss.model, state), state, sample, key, train=True
+        ).own.output
+
+    size = sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(outputs)))
+    return _MOST_OUTPUTS * row_count({"x": sample["x"]}) // max(size, 1)

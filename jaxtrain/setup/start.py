@@ -1,0 +1,136 @@
+"""The second phase of a run: check the rows against the terms, and build the first state."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import jax
+
+from jaxtrain.core.batch.checks import mean_weight_of
+from jaxtrain.core.batch.rows import Batch, row_count, take
+from jaxtrain.core.pytrees import is_traced
+from jaxtrain.core.state import TrainState
+from jaxtrain.core.step.solver import Solver
+from jaxtrain.core.step.stages import Stages
+from jaxtrain.data.draws import Draws
+from jaxtrain.data.feed import Batches, Feed
+from jaxtrain.data.sources import SourceFeed, drawn_sources, source_place
+from jaxtrain.setup.datasets import Datasets, SetupOptions, continued_model
+from jaxtrain.setup.first_state import state_inputs
+from jaxtrain.setup.lone_groups import refuse_lone_groups
+from jaxtrain.setup.new_stage import continued_state
+from jaxtrain.setup.programs import Programs
+from jaxtrain.setup.statistics import Survey
+from jaxtrain.setup.term_checks import TermChecks
+from jaxtrain.setup.unread import refuse_unread, refuse_unread_keys
+
+_SCORED_WITH = ("exposure", "offset")
+
+
+class Start(NamedTuple):
+    """What a run starts from.
+
+    Attributes:
+        state: The first state, or the one to restore a checkpoint into.
+        checks: The checks for training rows that have not been read yet.
+        sources: The sources, in which each sampler has been drawn once.
+        is_partial: Whether the statistics stand only for a resumed stream's next batches.
+    """
+
+    state: TrainState
+    checks: TermChecks
+    sources: dict[str, SourceFeed]
+    is_partial: bool
+
+
+def build_state(programs: Programs, data: Datasets, options: SetupOptions) -> Start:
+    """Build the first state. Refuse data that the model, the terms or the solver cannot take."""
+    feed, previous, preprocess = data.train, options.state, programs.trainer.preprocess
+    model, survey = continued_model(programs, previous), Survey(feed)
+    with feed.preview() as (rows, batch_size):
+        if preprocess and not model.statistics:
+            model = model.replace(statistics=survey.statistics(preprocess))
+        is_partial, checks = survey.is_partial, programs.checks(model, train=True)
+        checks.rows(rows, feed.place)
+    checks, sources = checks.after(rows), drawn_sources(data.sources, programs.drawer(model))
+    weight = (
+        survey.mean_weight(model, previous) if options.mean_weight is None else options.mean_weight
+    )
+    inputs = state_inputs(checks, options.key, rows, {n: s.whole() for n, s in sources.items()})
+    inputs = inputs._replace(mean_weight=weight, step=previous.step if previous else 0)
+    state = continued_state(programs, inputs, batch_size, previous)
+    drawn = programs.placement.whole(Draws(feed.draw, sources).first_kept(data.example, previous))
+    row_keys = tuple(key for key in _SCORED_WITH if key in rows)
+    state = state.replace(columns=feed.columns, row_keys=row_keys, drawn=drawn)
+    batch = data.example | {name: inputs.sample[name] for name in sources}
+    refuse_unread(programs, checks, state, batch, feed.place, options.reweight)
+    _refuse_solver_faults(programs, state, batch)
+    for valid in data.valid.values():
+        _check_validation(programs, state, valid, batch)
+    return Start(state, checks, sources, is_partial)
+
+
+def refuse_unfit_run(programs: Programs, data: Datasets, start: Start) -> None:
+    """Refuse a set-up in which whole epochs of training would not give what they should."""
+    feed, state, stages = data.train, start.state, programs.stages
+    needs = stages.solver.needs(state.opt_state)
+    if needs.all_rows and feed.splits_rows():
+        raise ValueError(
+            f"{needs.name} fits each batch as closely as it can, so on minibatches the result "
+            f"would be the fit of the last batches, not of all the rows. Pass arrays without "
+            f"batch_size, and use accumulate= to save memory."
+        )
+    model = start.checks.model
+    if feed.reads_whole:
+        refuse_lone_groups(
+            programs.scorers, model, feed.sample_batches(), feed.shuffles, feed.place
+        )
+    for name, source in start.sources.items():
+        rows, size = source.whole(), source.batch_size
+        parts = iter([Batches(rows, size or row_count(rows))])
+        refuse_lone_groups(programs.scorers, model, parts, bool(size), source_place(name), name)
+
+
+def _refuse_solver_faults(programs: Programs, state: TrainState, batch: Batch) -> None:
+    """Let the solver test the problem on a batch. Most have no test, and so compile nothing."""
+    if type(programs.stages.solver).faults is not Solver.faults:
+        faults = programs.compiled(_solver_faults)(state, programs.placement.arguments(batch))
+        for message, applies in faults.items():
+            if not is_traced(applies) and applies:
+                raise ValueError(message)
+
+
+def _solver_faults(stages: Stages, state: TrainState, batch: Batch) -> dict[str, jax.Array]:
+    return stages.solver.faults(stages.step(state, batch))
+
+
+def require_row_keys(trained_with: Collection[str], rows: Batch, place: str) -> None:
+    """Refuse to score a model without the exposure or the offset that it was trained with."""
+    for key in trained_with:
+        if key not in rows:
+            raise ValueError(
+                f"The model is trained with {key!r}, but {place} has none, so the scores could "
+                f"not be compared with those of training. Give it {key!r} too."
+            )
+
+
+def _check_validation(programs: Programs, state: TrainState, valid: Feed, batch: Batch) -> None:
+    checks = programs.checks(programs.stages.model_at(state), train=False).after(batch)
+    example = checked_example(checks, valid)
+    require_row_keys(state.row_keys, example, valid.place)
+    for key in example.keys() & {*_SCORED_WITH} - {*state.row_keys}:
+        raise ValueError(
+            f"Only {valid.place} has {key!r}, and not the training data, so their losses could "
+            f"not be compared. Give it to both."
+        )
+    others = {key: rows for key, rows in example.items() if key not in batch}
+    sources = {name: batch[name] for name in programs.scorers.sources}
+    refuse_unread_keys(programs, checks, state, example | sources, valid.place, others)
+
+
+def checked_example(checks: TermChecks, feed: Feed) -> Batch:
+    """Check a data set on which a model will be measured, and return its first batch."""
+    with feed.preview() as (rows, batch_size):
+        seen = checks.rows(rows, feed.place)
+    if feed.rows:  # a stream's first batches may well have no weight
+        mean_weight_of(seen, feed.place)
+    return take(rows, slice(batch_size))

@@ -1,0 +1,99 @@
+"""Measure the training data as a whole: fit the preprocessing, and find the mean row weight."""
+
+import collections
+import contextlib
+from collections.abc import Generator, Iterator
+
+import jax
+import numpy as np
+
+from jaxtrain.core.batch.checks import check_some_weight, located
+from jaxtrain.core.batch.rows import Batch, row_count
+from jaxtrain.core.model import Model, Preprocess, Statistics
+from jaxtrain.core.promotion import as_float
+from jaxtrain.core.pytrees import Scalar, is_traced, same_layout, shapes_of
+from jaxtrain.core.state import TrainState
+from jaxtrain.data.feed import EndlessError, Feed
+from jaxtrain.setup.term_checks import preprocessed
+
+MAX_JOINED_BYTES = 2**31
+
+
+class Survey:
+    """Reads a feed no further, and no more often, than its statistics need."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._weights: tuple[float, int] | None = None  # their total, and the rows, after a pass
+        self.is_partial = False  # whether a result stands only for the rows that were at hand
+
+    def statistics(self, preprocess: Preprocess) -> Statistics:
+        repair = (
+            "So the preprocessing cannot be fitted on it. Give the statistics yourself, as in "
+            "jt.preprocess.normalize(mean=, std=)."
+        )
+        with (
+            located(self._feed.place),
+            _repaired_by(repair),
+            contextlib.closing(self._rows()) as parts,
+        ):
+            if preprocess.init_batches:
+                return dict(preprocess.init_batches(parts))
+            return dict(preprocess.init(_joined(parts)))
+
+    def mean_weight(self, model: Model, previous: TrainState | None) -> Scalar:
+        """An endless stream that continues a weighted run keeps that run's mean weight."""
+        with self._feed.preview() as (rows, _):
+            weight = preprocessed(model, rows).get("weight")
+        if weight is None or is_traced(weight):
+            return 1.0 if weight is None else as_float(weight).mean()
+        is_raw = model.preprocess_fn is None or np.array_equal(weight, rows.get("weight", ()))
+        try:
+            if self._weights is None or not is_raw:
+                with _repaired_by("So its mean row weight is not known. Pass it as mean_weight=."):
+                    collections.deque(self._rows(None if is_raw else model), maxlen=0)
+        except EndlessError:
+            if previous is None or float(previous.mean_weight) == 1:
+                raise
+            return previous.mean_weight
+        assert self._weights is not None
+        total, count = self._weights
+        if self._feed.reads_whole:
+            check_some_weight(total / count, self._feed.place)
+        return total / count or 1.0
+
+    def _rows(self, model: Model | None = None) -> Generator[Batch, None, None]:
+        total, count = 0.0, 0
+        for rows, _ in self._feed.read_once():
+            yield rows
+            weight = (rows if model is None else preprocessed(model, rows)).get("weight", 0)
+            if not is_traced(weight):
+                total, count = (
+                    total + float(np.sum(np.asarray(weight), dtype=np.float64)),
+                    count + row_count(rows),
+                )
+        self._weights, self.is_partial = (total, count), not self._feed.reads_whole
+
+
+def _joined(parts: Iterator[Batch]) -> Batch:
+    kept, size = [], 0
+    for rows in parts:
+        kept.append(rows)
+        size += sum(leaf.nbytes for leaf in jax.tree.leaves(rows))
+        if kept[1:] and (
+            size > MAX_JOINED_BYTES or not same_layout(shapes_of(rows, 1), shapes_of(kept[0], 1))
+        ):
+            raise ValueError(
+                f"The preprocessing's init takes all rows at once, but this stream's batches "
+                f"differ in shape or come to more than {MAX_JOINED_BYTES // 2**30} GiB. Give "
+                f"jt.Preprocess an init_batches=, which takes them a part at a time."
+            )
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *kept) if kept[1:] else kept[0]
+
+
+@contextlib.contextmanager
+def _repaired_by(repair: str) -> Iterator[None]:
+    try:
+        yield
+    except EndlessError as error:
+        raise EndlessError(f"{error} {repair}") from None

@@ -1,0 +1,184 @@
+"""Run the terms' and metrics' own checks of a data set, on the host, before any of it is used."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtrain.core.batch.checks import (
+    DataError,
+    check_data,
+    check_values,
+    located,
+    mean_weight_of,
+    require_rows,
+)
+from jaxtrain.core.batch.groups import check_groups
+from jaxtrain.core.batch.rows import KNOWN_KEYS, Batch, chunks, row_count
+from jaxtrain.core.model import Model, as_inputs, preprocess_batch
+from jaxtrain.core.pytrees import PyTree, Scalar, is_traced, named_leaves, shapes_of
+from jaxtrain.core.terms.scorers import Scorers
+from jaxtrain.core.terms.term import Scorer, blaming
+from jaxtrain.core.terms.view import MASK, NO_TARGET, fill_masked, row_totals
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TermChecks:
+    scorers: Scorers
+    model: Model
+    predict: Any  # ``model_output``, compiled, so that it is traced once
+    train: bool
+    trained_on: PyTree = None  # the shapes of the training rows' ``x``, if these are other rows
+    show: Callable[[Batch], Batch] = dict  # makes the batch that a check is given
+
+    def after(self, training_rows: Batch) -> Self:
+        """For rows that have to suit the same model as these do."""
+        return dataclasses.replace(self, trained_on=shapes_of(training_rows["x"], 2))
+
+    def rows(self, batch: Batch, place: str, source: str | None = None) -> Batch:
+        """Check for the terms and metrics that will see these rows. Give the rows that they see."""
+        if is_traced(batch):
+            return batch
+        self._check_shape(batch["x"], place)
+        batch, scorers = preprocessed(self.model, batch), self.scorers.on(source)
+        with jax.ensure_compile_time_eval():  # a mask is computed even while a caller traces
+            self._check_groups(scorers, batch, place)
+        checked = {name: s for name, s in scorers.items() if s.check or s.view.is_masked}
+        if not checked:
+            return batch
+        output = self._output(batch["x"], place)
+        for name, scorer in checked.items():
+            view = scorer.view
+            own = jax.eval_shape(view.of_output, output) if view.heads else output
+            for start, chunk in chunks(batch):
+                try:
+                    with located(place, start), jax.ensure_compile_time_eval():
+                        self._check(name, chunk, shapes_of(own, row_count(chunk)))
+                except KeyError as error:
+                    hint = NO_TARGET if view.heads and error.args == ("y",) else ""
+                    raise ValueError(
+                        f"{name!r} needs the key {error}, but {place} has only {sorted(batch)}. "
+                        f"Add that key to the data.{hint}"
+                    ) from None
+        return batch
+
+    def _check(self, name: str, rows: Batch, output: PyTree) -> None:
+        scorer = self.scorers[name]
+        view, mask = scorer.view, self.scorers.mask_on(name, rows)
+        rows = jax.tree.map(np.asarray, view.of_batch(rows))
+        if mask is not None:
+            mask = np.asarray(mask)
+            problem = f"is in the mask of {name!r}. Use booleans, or finite weights of 0 or more."
+            require_rows(np.isfinite(mask) & (mask >= 0), "mask", mask, problem)
+            if not mask.any():
+                return
+            rows = fill_masked(rows, mask) | {MASK: mask}
+        if not scorer.check:
+            return
+        try:
+            scorer.check(self.show(rows), output, self.train)
+            if self.scorers.keys_allowing_nan(self.scorers[name].view.source)[1:]:
+                check_values({k: rows[k] for k in rows.keys() & {"offset", "exposure"}}, KNOWN_KEYS)
+        except DataError as error:
+            row = (
+                error.row if mask is None else max(error.row, int((row_totals(mask) > 0).argmax()))
+            )
+            key = view.target_key if error.key == "y" else error.key
+            raise DataError(key, row, error.value, error.problem, column=error.column) from None
+
+    def _check_groups(self, scorers: Mapping[str, Scorer], batch: Batch, place: str) -> None:
+        counts = sorted((s.groups, n) for n, s in scorers.items() if s.groups and not s.view.across)
+        unmasked = [pair for pair in counts if not scorers[pair[1]].view.is_masked]
+        for most, name in counts if "group" in batch else ():
+            if (most, name) not in unmasked[1:]:
+                group = {"group": np.asarray(batch["group"])}
+                with blaming(name, batch, ()):
+                    mask = scorers[name].view.mask(batch)
+                if mask is None or (mask := np.asarray(mask)).any():
+                    with located(place):
+                        check_groups(
+                            most,
+                            name,
+                            (group if mask is None else fill_masked(group, mask))["group"],
+                        )
+
+    def sources(self, sources: dict[str, Batch]) -> dict[str, Scalar]:
+        """Check each source, and give its mean weight."""
+        weights = {}
+        for name, rows in sources.items():
+            place = f"the source {name!r}"
+            check_data(rows, place, self.scorers.keys_allowing_nan(name))
+            weights[name] = mean_weight_of(self.rows(rows, place, name), place)
+        return weights
+
+    def _check_shape(self, x: PyTree, place: str) -> None:
+        """Rows may differ from those of training, as sequences do, if the model can take them."""
+        if self.trained_on is None or _described(x) == _described(self.trained_on):
+            return
+        try:
+            self.predict.eval_shape(self.model, shapes_of(x, 2))
+        except Exception as error:
+            raise ValueError(
+                f"In {place}, 'x' has shape {_described(x)}, but the model is trained on "
+                f"{_described(self.trained_on)} and cannot take it. Prepare all data sets in the "
+                f"same way, with the same columns in the same order. The model raised: {error}"
+            ) from None
+
+    def _output(self, x: PyTree, place: str) -> PyTree:
+        """For two rows, so that a model which squeezes its output keeps its row axis."""
+        with model_input(x, place):
+            output = self.predict.eval_shape(self.model, shapes_of(x, 2))
+        if any(leaf.shape[:1] != (2,) for leaf in jax.tree.leaves(output)):
+            shapes = jax.tree.map(lambda leaf: leaf.shape, output)
+            raise ValueError(
+                f"For 2 rows of 'x' the model returned shape {shapes}. It must take a batch and "
+                f"return arrays of shape [rows, ...]. If it is a function of one example, wrap it "
+                f"in jax.vmap."
+            )
+        return output
+
+
+@contextlib.contextmanager
+def model_input(x: PyTree, place: str) -> Iterator[None]:
+    """Say which rows a model failed on, where those of its training are not known."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(
+            f"The model raised this on {place}, where 'x' has shape {_described(x)}. Check that "
+            f"it was built for rows of that shape."
+        )
+        raise
+
+
+def _described(x: PyTree) -> str:
+    shapes = {
+        name: f"[{', '.join(['rows', *map(str, leaf.shape[1:])])}]"
+        for name, leaf in named_leaves(x).items()
+    }
+    return ", ".join(f"{name}: {shape}" if name else shape for name, shape in shapes.items())
+
+
+def model_output(owner: Any, model: Model, x: PyTree) -> PyTree:
+    return model(x)
+
+
+def preprocessed(model: Model, batch: Batch) -> Batch:
+    """With the changes, if any, that ``preprocess`` makes to keys other than ``x``."""
+    if model.preprocess_fn is None or is_traced(model.statistics):
+        return batch
+
+    def changes(rows: Batch) -> Batch:
+        rows = jax.tree.map(jnp.asarray, rows) | {"x": as_inputs(model, rows["x"])}
+        found = preprocess_batch(model, rows).items()
+        return {key: new for key, new in found if key != "x" and new is not rows.get(key)}
+
+    if not jax.eval_shape(changes, shapes_of(batch, 2)):
+        return batch
+    with jax.ensure_compile_time_eval():
+        parts = [jax.device_get(changes(chunk)) for _, chunk in chunks(batch)]
+    return batch | jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
