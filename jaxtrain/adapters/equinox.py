@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
@@ -12,7 +12,7 @@ from jaxtrain.adapters.adapter import Adapter
 from jaxtrain.adapters.conventions import mode_flags, optional_flags, parameters, split_features
 from jaxtrain.adapters.modes import Modes, Switch, hold, modes_of
 from jaxtrain.core.model import Features, Model, Rules, frozen_parts, is_frozen
-from jaxtrain.core.pytrees import PyTree, is_float, path_name
+from jaxtrain.core.pytrees import PyTree, copied, is_float, is_key, merged, path_name
 
 if TYPE_CHECKING:
     import equinox
@@ -30,7 +30,8 @@ def from_equinox(
 
     The module is mapped over the rows with ``vmap``, and each row gets its own key if ``__call__``
     has an argument named ``key``. Its mode is set with ``equinox.nn.inference_mode``. The result's
-    ``.params`` is the module, filtered to its inexact arrays.
+    ``.params`` is the module, filtered to its inexact arrays. Its integer and boolean arrays are
+    kept with the state, so they are saved and restored too.
 
     Args:
         state: The state from ``equinox.nn.make_with_state``. The module is then called as
@@ -53,7 +54,9 @@ def from_equinox(
             "This module has state. Build it with module, state = eqx.nn.make_with_state(Net)(...) "
             "and pass both: jt.from_equinox(module, state)."
         )
-    params, static = eqx.partition(module, eqx.is_inexact_array)
+    params, rest = eqx.partition(module, eqx.is_inexact_array)
+    integers, static = eqx.partition(rest, lambda leaf: eqx.is_array(leaf) and not is_key(leaf))
+    own = _State(_fresh(state), copied(integers)) if jax.tree.leaves(integers) else _fresh(state)
     modes, norms = modes_of(list(_switches(module)), keep_modes), _layers(module, eqx.nn.BatchNorm)
     adapter = _Equinox(
         static=static,
@@ -65,7 +68,14 @@ def from_equinox(
         batched=batched,
     )
     rules = Rules(holds_norms=True)
-    return Model(adapter.apply, params, _fresh(state), unwrap_fn=adapter.unwrap, rules=rules)
+    return Model(adapter.apply, params, own, unwrap_fn=adapter.unwrap, rules=rules)
+
+
+class _State(NamedTuple):
+    """The model's state if the module has integer arrays. Otherwise it is Equinox's own."""
+
+    equinox_state: PyTree
+    integer_arrays: PyTree = None
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -85,7 +95,7 @@ class _Equinox(Adapter):
 
         if train and self.modes.ambiguity:
             raise ValueError(self.modes.ambiguity)
-        net = eqx.combine(params, self.static)
+        net, (state, integers) = self._module(params, state), _parts(state)
         if not (train and self.modes.keep):
             net = eqx.nn.inference_mode(net, not train)
         if train:
@@ -103,13 +113,20 @@ class _Equinox(Adapter):
             by_row = jax.vmap(one, (0, None, 0), (0, None), self.axis_name)
             result, state = by_row(x, _fresh(state), keys)
         output, named = split_features(result, self.has_features)
-        return output, state, named
+        return output, state if integers is None else _State(state, integers), named
 
     def unwrap(self, params: PyTree, state: PyTree) -> Any:
+        net, own = self._module(params, state), _parts(state).equinox_state
+        return net if own is None else (net, _fresh(own))
+
+    def _module(self, params: PyTree, state: PyTree) -> Any:
         import equinox as eqx
 
-        net = eqx.combine(params, self.static)
-        return net if state is None else (net, _fresh(state))
+        return eqx.combine(merged(params, _parts(state).integer_arrays), self.static)
+
+
+def _parts(state: PyTree) -> _State:
+    return state if isinstance(state, _State) else _State(state)
 
 
 def _layers(module: PyTree, kind: type) -> list[tuple[str, Any]]:

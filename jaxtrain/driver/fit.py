@@ -111,30 +111,8 @@ def fit(
     >>> result.history["epoch"], result.stop_reason == "epochs"
     ([1, 2, 3], True)
     """
-    options = Options(
-        key=key,
-        epochs=epochs,
-        batch_size=batch_size,
-        valid=valid,
-        sources=sources,
-        shuffle=shuffle,
-        balanced=balanced,
-        reweight=reweight,
-        stop=stop,
-        max_steps=max_steps,
-        max_seconds=max_seconds,
-        max_rows=max_rows,
-        callbacks=callbacks,
-        gradients=gradients,
-        state=state,
-        run_dir=run_dir,
-        checkpoint_every=checkpoint_every,
-        checkpoint_seconds=checkpoint_seconds,
-        mean_weight=mean_weight,
-        keep_on_device=keep_on_device,
-        progress=progress,
-        allow_changes=allow_changes,
-    )
+    given = dict(locals())
+    options = Options(**{name: given[name] for name in given.keys() & Options.__dataclass_fields__})
     runtime = Runtime.of(devices, all_params(state or as_trainer(trainer).model), shard_params)
     programs = Programs.of(as_trainer(trainer), runtime.placement)
     with interrupts.deferred(run_dir is not None or runtime.hosts.size > 1) as interrupt:

@@ -1,8 +1,8 @@
 """Measure what controllers see before the first step."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -19,29 +19,19 @@ _MOST_BATCHES = 8
 _MOST_OUTPUTS = 2**26  # of a sample that is larger than a batch, such as the logits of all tokens
 
 
-class _Measures(BaseException):
-    """Stops a controller's ``init`` at its first look at a term, past any handler of its own."""
-
-
-class _Unmeasured(Mapping[str, jax.Array]):
-    def _stop(self, *arguments: Any) -> NoReturn:
-        raise _Measures
-
-    __getitem__ = __iter__ = __len__ = _stop
-
-
 def unmeasured_starts(objective: Objective) -> dict[str, PyTree] | None:
-    """Each controller's first mu and memory, if none needs a forward pass for them."""
-    terms = _Unmeasured()
-    try:
-        return {
-            name: each.init(
-                Signals(name, jnp.int32(0), terms, terms, terms.__getitem__, objective.controllers)
-            )
-            for name, each in objective.controllers.items()
-        }
-    except (_Measures, Exception):  # a real fault recurs with the measured signals
+    """Return each rule's first mu and memory, if none needs a forward pass for them."""
+    rules, nothing = objective.controllers, dict[str, jax.Array]()
+    if any(rule.feedback and rule.constant is None for rule in rules.values()):
         return None
+    with contextlib.suppress(KeyError):  # a user's schedule may start from a measurement
+        return {
+            name: rule.init(
+                Signals(name, jnp.int32(0), nothing, nothing, nothing.__getitem__, rules)
+            )
+            for name, rule in rules.items()
+        }
+    return None
 
 
 def first_signals(

@@ -22,12 +22,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain.core.pytrees import PyTree, checksum, is_key, is_large, key_as_numbers, named_leaves
+from jaxtrain.core.pytrees import (
+    PyTree,
+    checksum,
+    is_key,
+    is_large,
+    key_as_numbers,
+    named_leaves,
+    shapes_of,
+)
 from jaxtrain.devices.hosts import Hosts
 from jaxtrain.store import items
 from jaxtrain.store.errors import RunDirectoryError
 from jaxtrain.store.files import write_json
-from jaxtrain.store.migrations import evaluated_arrays, upgraded_listing, upgraded_record
+from jaxtrain.store.migrations import (
+    evaluated_arrays,
+    upgraded_array,
+    upgraded_listing,
+    upgraded_record,
+)
 
 FORMAT = 3
 
@@ -84,6 +97,8 @@ class Checkpoint(NamedTuple):
         They are on the host, unless the template's are split among devices. A frozen array that
         the template already holds is not read again.
         """
+        if self.format < FORMAT:
+            return self._upgraded_under(prefix, template).restore(prefix, template)
         self._require_layout(prefix, template)
         entries, leaves = self._entries(prefix), named_leaves(template)
         held = {n: leaves[n] for n, e in entries.items() if e.folder != "." and _is(leaves[n], e)}
@@ -96,6 +111,27 @@ class Checkpoint(NamedTuple):
             for name, leaf in leaves.items()
         ]
         return jax.tree.unflatten(jax.tree.structure(template), values)
+
+    def _upgraded_under(self, prefix: str, template: PyTree) -> "Checkpoint":
+        """Give the arrays that an older format had elsewhere their present paths and types."""
+        entries, derived = dict(self.entries), dict(self.derived)
+
+        def read(path: str) -> np.ndarray | None:
+            return self._read({path: entries.pop(path)}, {})[path] if path in entries else None
+
+        for name, like in named_leaves(
+            jax.tree.map(lambda a: a if hasattr(a, "dtype") else jnp.asarray(a), template)
+        ).items():
+            path = f"{prefix}/{name}".removesuffix("/")
+            is_as_stored = path in entries and (
+                is_key(like) or entries[path].dtype == shapes_of(like).dtype.name
+            )
+            if not is_as_stored and (array := upgraded_array(path, like, read)) is not None:
+                entries[path], derived[path] = (
+                    Entry(array.dtype.name, list(array.shape), 0, path),
+                    array,
+                )
+        return self._replace(entries=entries, derived=derived, format=FORMAT)
 
     def _entries(self, prefix: str) -> dict[str, Entry]:
         return {

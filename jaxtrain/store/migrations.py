@@ -32,7 +32,6 @@ _SETUP_NAMES = {
 }
 _START_NAMES = {
     "the model's starting parameters": "params",
-    "the model's starting state": "model_state",
     "the fitted preprocessing": "statistics",
 }
 _FORMAT_1_LOG = ("applied", "finite", "mu", "sums", "weight")
@@ -74,6 +73,18 @@ def evaluated_arrays(
     if record["outcome"]["model"] != "live" or not has_evaluation_point(dict.fromkeys(names, 0)):
         return {}
     return jax.device_get(named_evaluation_point(read("state/params"), read("state/opt_state")))
+
+
+def upgraded_array(path: str, like: Any, read: Callable[[str], np.ndarray | None]) -> Any:
+    """Return an array that format 1 or 2 held elsewhere or in another type, or else None.
+
+    ``like`` is its value in a first state, and ``read`` gives a stored array if there is one.
+    """
+    if {"integer_arrays", "mask_means"} & {*path.split("/")}:  # these were not stored
+        return like
+    stored = read(path.replace("/equinox_state", ""))
+    is_half = stored is not None and stored.dtype.name in ("bfloat16", "float16")
+    return stored.astype(like.dtype) if stored is not None and is_half else stored
 
 
 def upgraded_sums(stored: dict[str, Any] | list[float], log: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The protocol of whatever goes into ``Trainer(optimizer=)``."""
 
 import abc
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -97,7 +98,8 @@ class Solver(abc.ABC):
 
         It is only traced, so that ``fit(state=)`` can tell whether the solver is the same.
         """
-        return self.init(params), [a for a in vars(self).values() if isinstance(a, int | float)]
+        numbers = [each for each in jax.tree.leaves(vars(self)) if isinstance(each, int | float)]
+        return self.init(params), numbers, zlib.crc32(type(self).__qualname__.encode()) / 2
 
     def is_spent(self, state: TrainState) -> bool:
         """Whether it would never move the parameters again, as after the end of a schedule."""
