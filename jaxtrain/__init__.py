@@ -19,6 +19,7 @@ from jaxtrain.adapters.keras import from_keras
 from jaxtrain.adapters.linen import from_linen
 from jaxtrain.adapters.nnx import from_nnx
 from jaxtrain.core.batch.checks import DataError, require_rows
+from jaxtrain.core.batch.whole import whole
 from jaxtrain.core.errors import TrainingWarning
 from jaxtrain.core.model import Model, Preprocess
 from jaxtrain.core.sampler import Sampler
@@ -28,6 +29,7 @@ from jaxtrain.core.terms.combinators import across, head, masked
 from jaxtrain.core.terms.context import Context
 from jaxtrain.core.terms.controller import Controller, Signals
 from jaxtrain.core.terms.objective import Objective
+from jaxtrain.core.terms.shared import teacher
 from jaxtrain.core.terms.squares import squared
 from jaxtrain.core.terms.term import Metric, Term
 from jaxtrain.data.order import batches
@@ -45,6 +47,7 @@ from jaxtrain.driver.limits import TargetReport
 from jaxtrain.driver.load import SavedRun, load
 from jaxtrain.driver.result import Result, StopReason
 from jaxtrain.driver.stepping.nonfinite import NonFiniteError
+from jaxtrain.optimizers.players import Player, alternate
 from jaxtrain.pooling import max_pool
 from jaxtrain.setup.validation import Validation
 from jaxtrain.store.errors import RunDirectoryError, SaveError
@@ -70,6 +73,7 @@ __all__ = [
     "NonFiniteError",
     "Objective",
     "PeerError",
+    "Player",
     "Preprocess",
     "RateSearch",
     "Result",
@@ -91,6 +95,7 @@ __all__ = [
     "TrainingWarning",
     "Validation",
     "across",
+    "alternate",
     "augment",
     "averages",
     "batches",
@@ -124,4 +129,6 @@ __all__ = [
     "row_losses",
     "squared",
     "sweep",
+    "teacher",
+    "whole",
 ]

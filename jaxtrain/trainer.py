@@ -18,6 +18,7 @@ from jaxtrain.core.pytrees import PyTree, Scalar, named_leaves
 from jaxtrain.core.state import StepInfo, TrainState
 from jaxtrain.core.step.batch import Augment, BlendingAugment
 from jaxtrain.core.step.combine import Combine, check_combiner
+from jaxtrain.core.step.optax_adapter.adapter import as_solver
 from jaxtrain.core.step.reduce import Reduction
 from jaxtrain.core.step.solver import Solver
 from jaxtrain.core.step.stages import Stages, TrainerFields
@@ -66,6 +67,10 @@ class Trainer(TrainerFields):
         combine: A rule that merges the terms' gradients instead of summing them. It is one of
             ``jt.combiners``, or a function ``combine(gradients)`` or ``combine(gradients, key)``
             that receives a dict of each term's gradient, multiplied by its weight.
+        prepare: A function ``prepare(key, batch)`` that returns the batch that the model and the
+            terms see, such as noisy inputs with their times. It is applied after ``augment`` and
+            before ``preprocess``, also in evaluation, where each batch has a fixed key. The data
+            then needs no ``x``. The trained model takes prepared inputs.
 
     >>> trainer = jt.Trainer(model, objective, optax.adam(1e-3))
     >>> state = trainer.init(jax.random.key(0), data)
@@ -89,8 +94,10 @@ class Trainer(TrainerFields):
         on_nonfinite: Literal["raise", "skip"] = "raise",
         max_skips: int = 10,
         combine: Combine | None = None,
+        prepare: Augment | None = None,
     ) -> None:
         _check_pieces(model, objective, optimizer)
+        as_solver(optimizer).check(objective, model.params)
         _check_accumulate(accumulate, objective)
         check_choice("on_nonfinite", on_nonfinite, ("raise", "skip"))
         check_count("max_skips", max_skips)
@@ -98,6 +105,7 @@ class Trainer(TrainerFields):
             check_combiner(combine, objective)
         for name, fn, example in (
             ("augment", augment, "jt.augment.chain(jt.augment.flip(), jt.augment.shift(4))"),
+            ("prepare", prepare, "lambda key, batch: {**batch, 'x': ...}"),
             ("average", average, "jt.averages.exponential(0.999)"),
         ):
             if fn is not None and not callable(fn):
@@ -115,6 +123,7 @@ class Trainer(TrainerFields):
             on_nonfinite=on_nonfinite,
             max_skips=int(max_skips),
             combine=combine,
+            prepare=prepare,
         )
         _check_views(Scorers(self.objective, self.metrics), augment)
 

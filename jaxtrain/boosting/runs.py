@@ -35,6 +35,7 @@ from jaxtrain.driver.phases import run_phases
 from jaxtrain.driver.result import Result
 from jaxtrain.driver.resuming.checkpoints import EXTENSIONS
 from jaxtrain.driver.stepping.nonfinite import NonFiniteError
+from jaxtrain.optimizers.players import Alternation
 from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.validation import validation_place, validation_sets
 from jaxtrain.store.directory import RunDirectory
@@ -141,16 +142,17 @@ def _check(trainer: Trainer, trees: Any, options: dict[str, Any]) -> None:
     if (
         model_of(trainer).preprocess_fn
         or trainer.augment
+        or trainer.prepare
         or Scorers(trainer.objective, trainer.metrics).sources
     ):
         raise ValueError(
             "The trees read 'x' as it is and the network sees only their output, so preprocess=, "
-            "augment= and terms with on= do not apply. Leave them out."
+            "augment=, prepare= and terms with on= do not apply. Leave them out."
         )
-    if trainer.combine:
+    if trainer.combine or isinstance(trainer.optimizer, Alternation):
         raise ValueError(
-            "The trees follow the gradient of the summed loss, so combine= would apply only to the "
-            "network. Leave it out."
+            "The trees follow the gradient of the summed loss, so combine= or jt.alternate would "
+            "apply only to the network. Leave it out."
         )
     margins = jax.ShapeDtypeStruct((2, trees.columns), jnp.float32)
     try:

@@ -2,6 +2,7 @@
 
 import operator
 import zlib
+from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -164,3 +165,15 @@ def shapes_of(tree: PyTree, rows: int | None = None) -> PyTree:
         return jax.ShapeDtypeStruct(leaf.shape if rows is None else (rows, *leaf.shape[1:]), dtype)
 
     return jax.tree.map(shape, tree)
+
+
+def register_dict(kind: type, rebuild: Callable[[Any], Any]) -> None:
+    """Let JAX treat a subclass of dict as it does a dict. ``rebuild`` takes key and value pairs."""
+
+    def flatten(own: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        keys = tuple(sorted(own))
+        return [(jax.tree_util.DictKey(key), dict.get(own, key)) for key in keys], keys
+
+    jax.tree_util.register_pytree_with_keys(
+        kind, flatten, lambda keys, values: rebuild(zip(keys, values, strict=True))
+    )

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtrain.core.arguments import check_choice, check_number
 from jaxtrain.core.batch.columns import Columns
 from jaxtrain.core.model import STATIC, Model, Statistics
-from jaxtrain.core.pytrees import PyTree
+from jaxtrain.core.pytrees import PyTree, cast_like, widen
 
 
 class TermState(NamedTuple):
@@ -187,3 +187,12 @@ def live_model(model: Model, state: TrainState) -> Model:
 def own_step(state: TrainState, name: str) -> jax.Array:
     """Return the number of steps since the schedule or rule for a term's weight began."""
     return state.step - state.schedule_starts[name] if name in state.schedule_starts else state.step
+
+
+def first_average(state: TrainState) -> AverageState:
+    return AverageState(widen(state.params), state.model_state, jnp.int32(0))
+
+
+def averaged_model(model: Model, average: AverageState) -> Model:
+    """Return ``model`` with an average in the place of its parameters and state."""
+    return model.replace(params=cast_like(average.params, model.params), state=average.model_state)

@@ -15,6 +15,7 @@ from jaxtrain.core.batch.columns import matching_columns
 from jaxtrain.core.batch.convert import as_batch
 from jaxtrain.core.batch.frames import check_categories, naming_columns, without_rows
 from jaxtrain.core.batch.rows import Batch, row_count, scattered, take
+from jaxtrain.core.batch.whole import holds_whole
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.data.block import Block, CheckFn
 from jaxtrain.data.feed import Batches, Feed, FeedRequest
@@ -105,6 +106,8 @@ class ArrayFeed(Feed):
         return feed
 
     def inputs(self) -> Iterator[PyTree]:
+        if holds_whole(self.data):
+            return super().inputs()
         return (
             self.runtime.placement.rows(b["x"])
             for b in batches({"x": self.data["x"]}, self.batch_size)

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxtrain.core.batch.columns import Columns
 from jaxtrain.core.batch.rows import Batch
+from jaxtrain.core.batch.whole import unpacked
 from jaxtrain.core.pytrees import PyTree, checksum, named_leaves
 from jaxtrain.data.block import Block, CheckFn
 from jaxtrain.data.draw import Draw, Drawer
@@ -140,7 +141,9 @@ class Feed(abc.ABC):
     def inputs(self) -> Iterator[PyTree]:
         """Yield ``x`` on the device, in order, one batch at a time."""
         for block in self.in_order().blocks():
-            yield from (block.batch(number)["x"] for number in range(block.start, block.stop))
+            yield from (
+                unpacked(block.batch(number))["x"] for number in range(block.start, block.stop)
+            )
 
     def row_numbers(self, at: Position) -> np.ndarray | None:
         """Return the numbers of the rows in the rest of a pass, if rows have numbers."""

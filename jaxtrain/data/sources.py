@@ -1,19 +1,20 @@
 """Rows of their own for the terms that were added with ``on=``."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from jaxtrain.core.arguments import check_count
+from jaxtrain.core.arguments import accepts, check_count
 from jaxtrain.core.batch.checks import check_data
 from jaxtrain.core.batch.columns import Columns, matching_columns
 from jaxtrain.core.batch.convert import as_batch, as_mapping
 from jaxtrain.core.batch.frames import check_categories, frames_of, naming_columns
 from jaxtrain.core.batch.rows import Batch, row_count, scattered, take
-from jaxtrain.core.keys import host_generator
+from jaxtrain.core.batch.whole import repacked, unpacked
+from jaxtrain.core.keys import derive, host_generator
 from jaxtrain.core.sampler import Sampler
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.data.draw import Draw, Drawer
@@ -32,16 +33,25 @@ class Source:
 
     Attributes:
         data: A dict of arrays with equal numbers of rows, or a tuple ``(x, y)``.
-        batch_size: The number of these rows that each step uses.
+        batch_size: The number of these rows that each step uses, or None for all of them.
+        prepare: A function ``prepare(key, batch)`` that makes the batch that the model and the
+            terms see, as ``Trainer(prepare=)`` does for the training data.
 
     >>> sources = {"unlabelled": jt.Source({"x": np.zeros((1000, 2))}, batch_size=100)}
     """
 
     data: Any
-    batch_size: int
+    batch_size: int | None = None
+    _: dataclasses.KW_ONLY
+    prepare: Callable[[jax.Array, Batch], Batch] | None = None
 
     def __post_init__(self) -> None:
-        check_count("batch_size", self.batch_size)
+        if self.batch_size is not None:
+            check_count("batch_size", self.batch_size)
+        if self.prepare is not None and not accepts(self.prepare, 2):
+            raise TypeError(
+                f"prepare must be a function (key, batch) -> batch, got {self.prepare!r}."
+            )
 
 
 @jax.tree_util.register_dataclass
@@ -56,13 +66,28 @@ class SourceFeed:
     rows: Batch | None
     batch_size: int | None = dataclasses.field(default=None, metadata={"static": True})
     sampler: Draw | None = None
+    prepare: Callable[[jax.Array, Batch], Batch] | None = dataclasses.field(
+        default=None, metadata={"static": True}
+    )
 
     def whole(self) -> Batch:
-        return as_batch(self.rows)
+        """Return the rows that are checked: all of them, or under ``prepare`` a prepared sample."""
+        rows = as_batch(self.rows)
+        if self.prepare is None:
+            return rows
+        return self._prepared(
+            jax.random.key(0), scattered(rows, _EVALUATED_ROWS) if self.batch_size else rows
+        )
+
+    def _prepared(self, key: jax.Array, rows: Batch) -> Batch:
+        if self.prepare is None:
+            return rows
+        given = unpacked(jax.tree.map(jnp.asarray, rows))
+        return repacked(self.prepare(derive(key, "prepare"), given.copy()), rows)
 
     def fingerprint(self) -> Fingerprint:
         """A sampler's function is a part of the traced step, so its rows are left out."""
-        return {"checksums": {} if self.sampler else checksums_by_key([self.whole()])}
+        return {"checksums": {} if self.sampler else checksums_by_key([as_batch(self.rows)])}
 
     def settings(self) -> dict[str, Any]:
         return {"every": self.sampler.every if self.sampler else 1}
@@ -76,11 +101,14 @@ class SourceFeed:
         """Of a source without a sampler."""
         assert self.rows is not None
         rows, size = row_count(self.rows), self.batch_size
+        own_key = jax.random.fold_in(derive(key, "step"), step)
         if size is None:
-            return self.rows
+            return self._prepared(own_key, self.rows)
         cycle, number = jnp.divmod(step, -(-rows // size))
         entry = jax.random.randint(jax.random.fold_in(key, cycle), (), -rows, 0)
-        return take(self.rows, (entry + number * size + jnp.arange(size)) % rows)
+        return self._prepared(
+            own_key, take(self.rows, (entry + number * size + jnp.arange(size)) % rows)
+        )
 
     def ready(self, key: jax.Array, name: str, runtime: Runtime) -> "SourceFeed":
         """On the device, and shuffled if steps take it in parts. Call it after the checks."""
@@ -143,15 +171,16 @@ def _opened(name: str, source: Any, runtime: Runtime, columns: Columns) -> OpenS
     rows, _ = runtime.hosts.pool(runtime.on_host(as_batch(data), place), place)
     if frames_of(data):
         _check_frames(data, rows, place, columns)
-    return SourceFeed(rows, size if size and size < row_count(rows) else None)
+    prepare = source.prepare if isinstance(source, Source) else None
+    return SourceFeed(rows, size if size and size < row_count(rows) else None, prepare=prepare)
 
 
 def _check_frames(data: Any, rows: Batch, place: str, columns: Columns) -> None:
     """While the names of the columns are at hand. The terms' checks see only arrays."""
     with naming_columns(data, place):
-        check_data({"x": rows["x"]}, place)
+        check_data({"x": rows.get("x", rows)}, place)
     check_categories(data)
     try:
-        matching_columns({"x": as_mapping(data)["x"]}, columns)
+        matching_columns({"x": as_mapping(data).get("x")}, columns)
     except ValueError as error:
         raise ValueError(f"The model reads columns by position, but in {place}, {error}") from None

@@ -69,4 +69,4 @@ def _row_checksums(batch: Batch) -> Iterator[tuple[int, int]]:
     batch = jax.tree.map(np.asarray, batch)
     for number in range(row_count(batch)):
         row = take(batch, number)
-        yield checksum(row["x"]), checksum(row)
+        yield checksum(row.get("x", row)), checksum(row)

@@ -10,7 +10,6 @@ import optax
 from jaxtrain.core.batch.rows import Batch, row_count, split_sources, take
 from jaxtrain.core.pytrees import PyTree, is_float
 from jaxtrain.core.state import TrainState, live_model
-from jaxtrain.core.step.batch import device_batch
 from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.context import Context
@@ -71,7 +70,7 @@ def _evaluated(stages: Stages, state: TrainState, data: Batch) -> PyTree:
 
 def _contexts(stages: Stages, state: TrainState, data: Batch, key: jax.Array) -> Contexts:
     model = live_model(stages.loss.model, state)
-    batch = device_batch(model, stages.loss.scorers.sources, data)
+    batch = stages.prepared(data, jax.random.key(0))
     return stages.loss.forward(model, state, batch, key, train=False)
 
 

@@ -124,6 +124,8 @@ def _plain(trainer: TrainerFields) -> TrainerFields:
         plain = Objective(dataclasses.replace(task, value=lambda ctx: jnp.nan * task(ctx)))
         for name, mu in objective.controllers.items():
             plain = plain.add(name, objective.terms[name], mu, objective.terms[name].view.source)
+        for name, let in objective.lets.items():
+            plain = plain.let(name, *let)
         objective = plain
     return dataclasses.replace(
         trainer, objective=objective, precision=None, accumulate=1, metrics={}

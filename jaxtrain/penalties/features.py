@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import jax
 
-from jaxtrain.core.batch.rows import row_count
+from jaxtrain.core.batch.rows import is_whole, row_count
 from jaxtrain.core.promotion import users_call
 from jaxtrain.core.terms.context import Context
 
@@ -25,7 +25,8 @@ def reader(features: str | FeaturesFn) -> FeaturesFn:
 
     def read(ctx: Context) -> jax.Array:
         array = ctx.features[features] if isinstance(features, str) else users_call(features, ctx)
-        rows = (row_count(ctx.batch),) if ctx.mask is None else ctx.mask.shape
+        count = len(array) if is_whole(ctx.batch) else row_count(ctx.batch)
+        rows = (count,) if ctx.mask is None else ctx.mask.shape
         if getattr(array, "shape", ())[: len(rows)] != rows:
             shapes = jax.tree.map(jax.numpy.shape, array)
             raise ValueError(

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jaxtrain.core.arguments import check_choice, check_number
 from jaxtrain.core.factories import factory
 from jaxtrain.core.model import Model
-from jaxtrain.core.pytrees import Scalar, widen
+from jaxtrain.core.pytrees import Scalar
 from jaxtrain.core.terms.context import Context
+from jaxtrain.core.terms.shared import Teacher
 from jaxtrain.core.terms.term import Term
 from jaxtrain.losses import labels
 from jaxtrain.penalties.features import FeaturesFn, reader
@@ -47,7 +48,7 @@ def activation(features: str | FeaturesFn, power: int = 2) -> Term:
 
 
 @factory
-def distillation(teacher: Model, temperature: Scalar | None = 2.0) -> Term:
+def distillation(teacher: Model | str, temperature: Scalar | None = 2.0) -> Term:
     """Knowledge distillation, which pulls the model's predictions towards those of a teacher.
 
     With T the temperature, the value is
@@ -59,13 +60,14 @@ def distillation(teacher: Model, temperature: Scalar | None = 2.0) -> Term:
 
     The teacher receives the same ``x``, applies its own preprocessing, and is in evaluation mode.
     Its arrays are kept in the training state. Inside ``jt.head``, the teacher may have either all
-    of the model's heads or only the chosen one.
+    of the model's heads or only the chosen one. In place of a model, ``teacher`` may be the name of
+    a ``let`` that holds a teacher's output, such as that of a running average of the student.
 
     Reference: Hinton, Vinyals and Dean (2015), arXiv:1503.02531.
 
     >>> objective = objective.add("teacher", jt.penalties.distillation(model))
     """
-    if not isinstance(teacher, Model):
+    if not isinstance(teacher, Model | str):
         raise TypeError(
             f"teacher must be a jt.Model, such as result.model; got {type(teacher).__name__}."
         )
@@ -73,7 +75,9 @@ def distillation(teacher: Model, temperature: Scalar | None = 2.0) -> Term:
         check_number("temperature", temperature, least=1e-6)
 
     def value(ctx: Context) -> jax.Array:
-        taught = ctx.head_of(widen(ctx.frozen(ctx.batch["x"])))
+        taught = ctx.head_of(
+            ctx.features[teacher] if isinstance(teacher, str) else Teacher(teacher, None, None)(ctx)
+        )
         taught, output = labels.single(taught), labels.single(ctx.output)
         if jnp.squeeze(taught).shape != jnp.squeeze(output).shape:
             raise ValueError(
@@ -85,4 +89,4 @@ def distillation(teacher: Model, temperature: Scalar | None = 2.0) -> Term:
             return labels.row_mean(ctx, (output - taught) ** 2)
         return temperature**2 * labels.divergence(ctx, taught / temperature, output / temperature)
 
-    return Term(value, frozen=teacher)
+    return Term(value, frozen=None if isinstance(teacher, str) else teacher)

@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxtrain.core.batch.rows import Batch, sample
+from jaxtrain.core.digests import digest_of
 from jaxtrain.core.keys import derive
 from jaxtrain.core.model import Model
-from jaxtrain.core.pytrees import PyTree, Scalar, as_arrays, widen
-from jaxtrain.core.state import AverageState, ControllerState, TermState, TrainState
-from jaxtrain.core.step.batch import device_batch
+from jaxtrain.core.pytrees import PyTree, Scalar, as_arrays
+from jaxtrain.core.state import ControllerState, TermState, TrainState, first_average
 from jaxtrain.core.step.model_rules import require_masks
 from jaxtrain.core.step.optax_adapter.calls import first_opt_state
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.context import Context
+from jaxtrain.core.terms.objective import teachers_of
 from jaxtrain.core.terms.term import Term, call_scorer
 from jaxtrain.setup.broadcasting import refuse_broadcast_columns
 from jaxtrain.setup.signals import first_signals, unmeasured_starts
@@ -38,10 +39,8 @@ def state_inputs(
     checks: TermChecks, key: jax.Array, rows: Batch, sources: dict[str, Batch]
 ) -> StateInputs:
     """Check the sources, and take a sample of them and of ``rows``."""
-    scorers = checks.scorers.all.items()
-    frozen = {n: s.frozen for n, s in scorers if isinstance(s, Term) or s.frozen is not None}
     samples = sample(rows) | {name: sample(each) for name, each in sources.items()}
-    return StateInputs(checks.model, frozen, key, samples, checks.sources(sources))
+    return StateInputs(checks.model, checks.scorers.frozen, key, samples, checks.sources(sources))
 
 
 def first_state(
@@ -69,9 +68,19 @@ def first_state(
         frozen=model.frozen,
     )
     key = derive(inputs.key, "init")
-    batch = device_batch(model, loss.scorers.sources, inputs.sample)
-    if train:
-        batch = stages.batch(state.replace(key=key), batch)[0]
+    slow = {
+        name: TermState(first_average(state))
+        for name, each in teachers_of(objective).items()
+        if each.average
+    }
+    state = state.replace(terms=state.terms | slow)
+    if stages.prepare:
+        _require_steady(stages, inputs.sample, key)
+    batch = (
+        stages.batch(state.replace(key=key), inputs.sample)[0]
+        if train
+        else stages.prepared(inputs.sample, key)
+    )
     for name, term in objective.terms.items():
         if term.init or term.init_params:
             ctx = loss.forward(model, state, batch, key, train=train).of(name)
@@ -91,15 +100,23 @@ def first_state(
             raise ValueError(f"mu of {name!r} has shape {jnp.shape(mu)}. Give a single number.")
         settings = jax.tree.map(_real, dict(objective.controllers[name].settings))
         mus[name], controllers[name] = _real(mu), ControllerState(settings, memory)
-    average = AverageState(widen(state.params), state.model_state, jnp.int32(0))
     state = dataclasses.replace(
         state,
         opt_state=stages.solver.init(state.params),
         mu=mus,
         controllers=controllers,
-        average=average if stages.average else None,
+        average=first_average(state) if stages.average else None,
     )
     return as_arrays(state)
+
+
+def _require_steady(stages: Stages, batch: Batch, key: jax.Array) -> None:
+    if len({digest_of(stages.prepared, batch, key) for _ in range(2)}) > 1:
+        raise ValueError(
+            "prepare gives other shapes or values each time that it is called with the same key, "
+            "as it would with numpy.random. It is compiled once, so every step would repeat that "
+            "call. Draw with jax.random and the key, and return arrays of a fixed shape."
+        )
 
 
 def _real(value: Any) -> jax.Array:

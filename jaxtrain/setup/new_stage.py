@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxtrain.core.batch.rows import Batch
+from jaxtrain.core.batch.whole import holds_whole
 from jaxtrain.core.digests import digest_of
 from jaxtrain.core.model import blanked
 from jaxtrain.core.pytrees import PyTree, conform, same_layout, shapes_of
@@ -22,7 +23,7 @@ from jaxtrain.core.step.optax_adapter.adapter import OptaxSolver, as_solver
 from jaxtrain.core.step.solver import Solver
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.controller import Controller, Signals
-from jaxtrain.core.terms.objective import Objective, constant_weight
+from jaxtrain.core.terms.objective import Objective, constant_weight, teachers_of
 from jaxtrain.setup.datasets import continued_model
 from jaxtrain.setup.first_state import StateInputs
 from jaxtrain.setup.programs import Programs
@@ -72,7 +73,7 @@ def _defined_as_before(solver: Solver, fresh: TrainState, previous: TrainState) 
 
 def _arrays_of(part: str, state: TrainState) -> PyTree:
     kind, _, name = part.partition("/")
-    if kind == "term":
+    if kind in ("term", "teacher"):
         return name in state.terms and state.terms[name]._replace(frozen=None)
     return (
         state.controllers.get(name)
@@ -109,7 +110,9 @@ def _carried_over(
         rate_scale=previous.rate_scale if "optimizer" in same else fresh.rate_scale,
         average=kept("average"),
         terms={
-            name: kept(f"term/{name}")._replace(frozen=own.frozen)
+            name: kept(f"{'term' if name in objective.terms else 'teacher'}/{name}")._replace(
+                frozen=own.frozen
+            )
             for name, own in fresh.terms.items()
         },
         mu=mus,
@@ -127,7 +130,10 @@ def _definitions(programs: Programs, state: TrainState, sample: Batch) -> Defini
     }
     parts |= {f"mu/{name}": rule for name, rule in objective.controllers.items()}
     parts |= {f"term/{n}": t for n, t in objective.terms.items() if t.init or t.init_params}
-    shapes = shapes_of(state), shapes_of(sample, _ROWS)
+    parts |= {
+        f"teacher/{name}": t.average for name, t in teachers_of(objective).items() if t.average
+    }
+    shapes = shapes_of(state), shapes_of(sample, None if holds_whole(sample) else _ROWS)
     name = "definitions", jax.tree.structure(shapes), *jax.tree.leaves(shapes)
     return Definitions(
         programs.evaluated(name, functools.partial(_digests, programs.stages, parts, *shapes)),

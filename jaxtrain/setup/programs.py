@@ -66,7 +66,16 @@ class Programs:
         )
 
     def checks(self, model: Model, train: bool) -> TermChecks:
-        return TermChecks(self.scorers, model, self.compiled(model_output), train)
+        def prepare(rows: Batch) -> Batch:
+            return jax.device_get(self.compiled(_prepared, placement=self.placement)(rows))
+
+        return TermChecks(
+            self.scorers,
+            model,
+            self.compiled(model_output),
+            train,
+            prepare if self.trainer.prepare else None,
+        )
 
     def drawer(self, model: Model) -> Drawer:
         return Drawer(model, self.compiled(_drawn_once, placement=self.placement))
@@ -98,6 +107,10 @@ class Programs:
 
 def without_augment(trainer: TrainerFields) -> TrainerFields:
     return dataclasses.replace(trainer, augment=None)
+
+
+def _prepared(stages: Stages, rows: Batch, placement: Placement) -> Batch:
+    return placement.whole(stages.prepared(rows, jax.random.key(0), sources=()))
 
 
 def _drawn_once(

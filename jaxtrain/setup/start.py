@@ -7,6 +7,7 @@ import jax
 
 from jaxtrain.core.batch.checks import mean_weight_of
 from jaxtrain.core.batch.rows import Batch, row_count, take
+from jaxtrain.core.batch.whole import holds_whole
 from jaxtrain.core.pytrees import is_traced
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.solver import Solver
@@ -45,7 +46,8 @@ class Start(NamedTuple):
 def build_state(programs: Programs, data: Datasets, options: SetupOptions) -> Start:
     """Build the first state. Refuse data that the model, the terms or the solver cannot take."""
     feed, previous, preprocess = data.train, options.state, programs.trainer.preprocess
-    model, survey = continued_model(programs, previous), Survey(feed)
+    model = continued_model(programs, previous)
+    survey = Survey(feed, programs.checks(model, train=True).prepare)
     with feed.preview() as (rows, batch_size):
         if preprocess and not model.statistics:
             model = model.replace(statistics=survey.statistics(preprocess))
@@ -55,7 +57,12 @@ def build_state(programs: Programs, data: Datasets, options: SetupOptions) -> St
     weight = (
         survey.mean_weight(model, previous) if options.mean_weight is None else options.mean_weight
     )
-    inputs = state_inputs(checks, options.key, rows, {n: s.whole() for n, s in sources.items()})
+    inputs = state_inputs(
+        checks,
+        options.key,
+        data.example if holds_whole(rows) else rows,
+        {n: s.whole() for n, s in sources.items()},
+    )
     inputs = inputs._replace(mean_weight=weight, step=previous.step if previous else 0)
     state = continued_state(programs, inputs, batch_size, previous)
     drawn = programs.placement.whole(Draws(feed.draw, sources).first_kept(data.example, previous))
@@ -80,7 +87,7 @@ def refuse_unfit_run(programs: Programs, data: Datasets, start: Start) -> None:
             f"batch_size, and use accumulate= to save memory."
         )
     model = start.checks.model
-    if feed.reads_whole:
+    if feed.reads_whole and not stages.prepare:
         refuse_lone_groups(
             programs.scorers, model, feed.sample_batches(), feed.shuffles, feed.place
         )
@@ -92,8 +99,9 @@ def refuse_unfit_run(programs: Programs, data: Datasets, start: Start) -> None:
 
 def _refuse_solver_faults(programs: Programs, state: TrainState, batch: Batch) -> None:
     """Let the solver test the problem on a batch. Most have no test, and so compile nothing."""
-    if type(programs.stages.solver).faults is not Solver.faults:
-        faults = programs.compiled(_solver_faults)(state, programs.placement.arguments(batch))
+    test = programs.compiled(_solver_faults)
+    if type(programs.stages.solver).faults is not Solver.faults and test.eval_shape(state, batch):
+        faults = test(state, programs.placement.arguments(batch))
         for message, applies in faults.items():
             if not is_traced(applies) and applies:
                 raise ValueError(message)

@@ -2,13 +2,15 @@
 
 import collections
 import contextlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 import jax
 import numpy as np
 
 from jaxtrain.core.batch.checks import check_some_weight, located
-from jaxtrain.core.batch.rows import Batch, row_count
+from jaxtrain.core.batch.convert import require_input
+from jaxtrain.core.batch.rows import Batch, chunks, row_count, sample, take
+from jaxtrain.core.batch.whole import holds_whole, unpacked
 from jaxtrain.core.model import Model, Preprocess, Statistics
 from jaxtrain.core.promotion import as_float
 from jaxtrain.core.pytrees import Scalar, is_traced, same_layout, shapes_of
@@ -22,8 +24,8 @@ MAX_JOINED_BYTES = 2**31
 class Survey:
     """Reads a feed no further, and no more often, than its statistics need."""
 
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
+    def __init__(self, feed: Feed, prepare: Callable[[Batch], Batch] | None) -> None:
+        self._feed, self._prepare = feed, prepare
         self._weights: tuple[float, int] | None = None  # their total, and the rows, after a pass
         self.is_partial = False  # whether a result stands only for the rows that were at hand
 
@@ -44,6 +46,7 @@ class Survey:
     def mean_weight(self, model: Model, previous: TrainState | None) -> Scalar:
         """An endless stream that continues a weighted run keeps that run's mean weight."""
         with self._feed.preview() as (rows, _):
+            rows = next(self._prepared(sample(rows) if self._prepare else rows))
             weight = preprocessed(model, rows).get("weight")
         if weight is None or is_traced(weight):
             return 1.0 if weight is None else as_float(weight).mean()
@@ -64,7 +67,7 @@ class Survey:
 
     def _rows(self, model: Model | None = None) -> Generator[Batch, None, None]:
         total, count = 0.0, 0
-        for rows, _ in self._feed.read_once():
+        for rows in (each for part, _ in self._feed.read_once() for each in self._prepared(part)):
             yield rows
             weight = (rows if model is None else preprocessed(model, rows)).get("weight", 0)
             if not is_traced(weight):
@@ -73,6 +76,22 @@ class Survey:
                     count + row_count(rows),
                 )
         self._weights, self.is_partial = (total, count), not self._feed.reads_whole
+
+    def _prepared(self, rows: Batch) -> Iterator[Batch]:
+        """Yield the rows as preprocessing gets them. Whole batches come one at a time."""
+        if self._prepare is None and not holds_whole(rows):
+            require_input(rows)
+            yield rows
+            return
+        singly = (take(rows, slice(n, n + 1)) for n in range(row_count(rows)))
+        for part in (
+            singly
+            if holds_whole(rows)
+            else [rows]
+            if is_traced(rows)
+            else (c for _, c in chunks(rows))
+        ):
+            yield unpacked(self._prepare(part) if self._prepare else part)
 
 
 def _joined(parts: Iterator[Batch]) -> Batch:

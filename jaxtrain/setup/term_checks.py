@@ -17,8 +17,10 @@ from jaxtrain.core.batch.checks import (
     mean_weight_of,
     require_rows,
 )
+from jaxtrain.core.batch.convert import require_input
 from jaxtrain.core.batch.groups import check_groups
-from jaxtrain.core.batch.rows import KNOWN_KEYS, Batch, chunks, row_count
+from jaxtrain.core.batch.rows import KNOWN_KEYS, Batch, chunks, is_whole, row_count, sample, take
+from jaxtrain.core.batch.whole import holds_whole, unpacked
 from jaxtrain.core.model import Model, as_inputs, preprocess_batch
 from jaxtrain.core.pytrees import PyTree, Scalar, is_traced, named_leaves, shapes_of
 from jaxtrain.core.terms.scorers import Scorers
@@ -32,17 +34,32 @@ class TermChecks:
     model: Model
     predict: Any  # ``model_output``, compiled, so that it is traced once
     train: bool
+    prepare: Callable[[Batch], Batch] | None = None  # the trainer's, with a fixed key
+
     trained_on: PyTree = None  # the shapes of the training rows' ``x``, if these are other rows
     show: Callable[[Batch], Batch] = dict  # makes the batch that a check is given
 
     def after(self, training_rows: Batch) -> Self:
         """For rows that have to suit the same model as these do."""
-        return dataclasses.replace(self, trained_on=shapes_of(training_rows["x"], 2))
+        x = None if self.prepare or holds_whole(training_rows) else training_rows["x"]
+        return dataclasses.replace(self, trained_on=shapes_of(x, 2))
+
+    def prepared(self, batch: Batch, source: str | None = None) -> Batch:
+        """Return the rows that reach the model. Under ``prepare``, that is a sample."""
+        if self.prepare and source is None:
+            batch = self.prepare(sample(batch))
+        require_input(batch)
+        return unpacked(batch)
 
     def rows(self, batch: Batch, place: str, source: str | None = None) -> Batch:
         """Check for the terms and metrics that will see these rows. Give the rows that they see."""
         if is_traced(batch):
             return batch
+        if holds_whole(batch) and row_count(batch) > 1:  # several batches of a stream
+            for number in range(row_count(batch)):
+                self.rows(take(batch, slice(number, number + 1)), place, source)
+            return batch
+        batch = self.prepared(batch, source)
         self._check_shape(batch["x"], place)
         batch, scorers = preprocessed(self.model, batch), self.scorers.on(source)
         with jax.ensure_compile_time_eval():  # a mask is computed even while a caller traces
@@ -50,14 +67,22 @@ class TermChecks:
         checked = {name: s for name, s in scorers.items() if s.check or s.view.is_masked}
         if not checked:
             return batch
-        output = self._output(batch["x"], place)
+        output = (
+            self.predict.eval_shape(self.model, shapes_of(batch["x"]))
+            if is_whole(batch)
+            else self._output(batch["x"], place)
+        )
         for name, scorer in checked.items():
             view = scorer.view
             own = jax.eval_shape(view.of_output, output) if view.heads else output
-            for start, chunk in chunks(batch):
+            for start, chunk in [(0, batch)] if is_whole(batch) else chunks(batch):
                 try:
                     with located(place, start), jax.ensure_compile_time_eval():
-                        self._check(name, chunk, shapes_of(own, row_count(chunk)))
+                        self._check(
+                            name,
+                            chunk,
+                            shapes_of(own, None if is_whole(chunk) else row_count(chunk)),
+                        )
                 except KeyError as error:
                     hint = NO_TARGET if view.heads and error.args == ("y",) else ""
                     raise ValueError(
@@ -169,7 +194,7 @@ def model_output(owner: Any, model: Model, x: PyTree) -> PyTree:
 
 def preprocessed(model: Model, batch: Batch) -> Batch:
     """With the changes, if any, that ``preprocess`` makes to keys other than ``x``."""
-    if model.preprocess_fn is None or is_traced(model.statistics):
+    if model.preprocess_fn is None or is_traced(model.statistics) or is_whole(batch):
         return batch
 
     def changes(rows: Batch) -> Batch:

@@ -11,12 +11,14 @@ from collections.abc import Iterable
 import jax.numpy as jnp
 
 from jaxtrain.core.batch.rows import Batch, row_count, split_sources
+from jaxtrain.core.batch.whole import unpacked
 from jaxtrain.core.model import preprocess_batch
 from jaxtrain.core.state import TrainState, live_model
 from jaxtrain.core.step.batch import device_batch
 from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.lookups import Lookups
 from jaxtrain.core.step.stages import Stages
+from jaxtrain.core.terms.shared import Teacher
 from jaxtrain.data.sources import source_place
 from jaxtrain.reweighting import FactorsFn, Reweighting
 from jaxtrain.setup.programs import Programs
@@ -102,7 +104,7 @@ def _is_read(
         rows = batch[source] if source else split_sources(batch, programs.scorers.sources)[0]
         dataclasses.replace(checks, show=lambda rows: Lookups(rows, seen)).rows(rows, "", source)
         if preprocess and not source:
-            preprocess.init(Lookups(rows, seen))
+            preprocess.init(Lookups(checks.prepared(rows), seen))
     except Exception:  # it needs the key, or has a fault that the step will report
         return True
     return key in seen
@@ -119,17 +121,21 @@ def _looks_up(
     """Return a list that is empty unless the key is asked for, since only shapes come back."""
     loss, model, seen = stages.loss, live_model(stages.loss.model, state), set[str | None]()
     batch = device_batch(model, loss.scorers.sources, data)
-    rows = Lookups(batch[source] if source else split_sources(batch, loss.scorers.sources)[0], seen)
+    rows: Batch = batch[source] if source else split_sources(batch, loss.scorers.sources)[0]
+    rows = Lookups(unpacked(rows), seen)
+    for function in () if source else filter(None, (stages.augment, stages.prepare)):
+        rows = Lookups(function(state.key, rows), seen)
     preprocess_batch(model, rows)
-    if stages.augment and not source:
-        stages.augment(state.key, rows)
     for train in (True, False):
-        shown = stages.batch(state, data)[0] if train else batch
+        shown = stages.batch(state, data)[0] if train else stages.prepared(data, state.key)
         contexts = _noting(loss.forward(model, state, shown, state.key, train=train), source, seen)
+        for let in loss.objective.lets.values():
+            if let.source == source and not isinstance(let.fn, Teacher):
+                let.fn(contexts.passes[source].replace(scope=contexts.own.scope))
         for name, scorer in loss.scorers.all.items():
             for field in ("value", "update", "veto", "init", "init_params"):
-                if function := getattr(scorer, field, None):
-                    function(contexts.of(name))
+                if reader := getattr(scorer, field, None):
+                    reader(contexts.of(name))
     if rule:
         rule(contexts.own, jnp.ones(row_count(batch)))
     return [None] * bool(seen & {key, None})

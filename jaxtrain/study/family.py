@@ -17,6 +17,7 @@ from jaxtrain.core.batch.columns import Columns
 from jaxtrain.core.model import STATIC, Model
 from jaxtrain.core.pytrees import PyTree, checksum, is_large
 from jaxtrain.core.step.stages import TrainerFields, model_of
+from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.setup.programs import Function, Name, Programs, without_augment
 from jaxtrain.study.lockstep import Lockstep, vectorised
 from jaxtrain.study.points import Point
@@ -155,9 +156,7 @@ class _Hollow:
 
 def _models(trainer: TrainerFields) -> list[Model]:
     """The trainer's own, and any that its terms keep frozen."""
-    frozen = [
-        term.frozen for term in [*trainer.objective.terms.values(), *trainer.metrics.values()]
-    ]
+    frozen = list(Scorers(trainer.objective, trainer.metrics).frozen.values())
     leaves = jax.tree.leaves(frozen, is_leaf=_is_model)
     return [model_of(trainer), *filter(_is_model, leaves)]
 

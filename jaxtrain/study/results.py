@@ -114,7 +114,7 @@ class Study:
         table["seeds"] = [min(map(len, folds)) for folds in rows]
         table["failed"] = [sum(not member.finished for member in group) for group in groups]
         names = (name for folds in rows for fold in folds for row in fold for name in row)
-        for name in dict.fromkeys(n for n in names if n not in _NOT_RESULTS):
+        for name in dict.fromkeys(n for n in names if n.partition("/")[0] not in _NOT_RESULTS):
             with np.errstate(invalid="ignore"):
                 found = [
                     [[row.get(name, math.nan) for row in fold] for fold in folds] for folds in rows

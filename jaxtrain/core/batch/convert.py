@@ -43,8 +43,6 @@ def as_mapping(data: Any) -> dict[str, Any]:
             f"Data must be a tuple (x, y) or a mapping such as "
             f"{{'x': inputs, 'y': targets, 'weight': weights}}, got {kind}."
         )
-    if data.get("x") is None:
-        raise ValueError(f"Data has the keys {list(data)}. Put the model's input under 'x'.")
     return dict(data)
 
 
@@ -129,7 +127,7 @@ def _from_objects(array: np.ndarray, key: str) -> np.ndarray:
 
 
 def _check_lengths(batch: Batch) -> None:
-    if not jax.tree.leaves(batch["x"]):
+    if not jax.tree.leaves(batch.get("x", batch)):
         raise ValueError("'x' holds no arrays. Put the model's input under 'x'.")
     lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(batch)}
     if len(lengths) > 1 or () in lengths:
@@ -144,3 +142,11 @@ def _check_lengths(batch: Batch) -> None:
         )
     if row_count(batch) > MAX_COUNT:
         raise ValueError(f"Arrays may hold at most {MAX_COUNT} rows. Pass an iterable of batches.")
+
+
+def require_input(batch: Batch) -> None:
+    if "x" not in batch:
+        raise ValueError(
+            f"Data has the keys {list(batch)}. Put the model's input under 'x', or make it with "
+            f"Trainer(prepare=)."
+        )

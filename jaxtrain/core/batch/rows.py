@@ -20,7 +20,17 @@ _NUMBERS_AT_ONCE = 2**20  # bounds a sample, and the temporaries of a pass over 
 
 
 def row_count(batch: Batch) -> int:
-    return jax.tree.leaves(batch["x"])[0].shape[0]
+    return 1 if is_whole(batch) else jax.tree.leaves(_inputs(batch))[0].shape[0]
+
+
+def is_whole(batch: Any) -> bool:
+    """Whether this is a batch of ``jt.whole``, as the terms see it."""
+    return getattr(batch, "is_whole", False)
+
+
+def _inputs(batch: Batch) -> PyTree:
+    """Data that is still to be prepared need not have an ``x``."""
+    return batch["x"] if "x" in batch.keys() else batch  # noqa: SIM118
 
 
 def take(batch: Batch, rows: Any) -> Batch:
@@ -54,7 +64,7 @@ def split_sources(batch: Batch, sources: Collection[str]) -> tuple[Batch, dict[s
 
 def sample(batch: Batch) -> Batch:
     """The rows on which a first state is measured: fewer if rows are large."""
-    size = _rows_at_once(batch["x"])
+    size = _rows_at_once(_inputs(batch))
     return scattered(batch, min(SAMPLE_ROWS, max(_LEAST_SAMPLE_ROWS, size)))
 
 

@@ -1,4 +1,4 @@
-"""The batch stage: put the rows on the device and augment them."""
+"""The batch stage: put the rows on the device, augment them and prepare them."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
@@ -9,11 +9,11 @@ import jax.numpy as jnp
 
 from jaxtrain.core.batch.convert import as_batch
 from jaxtrain.core.batch.rows import Batch, split_sources
+from jaxtrain.core.batch.whole import repacked, unpacked
 from jaxtrain.core.jaxprs import named_part
 from jaxtrain.core.keys import derive
 from jaxtrain.core.model import Model, as_inputs
 from jaxtrain.core.promotion import as_float
-from jaxtrain.core.state import TrainState
 
 Augment: TypeAlias = Callable[[jax.Array, Batch], Batch]
 
@@ -28,22 +28,32 @@ class BlendingAugment:
         return self.augment(key, batch)
 
 
-def training_batch(
-    model: Model, names: Collection[str], augment: Augment | None, state: TrainState, data: Any
-) -> tuple[Batch, jax.Array]:
-    """The augmented batch with the sources of these names, and the key of this step's draws."""
-    key, batch = derive(state.key, "step", state.step), device_batch(model, names, data)
-    if augment is None:
-        return batch, key
-    own, sources = split_sources(batch, names)
-    with named_part("augment"):
-        augmented = augment(derive(key, "augment"), dict(own))
-    if not isinstance(augmented, Mapping) or not augmented.keys() >= own.keys():
+def transformed(
+    what: str,
+    function: Augment | None,
+    key: jax.Array,
+    model: Model,
+    batch: Batch,
+    sources: Collection[str] = (),
+) -> Batch:
+    """Apply a user's ``augment`` or ``prepare`` to a batch's own rows, with a key of its own."""
+    if function is None:
+        return batch
+    own, others = split_sources(batch, sources)
+    given = unpacked(own)
+    with named_part(what):
+        changed = function(derive(key, what), given.copy())
+    needed = {"x"} if what == "prepare" else given.keys()
+    if not isinstance(changed, Mapping) or not changed.keys() >= needed:
         raise TypeError(
-            f"augment must return a batch with all of the keys {sorted(own)}, such as "
+            f"{what} must return a batch with all of the keys {sorted(needed)}, such as "
             f"{{**batch, 'x': new_x}}."
         )
-    return as_batch(augmented) | sources, key
+    if "weight" in given and "weight" not in changed:
+        raise ValueError(
+            f"{what} drops the row weights. Return them too, as {{**batch, 'x': x}} does."
+        )
+    return device_rows(model, repacked(changed, own)) | others
 
 
 def device_batch(model: Model, names: Collection[str], data: Any) -> Batch:
@@ -53,7 +63,9 @@ def device_batch(model: Model, names: Collection[str], data: Any) -> Batch:
 
 def device_rows(model: Model, rows: Batch) -> Batch:
     """``rows`` as terms see them: JAX arrays, with images and weights as floats."""
-    rows = jax.tree.map(jnp.asarray, rows) | {"x": as_inputs(model, rows["x"])}
+    rows = jax.tree.map(jnp.asarray, rows)
+    if "x" in rows:
+        rows["x"] = as_inputs(model, rows["x"])
     if "weight" in rows:
         rows["weight"] = as_float(rows["weight"])
     return rows

@@ -13,8 +13,9 @@ from jaxtrain.core.keys import derive
 from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.pytrees import PyTree, same_layout, shapes_of
 from jaxtrain.core.state import TermState
-from jaxtrain.core.terms.context import Context, cut_gradient, through_heads, under_mask
+from jaxtrain.core.terms.context import Context, Scope, cut_gradient, through_heads, under_mask
 from jaxtrain.core.terms.scorers import Scorers
+from jaxtrain.core.terms.shared import state_name
 from jaxtrain.core.terms.term import call_scorer, rows_or_scalar
 from jaxtrain.core.terms.view import fill_masked
 
@@ -39,6 +40,25 @@ class Contexts:
     def own(self) -> Context:
         """The batch's own rows, for no term in particular."""
         return self._with_task(self.passes[None], "task", refuses_masks=False)
+
+    def with_lets(self, source: str | None, ctx: Context) -> Context:
+        """Add the objective's shared values on this source to the features of its pass."""
+        for name, let in self.scorers.objective.lets.items():
+            if let.source != source:
+                continue
+            if name in ctx.features:
+                raise ValueError(
+                    f"The model already has a feature {name!r}. Give the let another name."
+                )
+            own = self.states.get(state_name(name), TermState())
+            shown = ctx.replace(
+                key=derive(ctx.key, state_name(name)),
+                memory=own.memory,
+                scope=Scope(name, frozen=own.frozen),
+            )
+            value = call_scorer(name, let.fn, self._with_task(shown, "task", refuses_masks=False))
+            ctx = ctx.replace(features={**ctx.features, name: jax.tree.map(jnp.asarray, value)})
+        return ctx
 
     @standard_promotion()
     def of(self, name: str, mask: jax.Array | None = None) -> Context:
@@ -143,7 +163,11 @@ def _joined(own: Context, other: Context) -> Context:
         more["weight"] = join(*(each.weight / each.weighting.mean_weight for each in (own, other)))
     return own.replace(
         output=join(own.output, other.output),
-        features=join(own.features, other.features),
+        features={
+            name: join(own.features[name], other.features[name])
+            for name in own.features
+            if name in other.features
+        },
         batch=shared(own.batch, other.batch) | more,
         model_call=own.model_call._replace(
             batch=shared(own.model_call.batch, other.model_call.batch)

@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection
 
 import jax
 
-from jaxtrain.core.batch.rows import Batch, row_count, split_sources, with_row_axis
+from jaxtrain.core.batch.rows import Batch, is_whole, row_count, split_sources, with_row_axis
+from jaxtrain.core.batch.whole import WholeBatch, unpacked
 from jaxtrain.core.keys import derive
 from jaxtrain.core.model import Model, preprocess_batch
-from jaxtrain.core.pytrees import PyTree, widen
+from jaxtrain.core.pytrees import PyTree, merged, widen
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.accumulate import MicrobatchedApply
 from jaxtrain.core.step.contexts import Contexts
@@ -21,6 +22,7 @@ class Forward:
     scorers: Scorers
     precision: str | None
     shard_rows: Callable[[Batch], Batch]
+    held: PyTree = None  # the parameters where a model has None, if a player trains only some
 
     def __call__(
         self,
@@ -56,10 +58,11 @@ class Forward:
         parts: int = 1,
     ) -> tuple[Context, PyTree]:
         """Run the model on a source's rows, or with None on the batch's own."""
-        dtype, raw = self.precision if train else None, self.shard_rows(raw)
+        dtype, raw = self.precision if train else None, unpacked(self.shard_rows(raw))
+        model = model.replace(params=merged(model.params, self.held))
         model_key = derive(key, "model" if source is None else f"model/{source}")
         mean_weight = state.mean_weight if source is None else state.source_mean_weights[source]
-        if parts > 1:
+        if parts > 1 and not is_whole(raw):
             model = model.replace(
                 apply=MicrobatchedApply(model.apply, row_count(raw), parts, key, model_key)
             )
@@ -67,7 +70,9 @@ class Forward:
             raw["x"], model_key, train=train, dtype=dtype, batch=raw
         )
         rows = as_terms_see(model, raw)
-        output = jax.tree.map(lambda a: with_row_axis(a, row_count(rows)), widen(output))
+        output = widen(output)
+        if not is_whole(rows):
+            output = jax.tree.map(lambda a: with_row_axis(a, row_count(rows)), output)
         ctx = Context(
             output=cut_gradient(rows["weight"], output) if "weight" in rows else output,
             batch=rows,
@@ -82,8 +87,11 @@ class Forward:
             ),
             scope=Scope(),
         )
-        return ctx, model_state
+        return Contexts(self.scorers, {None: ctx}, state.terms, None).with_lets(
+            source, ctx
+        ), model_state
 
 
 def as_terms_see(model: Model, rows: Batch) -> Batch:
-    return preprocess_batch(model, rows) | {"x": rows["x"]}
+    seen = preprocess_batch(model, rows) | {"x": rows["x"]}
+    return WholeBatch(seen) if is_whole(rows) else seen

@@ -1,9 +1,10 @@
 """Find out which keys of a dict a user's function looks up."""
 
 from collections.abc import Mapping
-from typing import Any, Self, cast
+from typing import Any, Self
 
-import jax
+from jaxtrain.core.batch.rows import is_whole
+from jaxtrain.core.pytrees import register_dict
 
 
 class Lookups(dict[str, Any]):
@@ -14,7 +15,7 @@ class Lookups(dict[str, Any]):
 
     def __init__(self, entries: Mapping[str, Any], seen: set[str | None]) -> None:
         super().__init__(entries)
-        self.seen = seen
+        self.seen, self.is_whole = seen, is_whole(entries)
 
     def __getitem__(self, key: str) -> Any:
         self.seen.add(key)
@@ -39,14 +40,9 @@ class Lookups(dict[str, Any]):
         return type(self)(self, self.seen)
 
     def __or__(self, other: Any) -> Any:
-        return Lookups(super().__or__(other), self.seen)
+        merged = self.copy()
+        merged.update(other)
+        return merged
 
 
-jax.tree_util.register_pytree_with_keys(
-    Lookups,
-    lambda own: (
-        [(jax.tree_util.DictKey(k), dict.get(own, k)) for k in sorted(own)],
-        tuple(sorted(own)),
-    ),
-    lambda keys, values: cast(Lookups, dict(zip(keys, values, strict=True))),
-)
+register_dict(Lookups, dict)

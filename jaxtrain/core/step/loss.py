@@ -2,14 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxtrain.core.batch.rows import Batch, split_sources
+from jaxtrain.core.batch.rows import Batch, row_count, split_sources
 from jaxtrain.core.model import Model
 from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.pytrees import PyTree, Scalar, widen
@@ -32,12 +32,15 @@ class Loss:
     Attributes:
         model: Supplies the functions. The arrays come from the state.
         parts: Into how many a batch is split for accumulation.
+        only: The terms that count, if not all do, as for one of several players.
     """
 
     model: Model
     forward: Forward
     reduce: Reduction
     parts: int
+    only: Collection[str] | None = None
+
     _known: dict[str, bool] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -47,6 +50,15 @@ class Loss:
     @property
     def scorers(self) -> Scorers:
         return self.forward.scorers
+
+    def weights(self, state: TrainState) -> dict[str, Scalar]:
+        """Return the weight of each term that counts."""
+        weights = term_weights(self.objective, state)
+        return {
+            name: weights[name]
+            for name in self.objective.terms
+            if self.only is None or name in self.only
+        }
 
     def gradient(
         self,
@@ -135,9 +147,11 @@ class Loss:
     ) -> tuple[PyTree, Measurement]:
         """Differentiate the loss of each microbatch, and add up the results."""
         own, sources = split_sources(batch, self.scorers.sources)
-        weights = mus or term_weights(self.objective, state)
-        is_joined = self.parts > 1 and self._reduces_rows(state, batch, key)
-        parts, model_parts = (1, self.parts) if is_joined else (self.parts, 1)
+        weights = mus or self.weights(state)
+        is_joined = self.parts > 1 and (
+            row_count(own) == 1 or self._reduces_rows(state, batch, key)
+        )
+        parts, model_parts = (1, min(self.parts, row_count(own))) if is_joined else (self.parts, 1)
         kept = self._kept(state, own) if parts > 1 else None
 
         def part_fn(
@@ -157,7 +171,7 @@ class Loss:
         return sum_over_microbatches(part_fn, parts, state.model_state, own, key)
 
     def _reduces_rows(self, state: TrainState, batch: Batch, key: jax.Array) -> bool:
-        """Whether a term turns the batch's rows into one number itself, in some way of its own."""
+        """Whether a term or a let sums up the batch's rows itself, in some way of its own."""
 
         def reduces(name: str, ctx: Context) -> bool:
             value = self.objective.terms[name].value
@@ -171,7 +185,11 @@ class Loss:
         def probe() -> None:
             contexts = self.forward(live_model(self.model, state), state, batch, key, train=True)
             names = self.scorers.on(None).keys() & self.objective.terms
-            self._known["reduces"] = any(reduces(name, contexts.of(name)) for name in sorted(names))
+            shared = [contexts.own.features.get(name) for name in self.objective.lets]
+            rows = {leaf.shape[:1] for leaf in jax.tree.leaves(shared)} - {(row_count(batch),)}
+            self._known["reduces"] = bool(rows) or any(
+                reduces(n, contexts.of(n)) for n in sorted(names)
+            )
 
         if "reduces" not in self._known:
             jax.eval_shape(probe)

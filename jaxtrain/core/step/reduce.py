@@ -12,7 +12,7 @@ from jaxtrain.core.promotion import standard_promotion, users_call
 from jaxtrain.core.pytrees import PyTree, Scalar, conform
 from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.model_rules import own_loss
-from jaxtrain.core.terms.context import Context, reweighted, weighted_sum
+from jaxtrain.core.terms.context import Context, over_entries, reweighted, weighted_sum
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.term import Scorer, Term, call_scorer, row_arrays, rows_or_scalar
 
@@ -60,6 +60,8 @@ class Reduction:
         train, weight = contexts.own.train, contexts.own.weight.sum()
         values, means, sums, memories, term_grads, vetoes = {}, {}, {}, {}, {}, []
         for name, term in self.scorers.objective.terms.items():
+            if name not in mus:  # it is another player's
+                continue
             ctx = cut_at_zero_weight(contexts.of(name), mus[name])
             if not term.view.source:  # every value is an estimate for the whole batch
                 ctx = reweighted(ctx, share=share, kept=(kept or {}).get(name))
@@ -68,6 +70,7 @@ class Reduction:
                 memories[name] = conform(memory, ctx.memory, f"The memory of {name!r}")
                 ctx = ctx.replace(memory=memories[name])
             raw = _values(name, term, ctx)
+            ctx = over_entries(ctx, raw)
             value = mean = ctx.reduce(raw) if raw.ndim else raw
             if raw.ndim and ctx.weighting.sums_rows:
                 mean = reweighted(ctx, sums_rows=False).reduce(raw)
@@ -82,13 +85,17 @@ class Reduction:
                 vetoes.append(jnp.any(call_scorer(name, term.veto, ctx)))
         parts = {name: _times(mus[name], values[name]) for name in values}
         own = own_loss(contexts)
-        sums["loss"] = _loss_sum(mus, sums, [_times(weight, each) for each in own])
+        sums["loss"] = loss_sum(mus, sums, weight, own)
         for name, metric in self.scorers.step_metrics.items():
             ctx = contexts.of(name)
             raw = (
                 row_arrays(name, metric.value, ctx) if metric.finish else _values(name, metric, ctx)
             )
-            sums[name] = _sum(ctx, raw, other_rows=bool(metric.view.source or metric.view.across))
+            sums[name] = _sum(
+                over_entries(ctx, raw),
+                raw,
+                other_rows=bool(metric.view.source or metric.view.across),
+            )
         own = [share * each for each in own]
         loss = functools.reduce(jnp.add, [*parts.values(), *own])
         vetoed = jnp.array(vetoes, jnp.int32).sum()
@@ -134,8 +141,12 @@ def _sum(ctx: Context, raw: PyTree, other_rows: bool = False) -> PyTree:
     return OwnSum(total, weight) if other_rows or ctx.mask is not None else total
 
 
-def _loss_sum(mus: Mapping[str, Scalar], sums: dict[str, PyTree], more: list[jax.Array]) -> PyTree:
+@standard_promotion()
+def loss_sum(
+    mus: Mapping[str, Scalar], sums: dict[str, PyTree], weight: jax.Array, of_model: list[jax.Array]
+) -> PyTree:
     """One sum for the terms that share the batch's denominator, and one for each of the others."""
+    more = [_times(weight, each) for each in of_model]
     shared = [_times(mus[n], each) for n, each in sums.items() if not isinstance(each, OwnSum)]
     own = [
         OwnSum(_times(mus[n], s.total), s.weight) for n, s in sums.items() if isinstance(s, OwnSum)

@@ -2,7 +2,7 @@
 
 import abc
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -11,6 +11,8 @@ from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.loss import Loss
+from jaxtrain.core.step.reduce import Measurement
+from jaxtrain.core.terms.objective import Objective
 
 
 class Step(NamedTuple):
@@ -19,20 +21,42 @@ class Step(NamedTuple):
     Attributes:
         loss: The loss, as a function of a state, a batch and a key.
         state: The state before the step. The solver's own is ``state.opt_state``.
-        gradient: A function that gives the gradient at any parameters, on this batch.
+        differentiate: A function ``(loss, state, batch, key)`` that gives the gradient, or a
+            combiner's direction, and what the forward pass measured.
+        due: The names of the periodic work that is due in this step, if that is known.
     """
 
     loss: Loss
     state: TrainState
     batch: Batch
     key: jax.Array
-    gradient: Callable[[PyTree], PyTree]
+    differentiate: Callable[[Loss, TrainState, Batch, jax.Array], tuple[PyTree, Measurement]]
+    due: Collection[str] | None = None
+
+    def gradient(self, params: PyTree) -> PyTree:
+        """Return the gradient at ``params``, on this batch."""
+        return self.differentiate(
+            self.loss, self.state.replace(params=params), self.batch, self.key
+        )[0]
 
     def value(self, params: PyTree) -> jax.Array:
         """Return the total loss at ``params``, on this batch."""
         return self.loss.measure(
             self.state.replace(params=params), self.batch, self.key
         ).totals.loss
+
+
+class Proposal(NamedTuple):
+    """A step that the guard has yet to accept.
+
+    Attributes:
+        grads: Arrays like the parameters, which are finite if the step may be taken.
+        result: A function that gives the new parameters and the solver's new state.
+    """
+
+    grads: PyTree
+    measured: Measurement
+    result: Callable[[], tuple[PyTree, PyTree]]
 
 
 class Needs(NamedTuple):
@@ -68,6 +92,18 @@ class Solver(abc.ABC):
 
         Multiply the learning rate, or whatever takes its place, by ``step.state.rate_scale``.
         """
+
+    def propose(self, step: Step) -> Proposal:
+        """Measure the batch. Override it only to take other gradients than the whole loss's."""
+        grads, measured = step.differentiate(step.loss, step.state, step.batch, step.key)
+        return Proposal(grads, measured, lambda: self.step(step, grads, measured.totals.loss))
+
+    def check(self, objective: Objective, params: PyTree) -> None:  # noqa: B027
+        """Refuse an objective or parameters that it cannot train, when a trainer is made."""
+
+    def periods(self) -> dict[str, int]:
+        """Return the period in steps of any work that it does not do in every step, by name."""
+        return {}
 
     def needs(self, opt_state: PyTree) -> Needs:
         """Return what the solver requires of a run."""

@@ -1,19 +1,22 @@
 """The whole step. Each stage gets what it uses when it is called, so any field can be replaced."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from jaxtrain.core.batch.convert import require_input
 from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.jaxprs import named_part
+from jaxtrain.core.keys import derive
 from jaxtrain.core.model import Model, Preprocess
-from jaxtrain.core.pytrees import PyTree, cast_like
-from jaxtrain.core.state import StepInfo, TrainState, live_model
-from jaxtrain.core.step.batch import Augment, device_batch, training_batch
+from jaxtrain.core.pytrees import PyTree
+from jaxtrain.core.state import StepInfo, TrainState, averaged_model, live_model
+from jaxtrain.core.step.batch import Augment, device_batch, transformed
 from jaxtrain.core.step.combine import Combine, combined_gradient
 from jaxtrain.core.step.forward import Forward
 from jaxtrain.core.step.guard import Guarded, UpdateFn, skip_bad_step
@@ -27,6 +30,8 @@ from jaxtrain.core.terms.controller import Schedule
 from jaxtrain.core.terms.objective import Objective, term_weights
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.term import Metric
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, init=False)
@@ -45,6 +50,7 @@ class TrainerFields:
     on_nonfinite: str
     max_skips: int
     combine: Combine | None
+    prepare: Augment | None
 
 
 def model_of(trainer: TrainerFields) -> Model:
@@ -63,6 +69,7 @@ class Stages:
     loss: Loss
     solver: Solver
     augment: Augment | None
+    prepare: Augment | None
     combine: Combine | None
     average: Schedule | None
     guard: Callable[[TrainState, UpdateFn, PyTree, Measurement], Guarded] = skip_bad_step
@@ -74,16 +81,21 @@ class Stages:
         forward = Forward(scorers, trainer.precision, shard_rows)
         loss = Loss(model_of(trainer), forward, Reduction(scorers), trainer.accumulate)
         return cls(
-            loss, as_solver(trainer.optimizer), trainer.augment, trainer.combine, trainer.average
+            loss,
+            as_solver(trainer.optimizer),
+            trainer.augment,
+            trainer.prepare,
+            trainer.combine,
+            trainer.average,
         )
 
     def train(
         self, state: TrainState, data: Any, due: Collection[str] | None = None
     ) -> tuple[TrainState, StepInfo, dict[str, jax.Array]]:
         """Take a step. The last result holds the solver's columns for the history."""
-        step = self.step(state, data)
-        grads, measured = self.gradient(state, step.batch, step.key)
-        update = functools.partial(updated, self.solver, self.average, step, grads, measured)
+        step = self.step(state, data)._replace(due=due)
+        grads, measured, _ = proposal = self.solver.propose(step)
+        update = functools.partial(updated, self.solver, self.average, step, proposal)
         with named_part("optimizer"):
             new, finite, applied = self.guard(state, update, grads, measured)
             columns = self.solver.columns(state, new)  # before a rule for mu can reset the solver
@@ -100,32 +112,47 @@ class Stages:
         return new, self._info(state, totals, finite, applied), columns
 
     def batch(self, state: TrainState, data: Any) -> tuple[Batch, jax.Array]:
-        """Return the augmented batch, and the key of this step's draws."""
-        return training_batch(self.loss.model, self.loss.scorers.sources, self.augment, state, data)
+        """Return the augmented and prepared batch, and the key of this step's draws."""
+        model, sources, key = (
+            self.loss.model,
+            self.loss.scorers.sources,
+            derive(state.key, "step", state.step),
+        )
+        batch = transformed(
+            "augment", self.augment, key, model, device_batch(model, sources, data), sources
+        )
+        return self.prepared(batch, key), key
+
+    def prepared(self, data: Any, key: jax.Array, sources: Collection[str] | None = None) -> Batch:
+        """Return a batch as evaluation sees it. ``sources`` names those in it, by default all."""
+        model, sources = self.loss.model, self.loss.scorers.sources if sources is None else sources
+        batch = transformed(
+            "prepare", self.prepare, key, model, device_batch(model, sources, data), sources
+        )
+        require_input(batch)
+        return batch
 
     def step(self, state: TrainState, data: Any) -> Step:
         """Return the problem that the solver is given."""
-        batch, key = self.batch(state, data)
-        return Step(
-            self.loss,
-            state,
-            batch,
-            key,
-            lambda params: self.gradient(state.replace(params=params), batch, key)[0],
-        )
+        return Step(self.loss, state, *self.batch(state, data), self._differentiate)
 
     def gradient(
         self, state: TrainState, batch: Batch, key: jax.Array
     ) -> tuple[PyTree, Measurement]:
         """Return the gradient of the loss, or the direction that a combiner puts in its place."""
+        return self._differentiate(self.loss, state, batch, key)
+
+    def _differentiate(
+        self, loss: Loss, state: TrainState, batch: Batch, key: jax.Array
+    ) -> tuple[PyTree, Measurement]:
         if self.combine is None:
-            return self.loss.gradient(state, batch, key)
+            return loss.gradient(state, batch, key)
         if (needs := self.solver.needs(state.opt_state)).true_gradient:
             raise ValueError(
                 f"{needs.name} needs the gradient of the loss, and a combiner's direction is not "
                 f"that. Leave out combine=, or use an optimizer such as Adam."
             )
-        return combined_gradient(self.combine, self.loss, state, batch, key)
+        return combined_gradient(self.combine, loss, state, batch, key)
 
     def skip(self, state: TrainState) -> TrainState:
         """Return the state after a step that is not applied: only the count and schedules move."""
@@ -141,8 +168,8 @@ class Stages:
 
     def evaluate(self, model: Model, state: TrainState, data: Any) -> StepInfo:
         """Measure ``model`` in evaluation mode. ``state`` supplies the weights and the memories."""
-        batch = device_batch(model, self.loss.scorers.sources, data)
-        contexts = self.loss.forward(model, state, batch, jax.random.key(0), train=False)
+        key = jax.random.key(0)
+        contexts = self.loss.forward(model, state, self.prepared(data, key), key, train=False)
         totals = self.loss.reduce(contexts, term_weights(self.loss.objective, state)).totals
         return self._info(state, totals, jnp.isfinite(totals.loss), jnp.array(False))
 
@@ -151,9 +178,7 @@ class Stages:
         model = live_model(self.loss.model, state)
         if state.average is None:
             return model.replace(params=evaluated_params(self.solver, model, state))
-        return model.replace(
-            params=cast_like(state.average.params, state.params), state=state.average.model_state
-        )
+        return averaged_model(model, state.average)
 
     def _info(
         self, state: TrainState, totals: Totals, finite: jax.Array, applied: jax.Array
@@ -169,3 +194,10 @@ class Stages:
             sums=totals.sums,
             weight=totals.weight,
         )
+
+
+def with_objective(trainer: T, objective: Objective) -> T:
+    """Return a copy for evaluation alone, without metrics. Its solver is not asked if it agrees."""
+    other = copy.copy(trainer)
+    vars(other).update(objective=objective, metrics={})
+    return other

@@ -10,17 +10,15 @@ from jaxtrain.core.pytrees import PyTree, cast_like, conform, select, stayed_fin
 from jaxtrain.core.state import AverageState, TermState, TrainState, live_model
 from jaxtrain.core.step.optax_adapter.calls import optimizer_update
 from jaxtrain.core.step.reduce import Measurement
-from jaxtrain.core.step.solver import Solver, Step
+from jaxtrain.core.step.solver import Proposal, Solver, Step
 from jaxtrain.core.terms.controller import Schedule
-from jaxtrain.core.terms.objective import Objective
+from jaxtrain.core.terms.objective import Objective, teachers_of
 
 
-def updated(
-    solver: Solver, average: Schedule | None, step: Step, grads: PyTree, measured: Measurement
-) -> TrainState:
+def updated(solver: Solver, average: Schedule | None, step: Step, proposal: Proposal) -> TrainState:
     """Return the state after a step, but for its step count and its weights mu."""
-    loss, old = step.loss, step.state
-    params, opt_state = solver.step(step, grads, measured.totals.loss)
+    loss, old, measured = step.loss, step.state, proposal.measured
+    params, opt_state = proposal.result()
     model_state = measured.model_state
     point = evaluated_params(solver, loss.model, old)
     if point is not old.params and jax.tree.leaves(model_state):
@@ -34,9 +32,14 @@ def updated(
         opt_state=conform(opt_state, old.opt_state, "The optimizer's state"),
         terms=_updated_terms(loss.objective, old.terms, measured),
     )
-    if average is None or new.average is None:
-        return new
-    return new.replace(average=_moved_average(solver, average, step._replace(state=new)))
+    step, terms = step._replace(state=new), dict(new.terms)
+    for name, teacher in teachers_of(loss.objective).items():
+        if teacher.average:
+            terms[name] = TermState(
+                _moved_average(solver, teacher.average, terms[name].memory, step)
+            )
+    own = _moved_average(solver, average, new.average, step) if average and new.average else None
+    return new.replace(terms=terms, average=own)
 
 
 def evaluated_params(solver: Solver, model: Model, state: TrainState) -> PyTree:
@@ -63,11 +66,11 @@ def _updated_terms(
     return terms
 
 
-def _moved_average(solver: Solver, average: Schedule, step: Step) -> AverageState:
+def _moved_average(
+    solver: Solver, average: Schedule, old: AverageState, step: Step
+) -> AverageState:
     """Move the average, and run it on the batch so that it has batch statistics of its own."""
-    state = step.state
-    assert state.average is not None
-    params, model_state, updates = state.average
+    state, (params, model_state, updates) = step.state, old
     rate = average(updates + 1)
 
     @standard_promotion()

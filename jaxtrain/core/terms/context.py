@@ -1,14 +1,13 @@
 """What a term sees: one forward pass, and ways to run the model and the task again."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxtrain.core.batch.rows import Batch, row_count
+from jaxtrain.core.batch.rows import Batch, is_whole, row_count
 from jaxtrain.core.model import Features, Model
 from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.pytrees import PyTree, Scalar, same_layout, widen
@@ -57,7 +56,8 @@ class Context:
         batch: The batch, as a dict of arrays. ``batch["x"]`` has been augmented but not
             preprocessed, which is the form that ``ctx.apply`` takes.
         params: The model's trainable parameters.
-        features: The intermediate values that the model exposes, by name.
+        features: The intermediate values that the model exposes, and those of the objective's
+            ``let``, by name.
         key: A random key for this term alone. It is new in each step, and fixed in evaluation.
         step: The number of steps taken before this one.
         train: Whether this is a training step. It is a Python bool, so ``if`` can test it.
@@ -103,14 +103,25 @@ class Context:
             key: The model's random key. The default repeats the dropout masks of the first pass.
             train: Whether the model is in training mode. The default is ``ctx.train``.
         """
+        return self.forward(x, params, key=key, train=train)[0]
+
+    def forward(
+        self,
+        x: PyTree,
+        params: PyTree = None,
+        *,
+        key: jax.Array | None = None,
+        train: bool | None = None,
+    ) -> tuple[PyTree, Features]:
+        """Do what ``apply`` does, and return the output together with the model's features."""
         model, batch, own_key, dtype = self.model_call
         model = model.replace(params=self.params if params is None else params)
         train = self.train if train is None else train
         key, dtype = own_key if key is None else key, dtype if train else None
-        output = widen(model.forward(x, key, train=train, dtype=dtype, batch=batch)[0])
-        return functools.reduce(
-            lambda part, pair: pair[0].of_output(part), self.scope.heads, output
-        )
+        output, features = widen(model.forward(x, key, train=train, dtype=dtype, batch=batch)[::2])
+        for head, _ in self.scope.heads:
+            output = head.of_output(output)
+        return output, features
 
     def task(self, output: PyTree = None) -> jax.Array:
         """Return the task's loss on each row for ``output``, by default ``ctx.output``."""
@@ -157,7 +168,8 @@ class Context:
 
         ``rows`` holds one value for each row or, inside ``jt.masked``, for each entry of the mask.
         """
-        return weighted_sum(self, rows) / _divisor(self)
+        ctx = over_entries(self, rows)
+        return weighted_sum(ctx, rows) / _divisor(ctx)
 
     def head_of(self, output: PyTree) -> PyTree:
         """Return the part of another output, such as a teacher's, that ``jt.head`` has chosen.
@@ -206,6 +218,16 @@ def reweighted(ctx: Context, **changes: Any) -> Context:
 def under_mask(ctx: Context, mask: jax.Array | None, whole_rows: bool = False) -> Context:
     counts = mask if mask is None or not whole_rows else kept_rows(mask)
     return reweighted(ctx, mask=mask, counts=counts)
+
+
+def over_entries(ctx: Context, values: PyTree) -> Context:
+    """In a batch of ``jt.whole``, let unmasked values count as if a mask kept each of them."""
+    first = jax.tree.leaves(values)[0]
+    return (
+        under_mask(ctx, jnp.ones(len(first)))
+        if is_whole(ctx.batch) and ctx.mask is None and first.ndim
+        else ctx
+    )
 
 
 def through_heads(ctx: Context, heads: Iterable[Head]) -> Context:

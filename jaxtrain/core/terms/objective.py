@@ -2,16 +2,18 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal, Self
 
-from jaxtrain.core.arguments import check_choice, check_name, check_number
+from jaxtrain.core.arguments import accepts, check_choice, check_name, check_number
 from jaxtrain.core.batch.rows import KNOWN_KEYS
 from jaxtrain.core.immutable import FrozenDict
-from jaxtrain.core.pytrees import Scalar, is_traced
+from jaxtrain.core.pytrees import PyTree, Scalar, is_traced
 from jaxtrain.core.state import TrainState, own_step
+from jaxtrain.core.terms.context import Context
 from jaxtrain.core.terms.controller import Controller, Ramp, Schedule, as_controller
-from jaxtrain.core.terms.term import Term, TermFn, as_term
+from jaxtrain.core.terms.shared import Let, Teacher, state_name
+from jaxtrain.core.terms.term import Scorer, Term, TermFn, as_term
 
 
 @dataclasses.dataclass(frozen=True, eq=False, init=False)
@@ -32,6 +34,7 @@ class Objective:
 
     terms: Mapping[str, Term]
     controllers: Mapping[str, Controller]
+    lets: Mapping[str, Let]
     task_weight: Scalar | Schedule
     reduction: str
 
@@ -47,6 +50,7 @@ class Objective:
         vars(self).update(
             terms=FrozenDict(task=_on(as_term("task", task), None)),
             controllers=FrozenDict(),
+            lets=FrozenDict(),
             task_weight=task_weight,
             reduction=reduction,
         )
@@ -79,11 +83,46 @@ class Objective:
         )
         return objective
 
+    def let(self, name: str, fn: Callable[[Context], PyTree], on: str | None = None) -> Self:
+        """Return a new objective that computes a value once in each pass, for its terms to share.
+
+        Terms, metrics and later calls of ``let`` read it as ``ctx.features[name]``, and gradients
+        flow through it.
+
+        Args:
+            name: The value's name, which no feature of the model may have.
+            fn: A function of a ``jt.Context`` that returns any pytree of arrays, or a
+                ``jt.teacher``. Its ``ctx.key`` is its own.
+            on: The name of the source on whose rows it is computed, for the terms on that source.
+                By default it is computed on the training batch.
+
+        >>> noisy = objective.let("z", lambda ctx: ctx.output + jax.random.normal(ctx.key, (1, 3)))
+        """
+        check_name("let", name, self.lets)
+        if on is not None:
+            check_name("source", on, KNOWN_KEYS)
+        if isinstance(fn, Scorer) or not accepts(fn, 1):
+            raise TypeError(
+                f"let takes a function of one argument, ctx, or a jt.teacher; got {fn!r}."
+            )
+        objective = copy.copy(self)
+        vars(objective).update(lets=FrozenDict({**self.lets, name: Let(fn, on)}))
+        return objective
+
 
 def _on(term: Term, source: str | None) -> Term:
     if term.view.source == source:
         return term
     return dataclasses.replace(term, view=dataclasses.replace(term.view, source=source))
+
+
+def teachers_of(objective: Objective) -> dict[str, Teacher]:
+    """Return the objective's teachers, by their names in ``state.terms``."""
+    return {
+        state_name(name): let.fn
+        for name, let in objective.lets.items()
+        if isinstance(let.fn, Teacher)
+    }
 
 
 def term_weights(objective: Objective, state: TrainState) -> dict[str, Scalar]:

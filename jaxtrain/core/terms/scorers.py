@@ -9,8 +9,9 @@ import jax.numpy as jnp
 
 from jaxtrain.core.batch.rows import Batch, row_count
 from jaxtrain.core.promotion import standard_promotion
-from jaxtrain.core.terms.objective import Objective
-from jaxtrain.core.terms.term import Metric, Scorer, blaming
+from jaxtrain.core.pytrees import PyTree
+from jaxtrain.core.terms.objective import Objective, teachers_of
+from jaxtrain.core.terms.term import Metric, Scorer, Term, blaming
 from jaxtrain.core.terms.view import joint_mask, row_totals
 
 
@@ -37,7 +38,17 @@ class Scorers:
     @property
     def sources(self) -> tuple[str, ...]:
         views = [each.view for each in self.all.values()]
-        return tuple(dict.fromkeys(s for view in views for s in (view.source, view.across) if s))
+        names = [name for view in views for name in (view.source, view.across)]
+        names += [let.source for let in self.objective.lets.values()]
+        return tuple(dict.fromkeys(filter(None, names)))
+
+    @property
+    def frozen(self) -> dict[str, PyTree]:
+        """The fixed arrays, or None, of everything that has an entry in ``state.terms``."""
+        frozen = {
+            n: s.frozen for n, s in self.all.items() if isinstance(s, Term) or s.frozen is not None
+        }
+        return frozen | {name: each.model for name, each in teachers_of(self.objective).items()}
 
     def on(self, source: str | None) -> dict[str, Scorer]:
         """Those that score this source, or with None the batch's own rows."""

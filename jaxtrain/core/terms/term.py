@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from jaxtrain.core.arguments import check_count
-from jaxtrain.core.batch.rows import Batch, row_count
+from jaxtrain.core.batch.rows import Batch, is_whole, row_count
 from jaxtrain.core.jaxprs import named_part
 from jaxtrain.core.promotion import as_float, users_call
 from jaxtrain.core.pytrees import PyTree
@@ -250,6 +250,8 @@ def rows_or_scalar(name: str, fn: Callable[[Context], PyTree], ctx: Context) -> 
     if ctx.weighting.counts is not None and jnp.ndim(value):
         value = _covered(name, as_float(value), ctx.weighting.counts)
         return value.mean(tuple(range(ctx.weighting.counts.ndim, value.ndim)))
+    if is_whole(ctx.batch):
+        return as_float(value).mean(tuple(range(1, jnp.ndim(value))))
     if jnp.shape(value) not in ((), (rows,)):
         raise ValueError(
             f"{name!r} returned shape {jnp.shape(value)}, but must return one value for each row, "
@@ -262,7 +264,9 @@ def rows_or_scalar(name: str, fn: Callable[[Context], PyTree], ctx: Context) -> 
 
 def row_arrays(name: str, fn: Callable[[Context], PyTree], ctx: Context) -> PyTree:
     raw = jax.tree.map(as_float, call_scorer(name, fn, ctx))
-    if any(leaf.shape[:1] != (row_count(ctx.batch),) for leaf in jax.tree.leaves(raw)):
+    if not is_whole(ctx.batch) and any(
+        leaf.shape[:1] != (row_count(ctx.batch),) for leaf in jax.tree.leaves(raw)
+    ):
         raise ValueError(
             f"{name!r} returned shapes {jax.tree.map(jnp.shape, raw)}. Here it must return arrays "
             f"of shape [rows, ...], so do not reduce over the rows."

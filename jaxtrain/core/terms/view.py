@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain.core.batch.rows import Batch, row_count
+from jaxtrain.core.batch.rows import Batch, is_whole, row_count
 from jaxtrain.core.promotion import standard_promotion, users_call
 from jaxtrain.core.pytrees import PyTree, is_float
 
@@ -129,11 +129,9 @@ class View:
                 continue
             if step.mask is not None:
                 given = users_call(step.mask, batch) if callable(step.mask) else batch[step.mask]
-                found = joint_mask(found, _as_mask(given, row_count(batch)))
+                found = joint_mask(found, _as_mask(given, batch))
             if step.ignore is not None:
-                found = joint_mask(
-                    found, _as_mask(_kept(target["y"], step.ignore), row_count(batch))
-                )
+                found = joint_mask(found, _as_mask(_kept(target["y"], step.ignore), batch))
         return found
 
 
@@ -207,8 +205,9 @@ def _kept(y: Any, ignore: float) -> Any:
     return (y if is_float(y) else y.astype(int)) != ignore
 
 
-def _as_mask(given: Any, rows: int) -> Any:
-    if getattr(given, "shape", ())[:1] != (rows,):
+def _as_mask(given: Any, batch: Batch) -> Any:
+    rows, shape = row_count(batch), getattr(given, "shape", ())
+    if not shape or (shape[0] != rows and not is_whole(batch)):
         raise ValueError(
             f"The mask has shape {jax.tree.map(jnp.shape, given)}, but must be one array of shape "
             f"[rows] or [rows, ...], with {rows} rows."

@@ -15,7 +15,7 @@ from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import TermState, TrainState
 from jaxtrain.core.step.contexts import Contexts
-from jaxtrain.core.step.stages import Stages
+from jaxtrain.core.step.stages import Stages, with_objective
 from jaxtrain.core.terms.context import Context
 from jaxtrain.core.terms.objective import Objective
 from jaxtrain.core.terms.term import Term, row_arrays
@@ -156,7 +156,10 @@ def _by_row(
                 missing_targets=True,
                 view=View(task.view.heads),
             )
-        return trainer.replace(objective=Objective(task), metrics=None)
+        objective = Objective(task)
+        for name, let in trainer.objective.lets.items():
+            objective = objective.let(name, let.fn) if let.source is None else objective
+        return with_objective(trainer, objective)
 
     alone = cached(as_trainer(trainer), fn, with_task_alone)
     with _opened(alone, model, data, size, None, devices) as (evaluator, fixed):

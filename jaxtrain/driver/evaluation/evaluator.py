@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain.core.batch.checks import check_some_weight
-from jaxtrain.core.batch.rows import Batch, take
+from jaxtrain.core.batch.rows import Batch, is_whole, take
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.reduce import is_empty
 from jaxtrain.core.step.stages import Stages
+from jaxtrain.core.terms.context import over_entries
 from jaxtrain.core.terms.term import Metric, row_arrays
 from jaxtrain.core.terms.view import joint_mask
 from jaxtrain.data.feed import Feed
@@ -89,7 +90,9 @@ def pass_values(stages: Stages, state: TrainState, contexts: Contexts) -> PyTree
     found = {}
     for name, metric in stages.loss.scorers.pass_metrics.items():
         ctx = contexts.of(name)
-        found[name] = row_arrays(name, metric.value, ctx), joint_mask(contexts.own.weight, ctx.mask)
+        values = row_arrays(name, metric.value, ctx)
+        mask = over_entries(ctx, values).mask
+        found[name] = values, mask if is_whole(ctx.batch) else joint_mask(contexts.own.weight, mask)
     return found
 
 

@@ -11,7 +11,6 @@ from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import TrainState
-from jaxtrain.core.step.batch import device_rows
 from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.data.block import Block, gather
@@ -52,7 +51,7 @@ def _batches(
     """``[capacity, batch_size, ...]``, filled up to ``count``."""
 
     def values(number: int) -> PyTree:
-        batch = device_rows(model, gather(rows, index, number))
+        batch = stages.prepared(gather(rows, index, number), jax.random.key(0), sources=())
         return fn(
             stages,
             state,

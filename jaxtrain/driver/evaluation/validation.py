@@ -17,6 +17,11 @@ class Validator:
 
     def __init__(self, plan: Validation, data: Datasets, programs: Programs, start: Start) -> None:
         self.plan, model = plan, programs.stages.model_at(start.state)
+        if plan.keep_predictions and programs.trainer.prepare:
+            raise ValueError(
+                "keep_predictions runs the model on the validation data as it is, but with "
+                "prepare= the model takes prepared inputs. Call jt.predict on those instead."
+            )
         checks = programs.checks(model, train=False).after(data.example)
         self._evaluators = {
             name: Evaluator(programs, checks, feed, start.sources)

@@ -193,6 +193,10 @@ class Training:
         # both branches. So the step with the periodic work is taken alone.
         step, controllers = int(state.step), self.programs.trainer.objective.controllers
         rules = {name: -(step + 1) % c.every for name, c in controllers.items() if c.periodic}
+        rules |= {
+            name: -(step + 1) % every
+            for name, every in self.programs.stages.solver.periods().items()
+        }
         both = rules, self.draws.waits(state, step)
         due = (
             {n: None for n, wait in waits.items() if not wait} if waits else None for waits in both

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxtrain.core.batch.rows import Batch
+from jaxtrain.core.batch.whole import holds_whole
 from jaxtrain.core.jaxprs import needed_inputs
 from jaxtrain.core.keys import derive
 from jaxtrain.core.model import all_params
@@ -40,7 +41,12 @@ def check_problem(problem: Problem) -> None:
         raise ValueError(
             f"Levenberg-Marquardt needs float32 or more. Leave out precision=, {_ADAM}"
         )
-    for name in loss.objective.terms:
+    if holds_whole(problem.batch):
+        raise ValueError(
+            f"Levenberg-Marquardt differentiates each row alone, and a batch in jt.whole has no "
+            f"rows. Pad each example to one row, {_ADAM}"
+        )
+    for name in loss.weights(problem.state):
         _check_term(name, loss.objective)
     _check_rules(problem)
     if not problem.blocks:
@@ -89,7 +95,7 @@ def mixing(loss: Loss, state: TrainState, batch: Batch, key: jax.Array) -> dict[
     The parameters are nudged first, since a last layer of zeros would hide all that precedes it.
     So would a mu that is 0 for now.
     """
-    mus = {name: float(constant_weight(loss.objective, name) != 0) for name in loss.objective.terms}
+    mus = {name: float(constant_weight(loss.objective, name) != 0) for name in loss.weights(state)}
     problem = Problem(loss, state, batch, key, mus)
     check_problem(problem)
     noise = jax.random.normal(derive(key, "nudge"), problem.start.shape, problem.start.dtype)

@@ -18,7 +18,6 @@ from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.loss import Loss
 from jaxtrain.core.step.reduce import cut_at_zero_weight
 from jaxtrain.core.terms.context import Context
-from jaxtrain.core.terms.objective import term_weights
 from jaxtrain.core.terms.squares import MeanSquare, ParameterSquares
 from jaxtrain.core.terms.term import call_scorer
 from jaxtrain.core.terms.view import expand_like
@@ -150,11 +149,11 @@ class Problem:
 
     @functools.cached_property
     def _mus(self) -> dict[str, Any]:
-        return self.mus or term_weights(self.loss.objective, self.state)
+        return self.mus or self.loss.weights(self.state)
 
     def _named(self, kind: Any) -> dict[str, Any]:
         objective = self.loss.objective
-        values = {name: term.value for name, term in objective.terms.items()}
+        values = {name: term.value for name, term in objective.terms.items() if name in self._mus}
         return {name: value for name, value in values.items() if isinstance(value, kind)}
 
     def _model(self, params: Any) -> Model:

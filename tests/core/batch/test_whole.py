@@ -1,0 +1,70 @@
+"""Batches whose arrays differ in length, against NumPy."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxtrain as jt
+from tests import support as s
+
+
+def graph(nodes, seed):
+    rng = np.random.default_rng(seed)
+    x = {"nodes": rng.normal(size=(nodes, 2)), "edges": rng.integers(nodes, size=(2, 9))}
+    return {"x": x, "y": rng.normal(size=nodes), "mask": np.arange(nodes) < nodes - seed}
+
+
+def apply(w, x):
+    return jax.ops.segment_sum(x["nodes"][x["edges"][0]], x["edges"][1], len(x["nodes"])) @ w
+
+
+def summed(g):
+    total = np.zeros_like(g["x"]["nodes"])
+    np.add.at(total, g["x"]["edges"][1], g["x"]["nodes"][g["x"]["edges"][0]])
+    return total
+
+
+MODEL, GRAPHS = jt.from_function(apply, np.ones(2)), [graph(5, 0), graph(5, 3), graph(7, 2)]
+MASKED = jt.masked(jt.losses.squared_error(), "mask")
+METRICS = {"mae": jt.metrics.mae(), "r2": jt.masked(jt.metrics.r2(), "mask")}
+TRAINER = jt.Trainer(MODEL, jt.Objective(MASKED), optax.sgd(0.01), metrics=METRICS)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_steps_and_reports_are_exact_over_all_entries(accumulate):
+    w, stream = np.ones(2), [jt.whole(g) for g in GRAPHS]
+    for g in GRAPHS:
+        w = w - 0.02 * (g["mask"] * (summed(g) @ w - g["y"])) @ summed(g) / g["mask"].sum()
+    result = s.fit(TRAINER.replace(accumulate=accumulate), stream, valid=stream, epochs=1)
+    errors, y, mask = (
+        np.concatenate([f(g) for g in GRAPHS])
+        for f in (lambda g: summed(g) @ w - g["y"], lambda g: g["y"], lambda g: g["mask"])
+    )
+    wanted = [
+        w,
+        np.mean(errors[mask] ** 2),
+        abs(errors).mean(),
+        1 - np.mean(errors[mask] ** 2) / y[mask].var(),
+    ]
+    s.assert_close(
+        [result.model.params, *(result.history[f"valid/{n}"][0] for n in ("task", "mae", "r2"))],
+        wanted,
+    )
+
+
+def test_one_graph_is_seen_as_it_was_given_and_checked():
+    seen = []
+    objective = jt.Objective(MASKED).add(
+        "look", lambda ctx: seen.append(jax.tree.map(np.shape, dict(ctx.batch))) or ctx.output.sum()
+    )
+    trainer = TRAINER.replace(objective=objective)
+    s.fit(trainer, jt.whole(GRAPHS[2]), devices=jax.devices())
+    assert seen
+    assert all(jax.tree.map(np.shape, GRAPHS[2]).items() <= shapes.items() for shapes in seen)
+    assert jt.check(trainer, jt.whole(GRAPHS[2])).ok
+    with pytest.raises(ValueError, match="reads 'mask'"):
+        s.fit(
+            jt.Trainer(MODEL, jt.Objective(jt.losses.squared_error()), optax.sgd(0.1)),
+            jt.whole(GRAPHS[2]),
+        )

@@ -1,0 +1,118 @@
+"""`prepare`, `let` and `teacher`, against NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxtrain as jt
+from tests import support as s
+from tests.support import ONE_ROW, towards_ten
+
+pytestmark = pytest.mark.usefixtures("standard_ranks")
+SQUARES = jt.Objective(jt.losses.squared_error())
+
+
+def doubled(key, batch):
+    return {"x": batch["point"], "y": 2 * batch["point"].sum(1)}
+
+
+@pytest.mark.parametrize("as_stream", [False, True])
+def test_prepare_makes_the_batch_in_training_and_evaluation(as_stream):
+    points = s.amounts()["x"] + 3
+    data = list(jt.batches({"point": points}, 50)) if as_stream else {"point": points}
+    trainer = s.regressor(prepare=doubled, preprocess=jt.preprocess.normalize())
+    result = s.fit(trainer, data, valid=data, epochs=1)
+    x, y = (points - points.mean(0)) / points.std(0), 2 * points.sum(1)
+    before, after = (
+        np.mean((s.logits_of(m.params, x)[:, 0] - y) ** 2) for m in (trainer.model, result.model)
+    )
+    s.assert_close(
+        [result.history["train/task"][0], result.history["valid/task"][0]], [before, after]
+    )
+    s.assert_close(result.model(points), s.logits_of(result.model.params, x), atol=1e-5)
+    assert jt.check(trainer, data).ok
+
+
+def test_a_source_is_prepared_with_a_new_key_in_each_step():
+    source = jt.Source(
+        {"n": np.zeros(4)}, 2, prepare=lambda key, b: {"x": jax.random.uniform(key, b["n"].shape)}
+    )
+    trainer = towards_ten(optax.sgd(0.1)).replace(
+        objective=SQUARES.add("draw", lambda ctx: ctx.batch["x"], on="more")
+    )
+    history = s.fit(trainer, ONE_ROW, valid=ONE_ROW, sources={"more": source}, epochs=3).history
+    assert (len(set(history["train/draw"])), len(set(history["valid/draw"]))) == (3, 1)
+
+
+def test_a_prepare_that_is_not_a_function_of_its_key_is_refused():
+    widths = iter(range(1, 99))
+    trainer = towards_ten(optax.sgd(0.1)).replace(
+        prepare=lambda key, b: b | {"pad": jnp.zeros((1, next(widths)))}
+    )
+    with pytest.raises(ValueError, match="other shapes"):
+        s.fit(trainer, ONE_ROW)
+
+
+def test_terms_share_one_draw_and_gradients_flow_through_it():
+    objective = jt.Objective(lambda ctx: (ctx.features["z"] - 10) ** 2)
+    objective = objective.let("noise", lambda ctx: jax.random.normal(ctx.key, (1,)))
+    objective = objective.let("z", lambda ctx: ctx.output + ctx.features["noise"])
+    trainer = towards_ten(optax.sgd(0.25)).replace(
+        objective=objective, metrics={"noise": lambda ctx: ctx.features["noise"]}
+    )
+    result = s.fit(trainer, ONE_ROW, epochs=1)
+    assert result.model.params == pytest.approx((10 - result.history["train/noise"][0]) / 2)
+
+
+def test_a_let_that_sums_up_the_batch_is_the_same_under_accumulation():
+    objective = SQUARES.let("mean", lambda ctx: ctx.output.mean()).add(
+        "spread", lambda ctx: (ctx.output[:, 0] - ctx.features["mean"]) ** 2
+    )
+    whole, parts = (
+        s.fit(s.regressor(accumulate=n).replace(objective=objective), s.amounts()) for n in (1, 5)
+    )
+    s.assert_close(parts.model.params, whole.model.params)
+
+
+def test_a_let_that_is_read_too_early_or_named_twice_is_refused():
+    early = SQUARES.let("a", lambda ctx: ctx.features["b"]).let("b", lambda ctx: ctx.output)
+    with pytest.raises(ValueError, match="'a' needs the key 'b'"):
+        s.fit(s.regressor().replace(objective=early), s.amounts())
+    with pytest.raises(ValueError, match="already used"):
+        early.let("a", lambda ctx: 0)
+    trainer = s.classifier(s.noisy())
+    with pytest.raises(ValueError, match="already has a feature 'hidden'"):
+        s.fit(
+            trainer.replace(objective=trainer.objective.let("hidden", lambda ctx: 0)), s.classes()
+        )
+
+
+def test_a_mean_teacher_is_the_average_from_before_the_step(tmp_path):
+    objective = SQUARES.let("slow", jt.teacher(jt.averages.equal()))
+    objective = objective.add("agree", lambda ctx: (ctx.output - ctx.features["slow"]) ** 2)
+    trainer, seen, w = towards_ten(optax.sgd(0.1)).replace(objective=objective), [], 0.0
+    for _ in range(5):
+        w -= 0.2 * (w - 10) + 0.2 * (w - (np.mean(seen) if seen else 0))
+        seen.append(w)
+    first = s.fit(trainer, ONE_ROW, epochs=2, run_dir=tmp_path)
+    assert s.fit(trainer, ONE_ROW, epochs=5, run_dir=tmp_path).model.params == pytest.approx(w)
+    assert s.fit(trainer, ONE_ROW, epochs=3, state=first.state).model.params == pytest.approx(w)
+    assert jt.check(trainer, ONE_ROW).ok
+
+
+def test_a_fixed_teacher_has_its_own_statistics_also_in_a_sweep():
+    data, teacher = s.classes(), s.noisy()
+    wanted = np.mean(
+        np.tanh(data["x"] @ np.asarray(teacher.params["in"])) @ np.asarray(teacher.params["out"])
+    )
+
+    def build(key):
+        trainer = s.classifier(s.noisy(), metrics={"taught": lambda ctx: ctx.features["t"].mean(1)})
+        return trainer.replace(objective=trainer.objective.let("t", jt.teacher(teacher)))
+
+    (member,) = jt.sweep(build, data, valid=data, key=s.KEY, epochs=3, progress=False).members
+    s.assert_close(
+        member.result.history["train/taught"] + member.result.history["valid/taught"], [wanted] * 6
+    )
