@@ -13,10 +13,11 @@ from jaxtrain.core.arguments import check_choice, check_count, check_name
 from jaxtrain.core.batch.convert import as_mapping
 from jaxtrain.core.batch.rows import Batch, split_sources
 from jaxtrain.core.immutable import FrozenDict
+from jaxtrain.core.keys import as_key, key_of_values
 from jaxtrain.core.model import Model, Preprocess, Statistics
 from jaxtrain.core.pytrees import PyTree, Scalar, named_leaves
 from jaxtrain.core.state import StepInfo, TrainState
-from jaxtrain.core.step.batch import Augment, BlendingAugment
+from jaxtrain.core.step.batch import Augment, BlendingAugment, device_batch
 from jaxtrain.core.step.combine import Combine, check_combiner
 from jaxtrain.core.step.optax_adapter.adapter import as_solver
 from jaxtrain.core.step.reduce import Reduction
@@ -170,12 +171,17 @@ class Trainer(TrainerFields):
         """
         return Stages.of(self).train(state, batch)[:2]
 
-    def eval_step(self, state: TrainState, batch: Any) -> StepInfo:
+    def eval_step(self, state: TrainState, batch: Any, key: jax.Array | None = None) -> StepInfo:
         """Evaluate ``model_at(state)`` on ``batch``, and return a ``jt.StepInfo``.
 
-        The model is in evaluation mode, and each term is a weighted mean over the rows.
+        The model is in evaluation mode, and each term is a weighted mean over the rows. Any
+        random draws use ``key``. By default it derives from the batch's values, so that different
+        batches get different draws and the same batch always gets the same.
         """
-        return Stages.of(self).evaluate(self.model_at(state), state, batch)
+        stages = Stages.of(self)
+        batch = device_batch(stages.loss.model, stages.loss.scorers.sources, batch)
+        key = key_of_values(batch.get("x", batch)) if key is None else as_key(key)
+        return stages.evaluate(self.model_at(state), state, batch, key)
 
     def loss(self, params: PyTree, state: TrainState, batch: Any) -> tuple[jax.Array, StepInfo]:
         """Return ``(loss, info)`` for a training step from ``state`` on ``batch``, at ``params``.

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain.core.pytrees import is_key
+from jaxtrain.core.pytrees import PyTree, is_key
 
 
 def as_key(key: Any) -> jax.Array:
@@ -34,6 +34,23 @@ def derive(key: jax.Array, name: str, step: jax.Array | int | None = None) -> ja
     """The key of the stream ``name``, at ``step`` if given. No other stream affects it."""
     key = jax.random.fold_in(key, _number(name))
     return key if step is None else jax.random.fold_in(key, step)
+
+
+def evaluation_key(number: jax.Array | int) -> jax.Array:
+    """Return the key of the batch with this number, which is the same in every evaluation."""
+    first = jax.random.key(0)
+    return jnp.where(number == 0, first, derive(first, "evaluation", number))
+
+
+def key_of_values(tree: PyTree) -> jax.Array:
+    """Return a key that depends on the arrays' values and on their order."""
+    total = jnp.uint32(0)
+    for leaf in jax.tree.leaves(tree):
+        bits = jax.lax.bitcast_convert_type(jnp.real(leaf).astype(np.float32).ravel(), np.uint32)
+        total += (
+            (bits ^ bits >> 16) * jax.random.bits(jax.random.key(0), bits.shape, np.uint32)
+        ).sum(dtype=np.uint32)
+    return derive(jax.random.key(0), "values", total)
 
 
 def host_generator(key: jax.Array, name: str, step: int) -> np.random.Generator:

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain.core.arguments import check_choice, check_count, check_number
-from jaxtrain.core.pytrees import Scalar
+from jaxtrain.core.arguments import MAX_COUNT, check_choice, check_count, check_number
+from jaxtrain.core.pytrees import Scalar, cast_like, select
 
 
 class StoppingState(NamedTuple):
@@ -124,7 +124,8 @@ class EarlyStopping:
                 any that does not. Once one has met them, later misses do not count against the
                 patience, because a controller overshoots before it settles.
         """
-        return next_stopping_state(self, jnp, state, value, epoch, violation)
+        new = next_stopping_state(self, jnp, state, value, epoch, violation)
+        return select(state.stopped, state, cast_like(new, state))
 
 
 def first_stopping_state(rule: EarlyStopping, xp: Any) -> StoppingState:
@@ -132,6 +133,18 @@ def first_stopping_state(rule: EarlyStopping, xp: Any) -> StoppingState:
     no, zero, real = xp.array(False), xp.array(0, np.int32), jnp.result_type(float)
     worst, inf = xp.asarray(_sign(rule) * np.inf, real), xp.asarray(np.inf, real)
     return StoppingState(no, worst, zero, inf, no, zero, zero, inf, zero)
+
+
+class OnHost:
+    """What the rule needs of ``jax.numpy``, for NumPy's scalars: arrays are ten times slower."""
+
+    @staticmethod
+    def asarray(value: Any, dtype: np.dtype[Any]) -> Any:
+        return dtype.type(value)
+
+    @staticmethod
+    def where(condition: Any, one: Any, other: Any) -> Any:
+        return one if condition else other
 
 
 def next_stopping_state(
@@ -142,29 +155,32 @@ def next_stopping_state(
     epoch: int | None,
     violation: Scalar,
 ) -> StoppingState:
+    """Advance a state that has not stopped. ``xp`` is ``jax.numpy`` or ``OnHost``."""
     violation = xp.asarray(violation, state.best.dtype)
-    now = xp.asarray(state.epoch + 1 if epoch is None else epoch, np.int32)
+    now = xp.asarray(state.epoch + 1 if epoch is None else epoch, state.epoch.dtype)
     value = xp.asarray(value, state.best.dtype)
-    share = 2 / (rule.smoothing + 1)
-    begun = xp.isfinite(state.smoothed)
+    share, sign = 2 / (rule.smoothing + 1), _sign(rule)
+    begun = abs(state.smoothed) < np.inf
     blend = share * value + (1 - share) * xp.where(begun, state.smoothed, 0)
     value = xp.where(begun, blend, value)
 
     def beats(other: Scalar) -> jax.Array:
-        return _sign(rule) * value + rule.min_delta < _sign(rule) * other
+        return sign * value + rule.min_delta < sign * other
 
     watching = now > rule.start_from_epoch
     nearer = (state.best_epoch == 0) | (violation < state.violation)
     better = (violation == state.violation) & beats(state.best)
-    improved = watching & ~xp.isnan(value) & (nearer | better)
+    improved = watching & (value == value) & (nearer | better)
     resets = improved if rule.baseline is None else improved & beats(rule.baseline)
     overshot = (state.violation == 0) & (violation > 0)
-    wait = xp.where(resets, 0, state.wait + (watching & ~overshot).astype(np.int32))
-    fires = xp.array(False) if rule.patience is None else ~improved & (wait >= rule.patience)
+    wait = xp.where(
+        resets, 0 * state.wait, xp.where(watching & ~overshot, state.wait + 1, state.wait)
+    )
+    fires = ~improved & (wait >= (MAX_COUNT if rule.patience is None else rule.patience))
     if rule.threshold is not None:
-        fires |= (violation == 0) & (_sign(rule) * value <= _sign(rule) * rule.threshold)
+        fires = fires | (violation == 0) & (sign * value <= sign * rule.threshold)
     trigger = xp.where(watching & fires & (state.trigger_epoch == 0), now, state.trigger_epoch)
-    new = StoppingState(
+    return StoppingState(
         stopped=(trigger > 0) & (now >= trigger + rule.extra_epochs),
         best=xp.where(improved, value, state.best),
         best_epoch=xp.where(improved, now, state.best_epoch),
@@ -172,10 +188,9 @@ def next_stopping_state(
         improved=improved,
         epoch=now,
         wait=wait,
-        smoothed=xp.where(xp.isfinite(value), value, state.smoothed),
+        smoothed=xp.where(abs(value) < np.inf, value, state.smoothed),
         trigger_epoch=trigger,
     )
-    return jax.tree.map(lambda a, b: xp.where(state.stopped, a, b).astype(a.dtype), state, new)
 
 
 def _sign(rule: EarlyStopping) -> int:

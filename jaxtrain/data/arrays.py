@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -82,16 +82,17 @@ class ArrayFeed(Feed):
             order = self.order(step)
             yield from prefetch(lambda closed: self._from_host(order, done, closed))
             return
-        if self._is_one_batch:
-            yield Block(self.resident, None, 0, 1, last=True)
-            return
-        order, (full, short) = self.order(step), divmod(self.rows, self.batch_size)
-        if done < full:
-            index = self.runtime.placement.whole(order[: self.rows - short].reshape(full, -1))
-            yield Block(self.resident, index, done, full, last=not short)
-        if short:
-            index = self.runtime.placement.whole(order[None, -short:])
-            yield Block(self.resident, index, 0, 1, last=True)
+        for block in self._resident_blocks(None if self._is_one_batch else self.order(step)):
+            if done < block.stop:
+                index = self.runtime.placement.whole(block.index)
+                yield dataclasses.replace(block, index=index, start=done)
+            done = 0
+
+    def passes(self, steps: Sequence[int]) -> list[Block] | None:
+        if not self._on_device:
+            return None
+        orders = (self.order(step) for step in (steps if self.shuffles else steps[:1]))
+        return self._resident_blocks(None if self._is_one_batch else np.stack(list(orders)))
 
     def order(self, step: int) -> np.ndarray:
         """The row numbers of the pass that began at ``step``."""
@@ -137,6 +138,15 @@ class ArrayFeed(Feed):
     def _is_one_batch(self) -> bool:
         return self.steps == 1 and not self._balanced
 
+    def _resident_blocks(self, order: Any) -> list[Block]:
+        """Cut the last axis of ``order`` into full batches and, apart from them, a short one."""
+        if order is None:
+            return [Block(self.resident, None, 0, 1, last=True)]
+        full, short = divmod(self.rows, self.batch_size)
+        index = order[..., : self.rows - short].reshape(*order.shape[:-1], full, -1)
+        rest = [Block(self.resident, order[..., None, -short:], 0, 1, last=True)] if short else []
+        return [Block(self.resident, index, 0, full, last=not short), *rest]
+
     def _put(self, rows: Batch) -> Batch:
         placement = self.runtime.placement
         return placement.rows(rows) if self._is_one_batch else placement.whole(rows)
@@ -145,7 +155,7 @@ class ArrayFeed(Feed):
         size, data = self.batch_size, jax.tree.map(np.asarray, self.data)
         starts = range(done * size, self.rows, size)
         numbered = (Numbered(at // size, take(data, order[at : at + size])) for at in starts)
-        packs = pack(numbered, closed, timed=self.runtime.hosts.size == 1)
+        packs = pack(numbered, closed, is_alone=self.runtime.hosts.size == 1)
         return (packed.to_device(self.runtime.placement) for packed in packs)
 
 

@@ -1,7 +1,8 @@
 """The unit in which rows reach the device: enough of them for a chunk of steps."""
 
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeAlias
 
 import jax
@@ -15,7 +16,7 @@ CheckFn: TypeAlias = Callable[[Batch, str], Any]  # of rows, and their data set'
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """Batches ``start`` to ``stop`` of ``index``, all of one shape.
+    """Batches ``start`` to ``stop`` of a pass, on the device.
 
     Attributes:
         rows: Arrays on the device.
@@ -23,6 +24,8 @@ class Block:
             is ``[capacity, batch_size, ...]``. None if ``rows`` is just one batch.
         last: Whether the pass ends with this block.
         bookmark: How a stream finds its way back here.
+        mixed: For batches of several shapes, the block that holds each and its number there. This
+            block then has no rows of its own.
     """
 
     rows: Batch
@@ -31,6 +34,7 @@ class Block:
     stop: int
     last: bool
     bookmark: Bookmark | None = None
+    mixed: Sequence[tuple["Block", int]] = ()
 
     @classmethod
     def of_batch(cls, batch: Batch, placement: Placement, last: bool) -> Self:
@@ -38,7 +42,16 @@ class Block:
         return cls(placement.rows(batch), None, 0, 1, last)
 
     def batch(self, number: int) -> Batch:
-        return _gather(self.rows, self.index, number)
+        block, number = self.mixed[number] if self.mixed else (self, number)
+        return _gather(block.rows, block.index, number)
+
+    def runs(self, start: int, stop: int) -> Iterator[tuple["Block", int, int]]:
+        """Yield these batches in order, as ranges of blocks that have one shape."""
+        if not self.mixed:
+            yield self, start, stop
+        for _, same in itertools.groupby(self.mixed[start:stop], lambda pair: id(pair[0])):
+            (block, first), *others = same
+            yield block, first, first + 1 + len(others)
 
 
 def gather(rows: Batch, index: jax.Array | None, number: jax.typing.ArrayLike) -> Batch:

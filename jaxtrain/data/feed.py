@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import jax
@@ -45,6 +45,7 @@ class FeedRequest:
         position: Where the first pass begins, which is not the start if a run is resumed.
         most_batches: After how many batches a stream without a length is taken to have no end.
         drawer: What calls a sampler that is trained on. Without it, a sampler is drawn once.
+        name: The name from which the key of that one draw derives, if it is not the default.
     """
 
     place: str
@@ -59,6 +60,7 @@ class FeedRequest:
     position: Position = START
     most_batches: int = MAX_UNSIZED_BATCHES
     drawer: Drawer | None = None
+    name: str | None = None
 
 
 class Feed(abc.ABC):
@@ -137,6 +139,13 @@ class Feed(abc.ABC):
     def in_order(self) -> Self:
         """Return a feed that gives each row once, unshuffled."""
         return self
+
+    def passes(self, steps: Sequence[int]) -> list[Block] | None:
+        """Return the blocks of the passes that begin at these steps, if they are on the device.
+
+        Each index has a further first axis, with one entry for each pass or a single one for all.
+        """
+        return None
 
     def inputs(self) -> Iterator[PyTree]:
         """Yield ``x`` on the device, in order, one batch at a time."""

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtrain.core.pytrees import checksum
 from jaxtrain.data.block import Block
 from jaxtrain.data.feed import Batches, Fingerprint
-from jaxtrain.data.packing import Pack
+from jaxtrain.data.packing import Packs
 from jaxtrain.data.position import Bookmark, Position
 from jaxtrain.data.prefetch import prefetch
 from jaxtrain.data.stream import Item, StreamFeed
@@ -29,31 +29,31 @@ class JointStreamFeed(StreamFeed):
         changed = sorted({key for verdict in verdicts for key in verdict or ()})
         return changed or (None if None in verdicts else [])
 
-    def _all_shares(self, packed: Pack) -> Batches:
-        """The first pack of a pass has been pooled already."""
-        return super()._all_shares(_pooled(packed) if packed.first.number else packed)
+    def _all_shares(self, packs: Packs) -> list[Batches]:
+        """The first batches of a pass have been pooled already."""
+        return super()._all_shares(_pooled(packs) if packs.first.numbers[0] else packs)
 
     def _items(self, at: Position) -> Generator[Item, None, None]:
         """Reading is in the background, but exchanges are here: they must keep their order."""
         hosts, is_first = self.runtime.hosts, True
         own = dataclasses.replace(at, bookmark=at.bookmark and at.bookmark["processes"][hosts.rank])
-        packs = prefetch(lambda closed: self._packs(own, closed, timed=False))
-        with contextlib.closing(packs):
-            for packed, mark in packs:
-                self._require_alike(packed)
-                block = self._joined(packed, {"processes": hosts.exchange(mark)})
-                if is_first and len(set(hosts.exchange(checksum(packed.rows)))) == 1:
+        groups = prefetch(lambda closed: self._packs(own, closed))
+        with contextlib.closing(groups):
+            for packs, mark in groups:
+                self._require_alike(packs)
+                block = self._joined(packs, {"processes": hosts.exchange(mark)})
+                if is_first and len(set(hosts.exchange(checksum(packs.first.rows)))) == 1:
                     raise ValueError(
                         f"Every process reads the same batches from {self.place}, so each row "
                         f"would count {hosts.size} times. Give each process its own share of the "
                         f"data, chosen by jax.process_index()."
                     )
                 # Whatever is measured before training is measured on the same rows everywhere.
-                yield _pooled(packed) if is_first else packed, block
+                yield _pooled(packs) if is_first else packs, block
                 is_first = False
 
-    def _require_alike(self, packed: Pack) -> None:
-        batches = f"{packed.first.number + packed.count} batches" + (" or more" * (not packed.last))
+    def _require_alike(self, packs: Packs) -> None:
+        packed, batches = packs.first, f"{packs.end} batches" + " or more" * (not packs.last)
         layout = [[*a.shape[1:], a.dtype.name] for a in packed.buffers]
         self.runtime.hosts.require_same(
             {
@@ -67,13 +67,14 @@ class JointStreamFeed(StreamFeed):
             "processes.",
         )
 
-    def _joined(self, packed: Pack, bookmark: Bookmark) -> Block:
+    def _joined(self, packs: Packs, bookmark: Bookmark) -> Block:
+        packed = packs.first
         placement, size = self.runtime.placement, self.runtime.hosts.size
         mesh, axis = placement.mesh, placement.axis
         assert mesh is not None
         here = mesh.local_mesh.shape[axis]
         if here * size != mesh.shape[axis] or packed.batch_size % here:
-            return _pooled(packed).to_device(placement, bookmark)
+            return _pooled(packs).to_device(placement, bookmark)
         sharding = jax.NamedSharding(mesh, jax.sharding.PartitionSpec(None, axis))
 
         def join(own: np.ndarray) -> jax.Array:
@@ -81,15 +82,16 @@ class JointStreamFeed(StreamFeed):
             return jax.make_array_from_process_local_data(sharding, own, shape)
 
         rows, index = jax.tree.map(join, packed.batches), placement.whole(packed.index)
-        return Block(rows, index, 0, packed.count, packed.last, bookmark)
+        return Block(rows, index, 0, packed.count, packs.last, bookmark)
 
 
-def _pooled(packed: Pack) -> Pack:
+def _pooled(packs: Packs) -> Packs:
     """The joint batches, whole in every process."""
-    buffers = []
+    packed, buffers = packs.first, []
     for own in jax.tree.leaves(packed.batches):
         parts = stacked(own[: packed.count]).swapaxes(0, 1)  # [batches, processes, rows, ...]
         batch_size = parts.shape[1] * packed.batch_size
         buffers.append(np.zeros((len(own) * batch_size, *own.shape[2:]), own.dtype))
         buffers[-1][: packed.count * batch_size] = parts.reshape(-1, *own.shape[2:])
-    return dataclasses.replace(packed, batch_size=batch_size, buffers=buffers)
+    packed = dataclasses.replace(packed, batch_size=batch_size, buffers=buffers)
+    return dataclasses.replace(packs, by_layout={packed.layout: packed})

@@ -20,6 +20,7 @@ from jaxtrain.devices.placement import Placement
 # program wherever the blocks happen to be cut.
 _BLOCK_BYTES = 2**25
 _BLOCK_BATCHES = 256
+_MIXED_BYTES, _MIXED_BATCHES = 2**27, 1024  # of a block whose batches have several shapes
 _BLOCK_SECONDS = 0.25  # a slow loader's blocks leave part full
 
 
@@ -31,14 +32,17 @@ class Numbered(NamedTuple):
 
 @dataclasses.dataclass
 class Pack:
-    """Copies of consecutive batches of one shape. Copies, because loaders reuse their buffers."""
+    """Copies of batches of one shape. Copies, because loaders reuse their buffers."""
 
     first: Numbered
     layout: tuple[Any, ...]
     batch_size: int
     buffers: list[np.ndarray]
-    count: int = 0
-    last: bool = False
+    numbers: list[int] = dataclasses.field(default_factory=list)
+
+    @property
+    def count(self) -> int:
+        return len(self.numbers)
 
     @classmethod
     def open(cls, first: Numbered, layout: tuple[Any, ...], leaves: list[Any]) -> "Pack":
@@ -69,45 +73,93 @@ class Pack:
     def nbytes(self) -> int:
         return sum(buffer.nbytes for buffer in self.buffers)
 
-    def add(self, leaves: list[Any]) -> None:
+    def add(self, number: int, leaves: list[Any]) -> None:
         start = self.count * self.batch_size
         for buffer, leaf in zip(self.buffers, leaves, strict=True):
             buffer[start : start + self.batch_size] = leaf
+        self.numbers.append(number)
+
+    def to_device(self, placement: Placement) -> Block:
+        rows, index = placement.rows(self.batches, axis=1), placement.whole(self.index)
+        return Block(rows, index, 0, self.count, last=False)
+
+
+@dataclasses.dataclass
+class Packs:
+    """Consecutive batches, in one pack for each of their shapes."""
+
+    by_layout: dict[tuple[Any, ...], Pack] = dataclasses.field(default_factory=dict)
+    count: int = 0
+    nbytes: int = 0
+    last: bool = False  # whether the pass ends with them
+
+    def __iter__(self) -> Iterator[Pack]:
+        return iter(self.by_layout.values())
+
+    @property
+    def first(self) -> Pack:
+        return next(iter(self))
+
+    @property
+    def end(self) -> int:
+        """The number of the batch that follows them."""
+        return self.first.numbers[0] + self.count
+
+    def add(self, item: Numbered, layout: tuple[Any, ...], leaves: list[Any]) -> None:
+        if (own := self.by_layout.get(layout)) is None:
+            own = self.by_layout[layout] = Pack.open(item, layout, leaves)
+            self.nbytes += own.nbytes
+        own.add(item.number, leaves)
         self.count += 1
 
+    def has_room(self, layout: tuple[Any, ...], mixes: bool) -> bool:
+        if own := self.by_layout.get(layout):
+            return not own.is_full and self.count < _MIXED_BATCHES
+        return mixes and self.nbytes < _MIXED_BYTES
+
+    def in_order(self) -> list[tuple[Pack, int]]:
+        """Return each batch's pack, and its number there."""
+        places = {number: (own, at) for own in self for at, number in enumerate(own.numbers)}
+        return [places[number] for number in sorted(places)]
+
     def to_device(self, placement: Placement, bookmark: Bookmark | None = None) -> Block:
-        rows, index = placement.rows(self.batches, axis=1), placement.whole(self.index)
-        return Block(rows, index, 0, self.count, self.last, bookmark)
+        blocks = {id(own): own.to_device(placement) for own in self}
+        if len(blocks) == 1:
+            return dataclasses.replace(*blocks.values(), last=self.last, bookmark=bookmark)
+        mixed = [(blocks[id(own)], at) for own, at in self.in_order()]
+        return Block({}, None, 0, self.count, self.last, bookmark, mixed)
 
 
-def pack(batches: Iterator[Numbered], closed: threading.Event, timed: bool) -> Iterator[Pack]:
-    """Group batches. The first pack is what ``init`` sees, so no clock decides its size."""
-    current, is_first, opened = None, True, 0.0
+def pack(batches: Iterator[Numbered], closed: threading.Event, is_alone: bool) -> Iterator[Packs]:
+    """Group batches.
+
+    The first group is what the checks see, so it has one shape and no clock decides its size. The
+    same holds for all groups unless this process ``is_alone``, so that all processes cut alike.
+    """
+    current, is_first, opened = Packs(), True, 0.0
     while not closed.is_set():
         try:
             item = next(batches, None)
         except Exception:
-            if current:  # the batches before a failure still count
+            if current.count:  # the batches before a failure still count
                 yield current
             raise
         if item is None:
-            if current:
+            if current.count:
                 current.last = True
                 yield current
             return
         leaves, structure = jax.tree.flatten(item.batch)
         layout = (structure, *[(leaf.shape, leaf.dtype) for leaf in leaves])
-        if current:
+        if current.count:
             if is_first:
-                enough = current.count * current.batch_size >= SAMPLE_ROWS
+                enough = current.count * current.first.batch_size >= SAMPLE_ROWS
             else:
-                enough = timed and time.perf_counter() - opened > _BLOCK_SECONDS
-            if enough or current.is_full or layout != current.layout:
+                enough = is_alone and time.perf_counter() - opened > _BLOCK_SECONDS
+            if enough or not current.has_room(layout, mixes=is_alone and not is_first):
                 yield current
-                current, is_first = None, False
-        if current is None:
-            current, opened = Pack.open(item, layout, leaves), time.perf_counter()
-        current.add(leaves)
+                current, is_first, opened = Packs(), False, time.perf_counter()
+        current.add(item, layout, leaves)
 
 
 def _pages(rows: int, like: Any) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Feed training steps that draw their own rows."""
 
 import contextlib
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -74,7 +74,8 @@ class SamplerFeed(Feed):
                 f"takes only a key."
             )
         with request.runtime.placement.inactive():
-            rows = draw(jax.random.key(0), None)
+            key = jax.random.key(0)
+            rows = draw(derive(key, f"set/{request.name}") if request.name else key, None)
         return ArrayFeed(rows, request)
 
     def preview(self) -> contextlib.AbstractContextManager[Batches]:
@@ -89,6 +90,10 @@ class SamplerFeed(Feed):
             yield Block(
                 {}, self._index, max(0, at.batches - first), stop, first + stop == self.steps
             )
+
+    def passes(self, steps: Sequence[int]) -> list[Block] | None:
+        index: Any = np.arange(self.steps, dtype=np.int32)[None]
+        return [Block({}, index, 0, self.steps, last=True)]
 
     def sample_batches(self) -> Iterator[Batches]:
         for number in range(_SAMPLE_DRAWS):

@@ -63,6 +63,7 @@ class SourceFeed:
         rows: All of them. With a ``sampler``, they are one fixed draw.
     """
 
+    name: str = dataclasses.field(metadata={"static": True})
     rows: Batch | None
     batch_size: int | None = dataclasses.field(default=None, metadata={"static": True})
     sampler: Draw | None = None
@@ -76,7 +77,7 @@ class SourceFeed:
         if self.prepare is None:
             return rows
         return self._prepared(
-            jax.random.key(0), scattered(rows, _EVALUATED_ROWS) if self.batch_size else rows
+            _fixed_key(self.name), scattered(rows, _EVALUATED_ROWS) if self.batch_size else rows
         )
 
     def _prepared(self, key: jax.Array, rows: Batch) -> Batch:
@@ -140,7 +141,7 @@ def drawn_sources(sources: Mapping[str, OpenSource], drawer: Drawer) -> dict[str
 
     def drawn(name: str, sampler: Sampler) -> SourceFeed:
         draw = drawer.prepared(sampler, source_place(name))
-        return SourceFeed(drawer(draw, jax.random.key(0)), sampler=draw)
+        return SourceFeed(name, drawer(draw, _fixed_key(name)), sampler=draw)
 
     return {name: drawn(name, s) if isinstance(s, Sampler) else s for name, s in sources.items()}
 
@@ -148,7 +149,7 @@ def drawn_sources(sources: Mapping[str, OpenSource], drawer: Drawer) -> dict[str
 def redrawn_rows(sources: Mapping[str, SourceFeed], drawer: Drawer) -> dict[str, Batch]:
     """Return the fixed draws of the sources that depend on the model, for the drawer's model."""
     draws = {name: s.sampler for name, s in sources.items() if s.sampler and s.sampler.takes_model}
-    return {name: drawer(draw, jax.random.key(0)) for name, draw in draws.items()}
+    return {name: drawer(draw, _fixed_key(name)) for name, draw in draws.items()}
 
 
 def source_place(name: str) -> str:
@@ -172,7 +173,9 @@ def _opened(name: str, source: Any, runtime: Runtime, columns: Columns) -> OpenS
     if frames_of(data):
         _check_frames(data, rows, place, columns)
     prepare = source.prepare if isinstance(source, Source) else None
-    return SourceFeed(rows, size if size and size < row_count(rows) else None, prepare=prepare)
+    return SourceFeed(
+        name, rows, size if size and size < row_count(rows) else None, prepare=prepare
+    )
 
 
 def _check_frames(data: Any, rows: Batch, place: str, columns: Columns) -> None:
@@ -184,3 +187,8 @@ def _check_frames(data: Any, rows: Batch, place: str, columns: Columns) -> None:
         matching_columns({"x": as_mapping(data).get("x")}, columns)
     except ValueError as error:
         raise ValueError(f"The model reads columns by position, but in {place}, {error}") from None
+
+
+def _fixed_key(name: str) -> jax.Array:
+    """Return the key with which a source is drawn and prepared for evaluation."""
+    return derive(jax.random.key(0), f"source/{name}")

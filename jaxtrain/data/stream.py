@@ -29,12 +29,12 @@ from jaxtrain.data.feed import (
     checksums_by_key,
     differing_keys,
 )
-from jaxtrain.data.packing import Numbered, Pack, pack
+from jaxtrain.data.packing import Numbered, Pack, Packs, pack
 from jaxtrain.data.position import START, Bookmark, Position
 from jaxtrain.data.prefetch import prefetch
 from jaxtrain.data.stream_head import StreamHead, changes_in_any_order, changes_in_head
 
-Item = tuple[Pack, Block]
+Item = tuple[Packs, Block]
 _HELD_BYTES, _HELD_BATCHES = 2**28, 10_000  # of a first pass that is read ahead
 _OWN_BATCHES = (
     "This data is read as a stream, which makes its own batches. Leave out batch_size and max_rows "
@@ -80,7 +80,7 @@ class StreamFeed(Feed):
     @contextlib.contextmanager
     def preview(self) -> Iterator[Batches]:
         """Open a pass and show its first batches. The next call of ``blocks`` continues it."""
-        packed, _ = self._read_ahead(self.request.position)[0]
+        packed = self._read_ahead(self.request.position)[0][0].first
         with self._locating(packed):
             yield Batches(packed.rows, packed.batch_size)
 
@@ -92,13 +92,13 @@ class StreamFeed(Feed):
         assert rest is not None
         with contextlib.closing(rest):
             while item := ahead.popleft() if ahead else next(rest, None):
-                packed, block = item
+                packs, block = item
                 self._warn_if_reordered()
-                if check:
+                for packed in packs if check else ():
                     with self._locating(packed):
-                        check(packed.rows, self.place)
-                if packed.last:
-                    self.steps = packed.first.number + packed.count
+                        check(packed.rows, self.place)  # type: ignore[misc]
+                if packs.last:
+                    self.steps = packs.end
                 yield block
 
     def read_once(self) -> Iterator[Batches]:
@@ -106,23 +106,23 @@ class StreamFeed(Feed):
         if self._is_resumed:
             yield from self._listed() if self.reads_whole else super().read_once()
             return
-        for packed, _ in list(self._read_ahead(START)):
-            yield self._all_shares(packed)
+        for packs, _ in list(self._read_ahead(START)):
+            yield from self._all_shares(packs)
         held = sum(item[0].nbytes for item in self._ahead)
-        while not packed.last:
-            self._require_end(packed.first.number + packed.count, held > _HELD_BYTES)
+        while not packs.last:
+            self._require_end(packs.end, held > _HELD_BYTES)
             assert self._rest is not None
-            packed, _ = item = next(self._rest)
+            packs, _ = item = next(self._rest)
             if held > _HELD_BYTES:
                 self._ahead.clear()
             else:
                 self._ahead.append(item)
-            held += packed.nbytes
-            yield self._all_shares(packed)
+            held += packs.nbytes
+            yield from self._all_shares(packs)
 
     def splits_rows(self) -> bool:
-        packed, _ = self._read_ahead(self.request.position)[0]
-        return not packed.last or packed.first.number + packed.count > 1
+        packs, _ = self._read_ahead(self.request.position)[0]
+        return not packs.last or packs.end > 1
 
     def fingerprint(self) -> Fingerprint:
         return self._own_fingerprint()
@@ -172,8 +172,11 @@ class StreamFeed(Feed):
         self.close()  # a loader has one position
         return (item.batch for item in self._read(START, threading.Event()))
 
-    def _all_shares(self, packed: Pack) -> Batches:
-        return Batches(packed.rows, packed.batch_size)
+    def _all_shares(self, packs: Packs) -> list[Batches]:
+        """Return the rows in the stream's order, so that no sum depends on how they were packed."""
+        if len(packs.by_layout) == 1:
+            return [Batches(packs.first.rows, packs.first.batch_size)]
+        return [Batches(take(own.batches, at), own.batch_size) for own, at in packs.in_order()]
 
     def _require_end(self, batches: int, is_large: bool) -> None:
         length = operator.length_hint(self.data) if isinstance(self.data, Sized) else 0
@@ -219,28 +222,27 @@ class StreamFeed(Feed):
             number, row = divmod(error.row, packed.batch_size)
             if error.place != self.place:
                 raise
-            raise relocated(error, row, self._batch_place(packed.first.number + number)) from None
+            raise relocated(error, row, self._batch_place(packed.numbers[number])) from None
 
     def _items(self, at: Position) -> Generator[Item, None, None]:
         return prefetch(
             lambda closed: (
-                (packed, packed.to_device(self.runtime.placement, mark))
-                for packed, mark in self._packs(at, closed, timed=True)
+                (packs, packs.to_device(self.runtime.placement, mark))
+                for packs, mark in self._packs(at, closed)
             )
         )
 
-    def _packs(
-        self, at: Position, closed: threading.Event, timed: bool
-    ) -> Iterator[tuple[Pack, Bookmark]]:
-        for packed in pack(self._read(at, closed), closed, timed):
-            with self._locating(packed):
-                check_data(packed.rows, self.place, self.request.nan_keys)
+    def _packs(self, at: Position, closed: threading.Event) -> Iterator[tuple[Packs, Bookmark]]:
+        for packs in pack(self._read(at, closed), closed, self.runtime.hosts.size == 1):
+            for packed in packs:
+                with self._locating(packed):
+                    check_data(packed.rows, self.place, self.request.nan_keys)
             mark = {
-                "batch": packed.first.number,
-                "checksum": _checksum(packed.rows),
-                "loader": _to_json(packed.first.loader_state),
+                "batch": packs.first.first.number,
+                "checksum": _checksum(packs.first.rows),
+                "loader": _to_json(packs.first.first.loader_state),
             }
-            yield packed, mark
+            yield packs, mark
 
     def _read(self, at: Position, closed: threading.Event) -> Iterator[Numbered]:
         """Number the non-empty batches of a pass, and yield those not yet taken."""

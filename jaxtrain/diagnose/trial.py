@@ -69,5 +69,4 @@ def term_values(
 
 
 def term_gradients(stages: Stages, state: TrainState, data: Batch) -> dict[str, PyTree]:
-    batch, key = stages.batch(state, data)
-    return {n: stages.loss.term_gradient(state, batch, key, n) for n in stages.loss.objective.terms}
+    return stages.loss.term_gradients(state, *stages.batch(state, data))

@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from jaxtrain.core.batch.checks import TRAINING, check_some_weight
 from jaxtrain.core.step.stages import TrainerFields
 from jaxtrain.driver.result import Table, as_table
@@ -65,8 +67,8 @@ class History:
         self._lap = time.perf_counter()
 
     def add(self, chunk: Chunk) -> None:
-        self._sums, self._mu = add_rows(self._sums, chunk.applied), chunk.mu
-        self._optimizer = chunk.optimizer
+        self._sums = add_rows(self._sums, chunk.applied)
+        self.set_last_step(chunk.last_row)
         self._counts["skipped"] += len(chunk.batches) - len(chunk.applied)
         self._counts["train_seconds"] += chunk.seconds
 
@@ -86,6 +88,27 @@ class History:
                     f"several entries also needs data given as arrays, not as a stream."
                 )
         return {name: row[name] for name in self.columns["history"] if name in row}
+
+    def epochs_table(self, logs: np.ndarray, seconds: float) -> Table:
+        """Return the training columns of whole epochs, from logs ``[epochs, steps, columns]``."""
+        layout, (count, steps, _) = self._layout, logs.shape
+        applied = layout.read(logs, "applied") != 0
+        totals = add_rows(None, np.where(applied[..., None], logs, 0).swapaxes(0, 1))
+        last = prefixed("mu", layout.read(logs[:, -1], "mu")) | layout.read(
+            logs[:, -1], "optimizer"
+        )
+        table = {name: values.tolist() for name, values in last.items()}
+        for own in layout.tables(totals).values():
+            table |= prefixed("train", own)
+        times = {"seconds": self._timed_counts()["seconds"], "train_seconds": seconds}
+        self.close_epoch()
+        table |= {name: [total / count] * count for name, total in times.items()}
+        return table | {"skipped": (steps - applied.sum(1)).tolist()}
+
+    def set_last_step(self, row: np.ndarray) -> None:
+        self._mu, self._optimizer = (
+            self._layout.numbers(row, part) for part in ("mu", "optimizer")
+        )
 
     def amend(self, values: Row) -> Row:
         """Put what callbacks added into the last epoch's row, and give that row."""

@@ -9,65 +9,40 @@ import copy
 import dataclasses
 import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
-from jaxtrain.data.feed import Feed
 from jaxtrain.driver import limits
-from jaxtrain.driver.callbacks.dispatch import Callbacks
 from jaxtrain.driver.evaluation.stopper import Stopper
-from jaxtrain.driver.evaluation.validation import Validator
-from jaxtrain.driver.extensions.base import Extension
-from jaxtrain.driver.history import History
-from jaxtrain.driver.interrupts import Interrupt
-from jaxtrain.driver.progress import Progress
 from jaxtrain.driver.result import Result, StopReason
-from jaxtrain.driver.resuming.checkpoints import Checkpoints
+from jaxtrain.driver.run import Run
+from jaxtrain.driver.short_epochs import ShortEpochs
 from jaxtrain.driver.stepping.boundaries import Boundaries, Boundary, Request
 from jaxtrain.driver.stepping.nonfinite import NonFiniteError
 from jaxtrain.store.errors import RunDirectoryError, SaveError
 from jaxtrain.store.journal import Row
 
 
-@dataclasses.dataclass(frozen=True)
-class Budget:
-    epochs: int
-    steps: int
-    deadline: float  # on the clock of time.perf_counter
-    interrupt: Interrupt
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Run:
-    """The parts of a run. Each owns its own state; the train state travels in the boundary."""
-
-    feed: Feed
-    history: History
-    validator: Validator
-    stopper: Stopper
-    callbacks: Callbacks
-    extensions: Sequence[Extension]
-    checkpoints: Checkpoints | None
-    progress: Progress
-    budget: Budget
-    setup: dict[str, Any]
-
-
 def train(run: Run, boundaries: Boundaries) -> Result:
-    now = next(boundaries)
+    now, short_epochs = next(boundaries), ShortEpochs(run)
+    has_moved = False
     try:
         with contextlib.closing(boundaries), contextlib.ExitStack() as stack:
             now = run.callbacks.begin(now)
             _begin(run, now)
             stack.enter_context(_noting_errors(run))
             while (reason := _stop_reason(run, now)) is None:
-                if now.chunk and run.checkpoints and run.checkpoints.is_due(now.step):
+                if has_moved and run.checkpoints and run.checkpoints.is_due(now.step):
                     _save(run, now)
                 now = now._replace(chunk=None)  # it holds the state before
+                if later := short_epochs.take(now, functools.partial(_saving_on_error, run, now)):
+                    now, has_moved = later, True
+                    continue
                 with _saving_on_error(run, now):
                     now = boundaries.send(_request(run, now))
+                has_moved = now.chunk is not None
                 if now.chunk is None:
                     now = run.callbacks.call("on_epoch_begin", now)
                     continue
@@ -125,7 +100,7 @@ def _request(run: Run, now: Boundary) -> Request:
         e.looks_back(now.position) for e in run.extensions
     ):
         now.shared(now.state)
-    return Request(now.state, int(most), augment=not run.stopper.in_extra_epochs)
+    return Request(now.state, now.position, int(most), augment=not run.stopper.in_extra_epochs)
 
 
 def _after_steps(run: Run, now: Boundary) -> Boundary:
@@ -143,7 +118,7 @@ def _after_steps(run: Run, now: Boundary) -> Boundary:
         values = _validate(run, now)
     row = _row(run, now, values)
     for extension in run.extensions:
-        extension.after_epoch(now, row)
+        extension.after_epochs(now, [row])
     _judge(run, run.stopper, now, row)
     _append(run, "history", now, row)
     run.history.close_epoch()
@@ -210,14 +185,8 @@ def _row(run: Run, now: Boundary, values: Row) -> Row:
 
 
 def _append(run: Run, table: str, now: Boundary, values: Row) -> None:
-    if not values:
-        return
-    row = {"epoch": now.position.epoch, "step": now.step} | values
-    run.history.rows[table].append(row)
-    if run.checkpoints:
-        run.checkpoints.append(table, row)
-    if table == "history":
-        run.progress.epoch(row)
+    if values:
+        run.append(table, {"epoch": now.position.epoch, "step": now.step} | values)
 
 
 def _save(

@@ -37,6 +37,7 @@ from jaxtrain.driver.resuming.checkpoints import EXTENSIONS, Checkpoints
 from jaxtrain.driver.resuming.differences import differences
 from jaxtrain.driver.resuming.experiment import call_setup, data_setup, experiment_of, named_feeds
 from jaxtrain.driver.resuming.resume import Resumed, resumed
+from jaxtrain.driver.run import Budget, Run
 from jaxtrain.driver.stepping.boundaries import boundaries
 from jaxtrain.driver.stepping.training import Training
 from jaxtrain.setup.datasets import Datasets, open_other_data, open_training_data
@@ -121,7 +122,7 @@ def run_phases(
         progress = Progress(
             options.progress and runtime.hosts.leads, options.epochs, options.max_steps
         )
-        run = loop.Run(
+        run = Run(
             feed=feed,
             history=history,
             validator=validator,
@@ -132,7 +133,7 @@ def run_phases(
             extensions=extensions,
             checkpoints=checkpoints,
             progress=stack.enter_context(contextlib.closing(progress)),
-            budget=loop.Budget(
+            budget=Budget(
                 options.epochs, _most_steps(options, begin.state, position), deadline, interrupt
             ),
             setup=setup | ({"changes": begin.changes} if begin.changes else {}),
@@ -201,7 +202,8 @@ def _extensions(
     log = [GradientLog(trainer.objective, options.gradients)] if options.gradients else []
     reweigher = [Reweigher(options.reweight)] if options.reweight else []
     stale = [StaleDraws()] if options.callbacks else []
-    return [*log, *given, *reweigher, PassMetrics(), RuleWatch(), *stale]
+    passes = [PassMetrics()] if any(m.over_pass for m in trainer.metrics.values()) else []
+    return [*log, *given, *reweigher, *passes, RuleWatch(), *stale]
 
 
 def _most_steps(options: Options, state: TrainState, position: Position) -> int:

@@ -1,10 +1,13 @@
-"""Show a run's progress on standard error: a bar for a person, a line an epoch for a log."""
+"""Show a run's progress on standard error: a bar for a person, a few lines for a log."""
 
 import sys
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from jaxtrain.data.position import Position
+
+_FIRST_LINES = 100  # each of so many epochs has a line, and later ones at most one a second
 
 
 class Progress:
@@ -12,6 +15,8 @@ class Progress:
         self._enabled, self._epochs, self._max_steps = enabled, epochs, max_steps
         self._interactive = enabled and (sys.stderr.isatty() or "ipykernel" in sys.modules)
         self._bar: Any = None
+        self._lines, self._shown_at = 0, 0.0
+        self._unshown: Mapping[str, float] | None = None
 
     def steps(self, position: Position, batch: int, per_epoch: int | None) -> None:
         """``batch`` steps of the latest epoch are over."""
@@ -31,6 +36,24 @@ class Progress:
         self._bar.update(done - self._bar.n)
 
     def epoch(self, row: Mapping[str, float]) -> None:
+        self._unshown = row if self._enabled else None
+        if self._lines < _FIRST_LINES or time.perf_counter() - self._shown_at >= 1:
+            self._show()
+
+    def note(self, line: str) -> None:
+        if self._enabled:
+            self.close()
+            print(line, file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        self._show()
+        if self._bar is not None:
+            self._bar.close()
+
+    def _show(self) -> None:
+        if (row := self._unshown) is None:
+            return
+        self._unshown, self._lines, self._shown_at = None, self._lines + 1, time.perf_counter()
         row = {name: value for name, value in row.items() if not name.startswith("learning_rate/")}
         if self._bar is not None:
             # A bar has little room: validation first, and no weights.
@@ -40,15 +63,6 @@ class Progress:
         else:
             values = format_values({name: value for name, value in row.items() if "/" in name})
             self.note(f"epoch {row['epoch']}/{self._epochs}  {row['seconds']:.2f}s  {values}")
-
-    def note(self, line: str) -> None:
-        if self._enabled:
-            self.close()
-            print(line, file=sys.stderr, flush=True)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
 
 
 def format_values(values: Mapping[str, float], digits: int = 4) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -106,4 +107,4 @@ class Result(Generic[M]):
 
 
 def as_table(columns: Iterable[str], rows: list[dict[str, float]]) -> Table:
-    return {name: [row.get(name, float("nan")) for row in rows] for name in columns}
+    return {name: [row.get(name, math.nan) for row in rows] for name in columns}

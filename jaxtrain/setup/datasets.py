@@ -112,11 +112,14 @@ def open_other_data(
         example = take(rows, slice(size))
     sources = open_sources(options.sources, programs.scorers.sources, train.runtime, train.columns)
     valid_size = options.valid.batch_size or (options.batch_size if train.rows else size)
-    valid = {}
+    valid: dict[str, Feed] = {}
     for name, data in validation_sets(options.valid).items():
         request = _request(programs, options, train.runtime, validation_place(name), train.columns)
         request = dataclasses.replace(
-            request, batch_size=valid_size, key=evaluation_order_key(programs.scorers)
+            request,
+            batch_size=valid_size,
+            key=evaluation_order_key(programs.scorers),
+            name=name if valid else None,
         )
         valid[name] = stack.enter_context(open_feed(data, request))
     return Datasets(train, valid, sources, example)

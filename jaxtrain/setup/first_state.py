@@ -19,7 +19,7 @@ from jaxtrain.core.terms.context import Context
 from jaxtrain.core.terms.objective import teachers_of
 from jaxtrain.core.terms.term import Term, call_scorer
 from jaxtrain.setup.broadcasting import refuse_broadcast_columns
-from jaxtrain.setup.signals import first_signals, unmeasured_starts
+from jaxtrain.setup.signals import measured_starts, unmeasured_starts
 from jaxtrain.setup.term_checks import TermChecks
 
 
@@ -92,8 +92,7 @@ def first_state(
         return state
 
     if (starts := unmeasured_starts(objective)) is None:
-        signals = first_signals(loss, state, batch, key, batch_size)
-        starts = {name: objective.controllers[name].init(each) for name, each in signals.items()}
+        starts = measured_starts(loss, state, batch, key, batch_size)
     mus, controllers = {}, {}
     for name, (mu, memory) in starts.items():
         if jnp.shape(mu) != ():

@@ -55,15 +55,10 @@ class Programs:
         name = fn, frozenset(static.items())
         return self._program(name, lambda own: functools.partial(fn, own.stages, **static))
 
-    def stepping(
-        self, runner: Function, step: Function, /, donate: bool, **static: Hashable
-    ) -> Any:
-        """``jit(partial(runner, compiled(step), placement))``: runners share a traced step."""
-        return self._program(
-            (runner, step, donate, frozenset(static.items())),
-            lambda own: functools.partial(runner, own.compiled(step, **static), own.placement),
-            donate,
-        )
+    def stepping(self, runner: Function, /, donate: bool = False, **static: Hashable) -> Any:
+        """``jit(partial(runner, programs, **static))``. It calls a step by ``compiled``."""
+        name = runner, donate, frozenset(static.items())
+        return self._program(name, lambda own: functools.partial(runner, own, **static), donate)
 
     def checks(self, model: Model, train: bool) -> TermChecks:
         def prepare(rows: Batch) -> Batch:

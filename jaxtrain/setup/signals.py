@@ -12,7 +12,7 @@ from jaxtrain.core.model import preprocess_batch
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import TrainState, live_model
 from jaxtrain.core.step.loss import Loss
-from jaxtrain.core.terms.controller import Signals
+from jaxtrain.core.terms.controller import NormFn, Signals, with_norms
 from jaxtrain.core.terms.objective import Objective
 
 _MOST_BATCHES = 8
@@ -34,12 +34,13 @@ def unmeasured_starts(objective: Objective) -> dict[str, PyTree] | None:
     return None
 
 
-def first_signals(
+def measured_starts(
     loss: Loss, state: TrainState, sample: Batch, key: jax.Array, batch_size: int | None
-) -> dict[str, Signals]:
-    """Measured on the whole sample, but on batches of it where the batch size matters.
+) -> dict[str, PyTree]:
+    """Return each rule's first mu and memory.
 
-    It does for a term that compares rows, whose bias falls with their number, and for sums.
+    They are measured on the whole sample, but on batches of it where the batch size matters. It
+    does for a term that compares rows, whose bias falls with their number, and for sums.
     """
     objective = loss.objective
     own, sources = split_sources(sample, loss.scorers.sources)
@@ -62,24 +63,23 @@ def first_signals(
     def means(batch: Batch) -> dict[str, jax.Array]:
         return loss.measure(state, batch, key).totals.means
 
-    def batch_norms(name: str) -> jax.Array:
-        return over_batches(lambda batch: loss.grad_norm(state, batch, key, name))
+    def batch_norms(names: list[str]) -> dict[str, jax.Array]:
+        return over_batches(lambda batch: loss.grad_norms(state, batch, key, names))
+
+    def starts(names: list[str], norm: NormFn) -> dict[str, PyTree]:
+        return {
+            n: rules[n].init(Signals(n, jnp.int32(0), terms, terms, norm, rules)) for n in names
+        }
 
     coupled = {name for name, term in objective.terms.items() if term.couples_rows}
-    terms, whole_norms = means(sample), functools.partial(loss.grad_norm, state, sample, key)
+    terms, rules = means(sample), objective.controllers
     if coupled:
         terms |= {name: value for name, value in over_batches(means).items() if name in coupled}
-    return {
-        name: Signals(
-            name,
-            jnp.int32(0),
-            terms,
-            terms,
-            batch_norms if name in coupled or objective.reduction == "sum" else whole_norms,
-            objective.controllers,
-        )
-        for name in objective.controllers
-    }
+    batched = [name for name in rules if name in coupled or objective.reduction == "sum"]
+    whole_norms = functools.partial(loss.grad_norms, state, sample, key)
+    return with_norms(functools.partial(starts, batched), batch_norms) | with_norms(
+        functools.partial(starts, [name for name in rules if name not in batched]), whole_norms
+    )
 
 
 def _rows_that_fit(loss: Loss, state: TrainState, sample: Batch, key: jax.Array) -> int:

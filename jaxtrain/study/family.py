@@ -102,10 +102,8 @@ class MemberPrograms(Programs):
     inputs: tuple[jax.Array, Point]
     lockstep: Lockstep | None
 
-    def stepping(
-        self, runner: Function, step: Function, /, donate: bool, **static: Hashable
-    ) -> Any:
-        bound = super().stepping(runner, step, donate, **static)
+    def stepping(self, runner: Function, /, donate: bool = False, **static: Hashable) -> Any:
+        bound = super().stepping(runner, donate, **static)
         return dataclasses.replace(bound, lockstep=self.lockstep)
 
     def evaluated(

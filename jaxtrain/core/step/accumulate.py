@@ -24,9 +24,7 @@ def sum_over_microbatches(
 ) -> tuple[PyTree, Measurement]:
     """Add up the gradients and the totals that ``part_fn`` gives for each microbatch."""
     rows = row_count(batch)
-    if min(parts, rows) == 1:
-        return part_fn(model_state, batch, key, 1.0)
-    size = max(1, rows // parts)
+    size = rows // parts
     program, (grads, measured) = jax.make_jaxpr(
         lambda: part_fn(model_state, take(batch, slice(size)), key, size / rows), return_shape=True
     )()

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxtrain.core.jaxprs import slow_in_loops
-from jaxtrain.core.pytrees import PyTree, all_finite, select, stayed_finite
+from jaxtrain.core.pytrees import PyTree, all_finite, select, stayed_finite, widen
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.reduce import Measurement
 
@@ -27,16 +27,15 @@ def skip_bad_step(
     measured: Measurement,
     *,
     allowed: ArrayLike = True,
-    branches: bool = False,
 ) -> Guarded:
     """Keep the old state if the step was not finite, or a term vetoed it.
 
-    With ``branches`` the update runs in a ``cond``. A CPU can then update a large state in place,
-    where choosing between old and new arrays would make it copy the optimizer's.
+    On a CPU the update runs in a ``cond``, and so in place. Choosing between old and new arrays
+    would make it hold both. An accelerator does that within each array's update.
     """
-    finite = _forward_was_finite(old, measured) & all_finite(grads)
+    finite = _forward_was_finite(old, measured) & all_finite(jax.tree.map(jnp.sum, widen(grads)))
     applied = finite & (measured.totals.vetoes == 0) & allowed
-    if branches and not slow_in_loops(jax.make_jaxpr(update)().jaxpr):
+    if jax.default_backend() == "cpu" and not slow_in_loops(jax.make_jaxpr(update)().jaxpr):
         return jax.lax.cond(applied, update, lambda: old), finite, applied
     return select(applied, update(), old), finite, applied
 

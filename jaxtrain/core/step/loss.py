@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -16,12 +17,13 @@ from jaxtrain.core.pytrees import PyTree, Scalar, widen
 from jaxtrain.core.state import TrainState, live_model
 from jaxtrain.core.step.accumulate import sum_over_microbatches
 from jaxtrain.core.step.forward import Forward, as_terms_see
-from jaxtrain.core.step.reduce import Measurement, Reduction, Totals
+from jaxtrain.core.step.reduce import Measurement, Reduction, Totals, joined_totals
 from jaxtrain.core.terms.context import Context, kept_rows
 from jaxtrain.core.terms.objective import Objective, term_weights
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.term import rows_or_scalar
 
+_Gradients = dict[str, PyTree]  # by term, or under "loss" that of their sum
 _Measure = Callable[[PyTree], Measurement]  # of one part of a batch, at these parameters
 
 
@@ -61,45 +63,31 @@ class Loss:
         }
 
     def gradient(
-        self,
-        state: TrainState,
-        batch: Batch,
-        key: jax.Array,
-        mus: Mapping[str, Scalar] | None = None,
-        of: Callable[[Totals], jax.Array] = lambda totals: totals.loss,
+        self, state: TrainState, batch: Batch, key: jax.Array
     ) -> tuple[PyTree, Measurement]:
-        """The gradient ``of`` one of the totals, under the state's weights or under ``mus``."""
+        """Return the gradient of the loss, and what the forward pass measured."""
 
-        def differentiate(measure: _Measure) -> tuple[PyTree, Measurement]:
+        def differentiate(measure: _Measure) -> tuple[_Gradients, Measurement]:
             def value_at(params: PyTree) -> tuple[jax.Array, Measurement]:
                 measured = measure(params)
-                return of(measured.totals), measured
+                return measured.totals.loss, measured
 
-            return jax.grad(value_at, has_aux=True)(state.params)
+            grads, measured = jax.grad(value_at, has_aux=True)(state.params)
+            return {"loss": grads}, measured
 
-        return self._summed(differentiate, state, batch, key, mus)
+        grads, measured = self._summed(differentiate, state, batch, key)
+        return grads["loss"], measured
 
     def gradient_by_term(
         self, state: TrainState, batch: Batch, key: jax.Array
-    ) -> tuple[dict[str, PyTree], Measurement]:
+    ) -> tuple[_Gradients, Measurement]:
         """Each mu-weighted term's gradient. The losses that a model brings count with the task."""
 
-        def differentiate(measure: _Measure) -> tuple[PyTree, Measurement]:
-            def parts_at(params: PyTree) -> tuple[dict[str, jax.Array], Measurement]:
-                measured = measure(params)
-                with standard_promotion():
-                    task = sum(measured.totals.own, measured.totals.parts["task"])
-                return measured.totals.parts | {"task": task}, measured
+        @standard_promotion()
+        def parts(totals: Totals) -> dict[str, jax.Array]:
+            return {n: sum(totals.own, p) if n == "task" else p for n, p in totals.parts.items()}
 
-            parts, linear, measured = jax.linearize(parts_at, state.params, has_aux=True)
-
-            def gradient(name: str) -> PyTree:
-                """With vjp, each term's gradient would run all terms' backward passes."""
-                backward = jax.linear_transpose(lambda move: linear(move)[name], state.params)
-                return backward(jnp.ones_like(parts[name]))[0]
-
-            return {name: gradient(name) for name in parts}, measured
-
+        differentiate = functools.partial(_each_gradient, parts, state.params)
         grads, measured = self._summed(differentiate, state, batch, key)
         return {name: grads[name] for name in self.objective.terms}, measured
 
@@ -110,22 +98,30 @@ class Loss:
         key: jax.Array,
         mus: Mapping[str, Scalar] | None = None,
     ) -> Measurement:
-        return self._summed(lambda at: (None, at(state.params)), state, batch, key, mus)[1]
+        return self._summed(lambda at: ({}, at(state.params)), state, batch, key, mus)[1]
 
-    def term_gradient(self, state: TrainState, batch: Batch, key: jax.Array, name: str) -> PyTree:
-        """The gradient of one unweighted term. With the others at mu = 0, none can leak a NaN."""
-        alone = {other: float(other == name) for other in self.objective.terms}
-        return self.gradient(state, batch, key, alone, lambda totals: totals.values[name])[0]
+    def term_gradients(
+        self, state: TrainState, batch: Batch, key: jax.Array, names: Collection[str] | None = None
+    ) -> _Gradients:
+        """Return the gradient of each unweighted term, or of those in ``names``."""
+        mus = {name: 1.0 for name in self.objective.terms if names is None or name in names}
+        differentiate = functools.partial(
+            _each_gradient, lambda totals: totals.values, state.params
+        )
+        return self._summed(differentiate, state, batch, key, mus)[0]
 
-    def grad_norm(self, state: TrainState, batch: Batch, key: jax.Array, name: str) -> jax.Array:
-        return optax.tree.norm(widen(self.term_gradient(state, batch, key, name)))
+    def grad_norms(
+        self, state: TrainState, batch: Batch, key: jax.Array, names: Collection[str]
+    ) -> dict[str, jax.Array]:
+        grads = self.term_gradients(state, batch, key, names)
+        return {name: optax.tree.norm(widen(grad)) for name, grad in grads.items()}
 
     def compare_gradients(self, state: TrainState, batch: Batch, key: jax.Array) -> dict[str, Any]:
         """By term: the unweighted gradient's ``norm``, its ``cosine`` with the task's (NaN if
         either is 0), and the ``share`` that the weighted norm has of their sum.
         """
         mus = term_weights(self.objective, state)
-        grads = {name: widen(self.term_gradient(state, batch, key, name)) for name in mus}
+        grads = widen(self.term_gradients(state, batch, key))
         norms = {name: optax.tree.norm(grad) for name, grad in grads.items()}
         sizes = {name: jnp.where(mu != 0, jnp.abs(mu) * norms[name], 0) for name, mu in mus.items()}
         return {
@@ -139,36 +135,53 @@ class Loss:
 
     def _summed(
         self,
-        differentiate: Callable[[_Measure], tuple[PyTree, Measurement]],
+        differentiate: Callable[[_Measure], tuple[_Gradients, Measurement]],
         state: TrainState,
         batch: Batch,
         key: jax.Array,
         mus: Mapping[str, Scalar] | None = None,
-    ) -> tuple[PyTree, Measurement]:
-        """Differentiate the loss of each microbatch, and add up the results."""
-        own, sources = split_sources(batch, self.scorers.sources)
-        weights = mus or self.weights(state)
-        is_joined = self.parts > 1 and (
-            row_count(own) == 1 or self._reduces_rows(state, batch, key)
-        )
-        parts, model_parts = (1, min(self.parts, row_count(own))) if is_joined else (self.parts, 1)
-        kept = self._kept(state, own) if parts > 1 else None
+    ) -> tuple[_Gradients, Measurement]:
+        """Differentiate the loss of each microbatch, and add up the results.
 
-        def part_fn(
-            model_state: PyTree, rows: Batch, key: jax.Array, share: float
-        ) -> tuple[PyTree, Measurement]:
+        Sources are not split, so the terms on them are differentiated once, apart from the rest.
+        """
+        own, sources = split_sources(batch, self.scorers.sources)
+        weights, model = mus or self.weights(state), live_model(self.model, state)
+
+        def result(
+            model_state: PyTree,
+            rows: Batch,
+            key: jax.Array,
+            share: float = 1.0,
+            *,
+            on: Collection[str | None] = (None, *sources),
+            parts: int = 1,
+            kept: Mapping[str, jax.Array] | None = None,
+        ) -> tuple[_Gradients, Measurement]:
+            needed = {*on, *(each.view.across for each in self.scorers.all.values())}
+            given = {name: each for name, each in sources.items() if name in needed}
+
             def measure(params: PyTree) -> Measurement:
-                model = live_model(self.model, state).replace(params=params, state=model_state)
+                at = model.replace(params=params, state=model_state)
                 contexts = self.forward(
-                    model, state, rows | sources, key, train=True, parts=model_parts
+                    at, state, rows | given, key, train=True, sources=given, parts=parts
                 )
-                return self.reduce(contexts, weights, share, kept)
+                return self.reduce(contexts, weights, share, kept, on)
 
             grads, measured = differentiate(measure)
             # JAX's gradient of a complex parameter is the conjugate of the direction of ascent.
             return jax.tree.map(jnp.conj, grads), measured
 
-        return sum_over_microbatches(part_fn, parts, state.model_state, own, key)
+        if (parts := min(self.parts, row_count(own))) == 1 or self._reduces_rows(state, batch, key):
+            return result(state.model_state, own, key, parts=parts)
+        part_fn = functools.partial(result, on=[None], kept=self._kept(state, own))
+        grads, measured = sum_over_microbatches(part_fn, parts, state.model_state, own, key)
+        if not any(map(self.scorers.on, sources)):
+            return grads, measured
+        more, apart = result(state.model_state, own, key, on=sources)
+        both = {name: optax.tree.add(grads[name], more[name]) for name in grads.keys() & more}
+        totals = joined_totals(weights, measured.totals, apart.totals)
+        return grads | more | both, measured._replace(totals=totals)
 
     def _reduces_rows(self, state: TrainState, batch: Batch, key: jax.Array) -> bool:
         """Whether a term or a let sums up the batch's rows itself, in some way of its own."""
@@ -203,3 +216,25 @@ class Loss:
             if (mask := scorers.mask(name, batches)) is not None:
                 kept[name] = (kept_rows(mask) if scorers[name].whole_rows else mask).sum()
         return kept
+
+
+def _each_gradient(
+    of: Callable[[Totals], dict[str, jax.Array]], params: PyTree, measure: _Measure
+) -> tuple[_Gradients, Measurement]:
+    """Linearise once, and pull each value back through only what it depends on.
+
+    With ``jax.vjp``, each would run every term's backward pass, and could get a NaN from it.
+    """
+
+    def values_at(params: PyTree) -> tuple[dict[str, jax.Array], Measurement]:
+        measured = measure(params)
+        return of(measured.totals), measured
+
+    values, linear, measured = jax.linearize(values_at, params, has_aux=True)
+    linear = jax.jit(linear)  # so that it is traced once, and not for each term
+
+    def gradient(name: str) -> PyTree:
+        backward = jax.linear_transpose(lambda move: linear(move)[name], params)
+        return backward(jnp.ones_like(values[name]))[0]
+
+    return {name: gradient(name) for name in values}, measured

@@ -10,6 +10,7 @@ from jaxtrain.core.terms.term import call_scorer
 def own_loss(contexts: Contexts) -> list[jax.Array]:
     """Return what the model adds to the loss: nothing if a term reads it, and so counts it."""
     own, terms = contexts.passes[None], contexts.scorers.objective.terms
+    terms = {name: term for name, term in terms.items() if not term.view.source}
     if (name := own.model_call.model.rules.loss) is None or name not in own.features:
         return []
     return [] if any(_reads(contexts, term, name) for term in terms) else [own.features[name]]

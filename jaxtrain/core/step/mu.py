@@ -9,8 +9,14 @@ import jax
 from jaxtrain.core.pytrees import PyTree, conform, select, stayed_finite
 from jaxtrain.core.state import TrainState, own_step
 from jaxtrain.core.step.solver import Solver
-from jaxtrain.core.terms.controller import Signals, UpdateFn, hold
+from jaxtrain.core.terms.controller import NormFn, Signals, UpdateFn, hold, with_norms
 from jaxtrain.core.terms.objective import Objective
+
+# Among the work that is due, it says that some rule's ``periodic`` is. One name serves all
+# rules, so that the number of compiled programs does not grow with theirs.
+RULES = "rules"
+
+_Answers = dict[str, tuple[jax.Array, PyTree]]  # each rule's mu and memory
 
 
 def update_mu(
@@ -19,38 +25,55 @@ def update_mu(
     state: TrainState,
     means: dict[str, jax.Array],
     parts: dict[str, jax.Array],
-    grad_norm: Callable[[str], jax.Array],
+    norms_of: Callable[[list[str]], dict[str, jax.Array]],
     measured: dict[str, jax.Array],
     due: Collection[str] | None,
 ) -> TrainState:
-    """``measured`` is false for a term that kept no row, and for all if the step was skipped.
+    """Return the state with the weights for the next step.
 
-    ``due`` names those whose ``periodic`` runs now, if known. That spares a ``cond``.
+    Args:
+        norms_of: Gives the norms of these terms' gradients.
+        measured: False for a term that kept no row, and for all if the step was skipped.
+        due: The periodic work of this step, if it is known. That spares a ``cond``.
     """
-    mus, controllers, opt_state = dict(state.mu), dict(state.controllers), state.opt_state
-    params = state.params
-    for name, controller in objective.controllers.items():
-        if controller.update is hold and controller.periodic is None:
+    rules = objective.controllers
+
+    def answers(fns: dict[str, UpdateFn], olds: _Answers) -> _Answers:
+        def ask(norm: NormFn) -> _Answers:
+            return {
+                name: _answer(
+                    fn, Signals(name, own_step(state, name), means, parts, norm, rules), olds[name]
+                )
+                for name, fn in fns.items()
+            }
+
+        return olds | with_norms(ask, norms_of)
+
+    new = old = {name: (state.mu[name], state.controllers[name].memory) for name in rules}
+    for every in sorted({rule.every for rule in rules.values() if rule.periodic}):
+        fns = {n: r.periodic for n, r in rules.items() if r.periodic and r.every == every}
+        own, is_due = {name: old[name] for name in fns}, state.step % every == 0
+        if due is None and every > 1:
+            new = new | jax.lax.cond(is_due, functools.partial(answers, fns), dict, own)
+        elif due is None or RULES in due:
+            new = new | select(is_due, answers(fns, own), own)
+    new = answers({name: r.update for name, r in rules.items() if r.update is not hold}, new)
+
+    mus, controllers = dict(state.mu), dict(state.controllers)
+    params, opt_state = state.params, state.opt_state
+    for name, rule in rules.items():
+        if rule.update is hold and rule.periodic is None:
             continue
-        signals = Signals(
-            name, own_step(state, name), means, parts, grad_norm, objective.controllers
-        )
-        new = old = mus[name], controllers[name].memory
-        if controller.periodic:
-            periodic = functools.partial(_answer, controller.periodic, signals)
-            if due is None:
-                new = jax.lax.cond(state.step % controller.every == 0, periodic, lambda p: p, old)
-            elif name in due:
-                new = periodic(old)
-        new = _answer(controller.update, signals, new)
-        if controller.feedback:
-            new = select(measured[name] & stayed_finite(new, old), new, old)
-        if controller.resets_optimizer:
+        if rule.feedback:
+            new[name] = select(
+                measured[name] & stayed_finite(new[name], old[name]), new[name], old[name]
+            )
+        mus[name], controllers[name] = new[name][0], controllers[name]._replace(memory=new[name][1])
+        if rule.resets_optimizer:
             point = solver.evaluation_params(params, opt_state)
             fresh = conform(solver.init(point), opt_state, "The optimizer's state")
-            resets = controller.resets_optimizer(old[0], new[0])
+            resets = rule.resets_optimizer(state.mu[name], mus[name])
             params, opt_state = select(resets, (point, fresh), (params, opt_state))
-        mus[name], controllers[name] = new[0], controllers[name]._replace(memory=new[1])
     return dataclasses.replace(
         state, params=params, mu=mus, controllers=controllers, opt_state=opt_state
     )

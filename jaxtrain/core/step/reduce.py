@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -55,12 +55,20 @@ class Reduction:
         mus: Mapping[str, Scalar],
         share: float = 1.0,
         kept: Mapping[str, jax.Array] | None = None,
+        on: Collection[str | None] | None = None,
     ) -> Measurement:
-        """A microbatch has ``share`` of the rows. ``kept`` sums the whole batch's masks."""
+        """Reduce the terms in ``mus``, and the metrics.
+
+        Args:
+            share: The share of the batch's rows that a microbatch has.
+            kept: The sums of the whole batch's masks.
+            on: The sources whose terms and metrics count, with None for the batch's own rows.
+        """
+        on = contexts.passes.keys() if on is None else on
         train, weight = contexts.own.train, contexts.own.weight.sum()
         values, means, sums, memories, term_grads, vetoes = {}, {}, {}, {}, {}, []
         for name, term in self.scorers.objective.terms.items():
-            if name not in mus:  # it is another player's
+            if name not in mus or term.view.source not in on:
                 continue
             ctx = cut_at_zero_weight(contexts.of(name), mus[name])
             if not term.view.source:  # every value is an estimate for the whole batch
@@ -84,9 +92,11 @@ class Reduction:
             if term.veto and train:
                 vetoes.append(jnp.any(call_scorer(name, term.veto, ctx)))
         parts = {name: _times(mus[name], values[name]) for name in values}
-        own = own_loss(contexts)
+        own = own_loss(contexts) if None in on else []
         sums["loss"] = loss_sum(mus, sums, weight, own)
         for name, metric in self.scorers.step_metrics.items():
+            if metric.view.source not in on:
+                continue
             ctx = contexts.of(name)
             raw = (
                 row_arrays(name, metric.value, ctx) if metric.finish else _values(name, metric, ctx)
@@ -97,14 +107,14 @@ class Reduction:
                 other_rows=bool(metric.view.source or metric.view.across),
             )
         own = [share * each for each in own]
-        loss = functools.reduce(jnp.add, [*parts.values(), *own])
+        loss = functools.reduce(jnp.add, [*parts.values(), *own] or [jnp.zeros(())])
         vetoed = jnp.array(vetoes, jnp.int32).sum()
         totals = Totals(loss, values, means, parts, own, sums, weight, vetoed, term_grads)
         return Measurement(totals, contexts.model_state, memories)
 
     @standard_promotion()
-    def summarize(self, sums: Mapping[str, PyTree], weight: Any) -> dict[str, Any]:
-        """The loss, the terms and the metrics. One that kept nothing is NaN, and adds no loss."""
+    def means(self, sums: Mapping[str, PyTree], weight: Any) -> dict[str, Any]:
+        """Divide each sum by its weight. A term that kept nothing is NaN, and adds no loss."""
         shared, *own = sums["loss"] if isinstance(sums["loss"], list) else [sums["loss"]]
         means = {
             "loss": sum((total / (count + (count == 0)) for total, count in own), shared / weight)
@@ -112,9 +122,34 @@ class Reduction:
         for name in [*self.scorers.objective.terms, *self.scorers.step_metrics]:
             total, count = sums[name] if isinstance(sums[name], OwnSum) else (sums[name], weight)
             means[name] = jax.tree.map(lambda each, count=count: each / count, total)
-            if finish := getattr(self.scorers[name], "finish", None):
-                means[name] = users_call(finish, means[name])
         return means
+
+    def finish_of(self, name: str) -> Callable[[PyTree], PyTree] | None:
+        """Return the function that turns a metric's means into its value, if it has one."""
+        return self.scorers.metrics[name].finish if name in self.scorers.metrics else None
+
+    def summarize(self, sums: Mapping[str, PyTree], weight: Any) -> dict[str, Any]:
+        """Return the loss, the terms and the metrics."""
+        return {
+            name: users_call(finish, mean) if (finish := self.finish_of(name)) else mean
+            for name, mean in self.means(sums, weight).items()
+        }
+
+
+@standard_promotion()
+def joined_totals(mus: Mapping[str, Scalar], own: Totals, other: Totals) -> Totals:
+    """Join two measurements of different terms on one batch."""
+    sums = own.sums | other.sums
+    terms = {name: sums[name] for name in mus}
+    return own._replace(
+        loss=own.loss + other.loss,
+        values=own.values | other.values,
+        means=own.means | other.means,
+        parts=own.parts | other.parts,
+        sums=sums | {"loss": loss_sum(mus, terms, own.weight, own.own)},
+        vetoes=own.vetoes + other.vetoes,
+        term_grads=own.term_grads | other.term_grads,
+    )
 
 
 def is_empty(total: PyTree) -> jax.Array | bool:
@@ -151,7 +186,7 @@ def loss_sum(
     own = [
         OwnSum(_times(mus[n], s.total), s.weight) for n, s in sums.items() if isinstance(s, OwnSum)
     ]
-    total = sum(shared + more or [0 * own[0].weight])
+    total = sum(shared + more or [0 * weight])
     return [total, *own] if own else total
 
 

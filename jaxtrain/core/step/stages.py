@@ -101,7 +101,7 @@ class Stages:
             columns = self.solver.columns(state, new)  # before a rule for mu can reset the solver
         # At the new parameters: keeping the old ones for a cond would copy them in every step.
         norm = functools.partial(
-            self.loss.grad_norm, state.replace(params=new.params), step.batch, step.key
+            self.loss.grad_norms, state.replace(params=new.params), step.batch, step.key
         )
         totals, new = measured.totals, new.replace(step=state.step + 1)
         counts = {name: applied & ~jnp.array(is_empty(s)) for name, s in totals.sums.items()}
@@ -158,7 +158,7 @@ class Stages:
         """Return the state after a step that is not applied: only the count and schedules move."""
         objective, new = self.loss.objective, state.replace(step=state.step + 1)
         zeros, counts = (dict.fromkeys(objective.terms, jnp.array(each)) for each in (0.0, False))
-        return update_mu(objective, self.solver, new, zeros, zeros, zeros.__getitem__, counts, ())
+        return update_mu(objective, self.solver, new, zeros, zeros, lambda _: zeros, counts, ())
 
     def preview(self, state: TrainState, data: Any) -> StepInfo:
         """Return what a training step would measure."""
@@ -166,9 +166,8 @@ class Stages:
         finite = jnp.isfinite(totals.loss)
         return self._info(state, totals, finite, finite & (totals.vetoes == 0))
 
-    def evaluate(self, model: Model, state: TrainState, data: Any) -> StepInfo:
+    def evaluate(self, model: Model, state: TrainState, data: Any, key: jax.Array) -> StepInfo:
         """Measure ``model`` in evaluation mode. ``state`` supplies the weights and the memories."""
-        key = jax.random.key(0)
         contexts = self.loss.forward(model, state, self.prepared(data, key), key, train=False)
         totals = self.loss.reduce(contexts, term_weights(self.loss.objective, state)).totals
         return self._info(state, totals, jnp.isfinite(totals.loss), jnp.array(False))

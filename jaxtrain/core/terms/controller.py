@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from jaxtrain.core.arguments import check_count, check_number
 from jaxtrain.core.factories import factory
@@ -12,6 +13,8 @@ from jaxtrain.core.promotion import users_call
 from jaxtrain.core.pytrees import PyTree, Scalar
 
 Schedule: TypeAlias = Callable[[jax.Array], Scalar]
+NormFn: TypeAlias = Callable[[str], jax.Array]
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,8 +42,8 @@ class Signals:
         parts: What each term, multiplied by its weight, added to that step's loss. In ``init`` it
             is the same as ``terms``.
         grad_norm: A function ``grad_norm(name)`` that returns the norm of that term's unweighted
-            gradient, on that step's batch and at the updated parameters. Each call costs a forward
-            and a backward pass, so prefer to call it in the controller's ``periodic``.
+            gradient, on that step's batch and at the updated parameters. It costs a forward pass,
+            which the rules share, and a backward pass, so prefer to call it in ``periodic``.
         controllers: Every ``jt.Controller`` of the objective, by the name of its term.
 
     >>> def share(signals):
@@ -122,6 +125,20 @@ class Controller:
 def hold(mu: jax.Array, memory: PyTree, signals: Signals) -> tuple[Scalar, PyTree]:
     """The update that leaves mu as it is, so that a value put into the state stays."""
     return mu, memory
+
+
+def with_norms(
+    rules: Callable[[NormFn], T], norms_of: Callable[[list[str]], Mapping[str, jax.Array]]
+) -> T:
+    """Call ``rules(grad_norm)``, after computing together all the norms that it will ask for."""
+    asked: list[str] = []
+
+    def trial_norm(name: str) -> jax.Array:
+        asked.append(name)
+        return jnp.ones((), jnp.result_type(float))
+
+    jax.eval_shape(lambda: rules(trial_norm) and None)
+    return rules((norms_of(asked) if asked else {}).__getitem__)
 
 
 @factory

@@ -142,6 +142,12 @@ def constant_weight(objective: Objective, name: str) -> float | None:
     return None if weight is None or callable(weight) or is_traced(weight) else float(weight)
 
 
+def has_warm_up(objective: Objective) -> bool:
+    """Whether ``weights_are_final`` can be false."""
+    rules = objective.controllers.values()
+    return isinstance(objective.task_weight, Ramp) or any(rule.has_settled for rule in rules)
+
+
 def weights_are_final(objective: Objective, state: TrainState) -> bool:
     """Whether every built-in schedule of a weight had ended by the step that led to ``state``."""
     weight = objective.task_weight

@@ -55,6 +55,10 @@ class Callbacks:
         self._memories, self.stop_message = kept
         return now
 
+    @property
+    def need_each_epoch(self) -> bool:
+        return any(c.on_epoch_begin or c.on_step or c.on_epoch_end for c in self._named.values())
+
     def steps_until_due(self, step: int) -> int:
         """The step before an ``on_step`` runs alone, so that the event has the state before it."""
         periods = (self._named[name].every for name in self._periods)

@@ -11,63 +11,110 @@ import numpy as np
 
 from jaxtrain.core.batch.checks import check_some_weight
 from jaxtrain.core.batch.rows import Batch, is_whole, take
+from jaxtrain.core.keys import evaluation_key
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.contexts import Contexts
-from jaxtrain.core.step.reduce import is_empty
+from jaxtrain.core.step.reduce import OwnSum, is_empty
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.context import over_entries
 from jaxtrain.core.terms.term import Metric, row_arrays
 from jaxtrain.core.terms.view import joint_mask
+from jaxtrain.data.block import Block
 from jaxtrain.data.feed import Feed
 from jaxtrain.data.sources import SourceFeed, evaluation_rows, redrawn_rows
 from jaxtrain.driver.evaluation.rows import joined, row_values
+from jaxtrain.driver.result import Table
+from jaxtrain.driver.stepping.epochs import Evaluation
 from jaxtrain.driver.stepping.logs import Layout, add_rows, as_columns
-from jaxtrain.driver.stepping.stepper import MAX_RUN, Stepper
+from jaxtrain.driver.stepping.stepper import MAX_RUN, StepFn, Stepper
 from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.term_checks import TermChecks
 
 
 class Evaluator:
+    """Terms on the data set's rows are summed over its batches, and those on sources taken once."""
+
     def __init__(
         self, programs: Programs, checks: TermChecks, feed: Feed, sources: dict[str, SourceFeed]
     ) -> None:
         self.programs, self.feed, self.checks = programs, feed, checks
         self.sources = programs.placement.whole(evaluation_rows(sources, programs.scorers))
-        self._source_feeds = sources
-        self._stepper: Stepper | None = None
+        self._source_feeds, self._steppers = sources, list[Stepper]()
         with feed.preview() as (rows, batch_size):
             self.example = take(rows, slice(batch_size))
 
-    def prepare(self, model: Model, state: TrainState) -> Stepper:
-        """Trace the step, which is when a term of the wrong shape is found."""
-        if self._stepper is None:
-            fixed = (model, state, self.sources)
-            self._stepper = Stepper(self.programs, _own_terms, None, fixed, self.example)
-        return self._stepper
+    def prepare(self, model: Model, state: TrainState) -> list[Stepper]:
+        """Trace the steps, which is when a term of the wrong shape is found."""
+        if not self._steppers:
+            arguments = self._first_number, (model, state, self.sources), self.example
+            steps = [StepFn(_step, (flag,)) for flag in [False, True][: 1 + bool(self.sources)]]
+            self._steppers = [Stepper(self.programs, step, *arguments) for step in steps]
+        return self._steppers
 
     def measure(self, model: Model, state: TrainState) -> dict[str, float]:
         programs, total, kept = self.programs, None, []
         drawn = redrawn_rows(self._source_feeds, programs.drawer(model))
         fixed = model, state, self.sources | programs.placement.whole(drawn)
-        stepper, scorers = self.prepare(model, state), programs.scorers
+        (stepper, *on_sources), number = self.prepare(model, state), self._first_number
         with contextlib.closing(self.feed.blocks(check=self.checks.rows)) as blocks:
             for block in blocks:
                 self.feed.runtime.hosts.exchange()
+                if programs.scorers.pass_metrics:
+                    kept.append(
+                        row_values(programs, pass_values, model, state, [block], int(number))
+                    )
                 for first in range(block.start, block.stop, MAX_RUN):
-                    count = min(MAX_RUN, block.stop - first)
-                    total = add_rows(total, stepper.run(None, fixed, block, first, count).rows)
-                if scorers.pass_metrics:
-                    kept.append(row_values(programs, pass_values, model, state, [block]))
+                    number, rows = stepper.run(
+                        number, fixed, block, first, min(MAX_RUN, block.stop - first)
+                    )
+                    total = add_rows(total, rows)
         check_some_weight(stepper.layout.weight(total), self.feed.place)
-        values = stepper.layout.summary(total)
-        if kept:
-            values |= over_pass(scorers.pass_metrics, joined(kept))
-        if self.sources:
-            example = programs.placement.arguments(self.example)
-            values |= jax.device_get(programs.compiled(_on_sources)(fixed, example))
-        return {k: v for name in scorers.all for k, v in as_columns(name, values[name]).items()}
+        once = [
+            each.run(self._first_number, fixed, self._first_block, 0, 1)[1] for each in on_sources
+        ]
+        assert total is not None
+        passed = over_pass(programs.scorers.pass_metrics, joined(kept)) if kept else {}
+        return {
+            name: values[0] for name, values in self.table([total[None], *once], passed).items()
+        }
+
+    def on_device(self) -> list[Evaluation] | None:
+        """Return what ``measure`` does as parts of a program, unless it needs the host."""
+        blocks = self.feed.passes([0])
+        redraws = any(s.sampler and s.sampler.takes_model for s in self._source_feeds.values())
+        if not blocks or redraws or not all(stepper.loops for stepper in self._steppers):
+            return None
+        each = zip(self._steppers, [blocks, [self._first_block]], strict=False)
+        return [Evaluation(stepper.body, own, self.sources) for stepper, own in each]
+
+    def table(self, totals: Sequence[np.ndarray], passed: Mapping[str, PyTree] = {}) -> Table:
+        """Return the columns for several evaluations, from each stepper's sums of rows.
+
+        ``passed`` has the metrics with ``over_pass``, for a single evaluation.
+        """
+        tables = [
+            s.layout.tables(t.astype(np.float64))
+            for s, t in zip(self._steppers, totals, strict=True)
+        ]
+        table: Table = {}
+        for name, scorer in self.programs.scorers.all.items():
+            if name in passed:
+                table |= {
+                    column: [value] for column, value in as_columns(name, passed[name]).items()
+                }
+            else:
+                table |= tables[bool(scorer.view.source)][name]
+        return table
+
+    @functools.cached_property
+    def _first_number(self) -> jax.Array:
+        return self.programs.placement.whole(np.int32(0))
+
+    @functools.cached_property
+    def _first_block(self) -> Block:
+        return Block(self.programs.placement.whole(self.example), None, 0, 1, last=True)
 
 
 def measured_columns(
@@ -81,8 +128,8 @@ def measured_columns(
         values = row_values(programs, pass_values, model, state, arrays[0].blocks())
         for name, metric in scorers.pass_metrics.items():
             with contextlib.suppress(Exception):  # it need not suit an untrained model
-                found |= over_pass({name: metric}, values)
-    return [column for name in scorers.all for column in as_columns(name, found.get(name, 0))]
+                found[name] = as_columns(name, over_pass({name: metric}, values)[name])
+    return [column for name in scorers.all for column in found.get(name, [name])]
 
 
 def pass_values(stages: Stages, state: TrainState, contexts: Contexts) -> PyTree:
@@ -109,22 +156,17 @@ def over_pass(metrics: Mapping[str, Metric], found: PyTree) -> dict[str, PyTree]
     return results
 
 
-def _own_terms(stages: Stages, carry: None, fixed: PyTree, batch: Batch) -> tuple[None, PyTree]:
-    """Those on sources are left out, and so compiled away: they are measured once a pass."""
-    (model, state, sources), own = fixed, stages.loss.scorers.on(None)
-    info = stages.evaluate(model, state, batch | sources)
-    sums = {n: s if n in own else jax.tree.map(jnp.ones_like, s) for n, s in info.sums.items()}
-    return None, {"sums": sums, "weight": info.weight}
-
-
-def _on_sources(stages: Stages, fixed: PyTree, batch: Batch) -> dict[str, PyTree]:
+def _step(
+    stages: Stages, number: jax.Array, fixed: PyTree, batch: Batch, on_sources: bool
+) -> tuple[jax.Array, PyTree]:
+    """Measure the terms on sources, or the others. Those left out are compiled away."""
     (model, state, sources), scorers = fixed, stages.loss.scorers
-    info = stages.evaluate(model, state, batch | sources)
-    found = info.terms | info.metrics
-    return {
-        name: jax.tree.map(
-            functools.partial(jnp.where, is_empty(info.sums[name]), jnp.nan), found[name]
-        )
-        for name in found
-        if scorers[name].view.source
-    }
+    info = stages.evaluate(model, state, batch | sources, evaluation_key(number))
+    sums = {}
+    for name, total in info.sums.items():
+        if name == "loss" or bool(scorers[name].view.source) != on_sources:
+            total = jax.tree.map(jnp.ones_like, total)
+        elif on_sources and name in info.terms:
+            total = OwnSum(info.terms[name], ~jnp.array(is_empty(total)))
+        sums[name] = total
+    return number + 1, {"sums": sums, "weight": jnp.ones(()) if on_sources else info.weight}

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jaxtrain.core.batch.rows import take, with_row_axis
+from jaxtrain.core.keys import evaluation_key
 from jaxtrain.core.model import Model, all_params
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.data.feed import Feed, FeedRequest
@@ -75,16 +76,17 @@ def placed(model: Any, devices: Devices) -> Iterator[tuple[Model, Runtime]]:
 def outputs(model: Model, feed: Feed) -> PyTree:
     placement, hosts = feed.runtime.placement, feed.runtime.hosts
     parts = []
-    for x in feed.inputs():
+    for number, x in enumerate(feed.inputs()):
         hosts.exchange()
         with model_input(x, feed.place):
-            parts.append(jax.device_get(_predict(model, x, placement)))
+            parts.append(jax.device_get(_predict(model, x, number, placement)))
     return joined(parts)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _predict(model: Model, x: PyTree, placement: Placement) -> PyTree:
-    output, rows = model(x), len(jax.tree.leaves(x)[0])
+@functools.partial(jax.jit, static_argnums=3)
+def _predict(model: Model, x: PyTree, number: int, placement: Placement) -> PyTree:
+    output = model.forward(x, evaluation_key(number), train=False)[0]
+    rows = len(jax.tree.leaves(x)[0])
 
     def with_rows(leaf: jax.Array) -> jax.Array:
         leaf = with_row_axis(leaf, rows)

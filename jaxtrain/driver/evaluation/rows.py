@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain.core.batch.rows import Batch
+from jaxtrain.core.batch.rows import Batch, take
+from jaxtrain.core.keys import evaluation_key
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import TrainState
@@ -22,16 +23,24 @@ RowsFn: TypeAlias = Callable[[Stages, TrainState, Contexts], PyTree]
 
 
 def row_values(
-    programs: Programs, fn: RowsFn, model: Model, state: TrainState, blocks: Iterable[Block]
+    programs: Programs,
+    fn: RowsFn,
+    model: Model,
+    state: TrainState,
+    blocks: Iterable[Block],
+    number: int = 0,
 ) -> PyTree:
-    """``fn`` of each batch's contexts in evaluation mode, joined as NumPy arrays."""
-    run = programs.compiled(_batches, fn=fn, placement=programs.placement)
+    """Return ``fn`` of each batch's contexts in evaluation mode, joined as NumPy arrays.
 
-    def of_block(block: Block) -> PyTree:
-        found = jax.device_get(run(model, state, block.rows, block.index, block.stop))
-        return jax.tree.map(lambda a: np.concatenate(a[block.start : block.stop]), found)
-
-    return joined([of_block(block) for block in blocks])
+    ``number`` is that of the first batch.
+    """
+    run, parts = programs.compiled(_batches, fn=fn, placement=programs.placement), []
+    for block in blocks:
+        for part, start, stop in block.runs(block.start, block.stop):
+            values = jax.device_get(run(model, state, part.rows, part.index, start, stop, number))
+            parts.append(jax.tree.map(np.concatenate, take(values, slice(start, stop))))
+            number += stop - start
+    return joined(parts)
 
 
 def joined(parts: list[PyTree]) -> PyTree:
@@ -44,18 +53,19 @@ def _batches(
     state: TrainState,
     rows: Batch,
     index: jax.Array | None,
-    count: int,
+    start: int,
+    stop: int,
+    first: int,
     fn: RowsFn,
     placement: Placement,
 ) -> PyTree:
-    """``[capacity, batch_size, ...]``, filled up to ``count``."""
+    """``[capacity, batch_size, ...]``, filled from ``start`` to ``stop``."""
 
     def values(number: int) -> PyTree:
-        batch = stages.prepared(gather(rows, index, number), jax.random.key(0), sources=())
+        key = evaluation_key(first + number - start)
+        batch = stages.prepared(gather(rows, index, number), key, sources=())
         return fn(
-            stages,
-            state,
-            stages.loss.forward(model, state, batch, jax.random.key(0), train=False, sources=()),
+            stages, state, stages.loss.forward(model, state, batch, key, train=False, sources=())
         )
 
     def fill(number: int, found: PyTree) -> PyTree:
@@ -65,4 +75,4 @@ def _batches(
     empty = jax.tree.map(
         lambda a: jnp.zeros((capacity, *a.shape), a.dtype), jax.eval_shape(values, 0)
     )
-    return placement.whole(jax.lax.fori_loop(0, count, fill, empty))
+    return placement.whole(jax.lax.fori_loop(start, stop, fill, empty))

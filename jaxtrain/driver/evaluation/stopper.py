@@ -11,6 +11,7 @@ from jaxtrain.core.arguments import check_choice
 from jaxtrain.core.model import Model
 from jaxtrain.core.stopping import (
     EarlyStopping,
+    OnHost,
     StoppingState,
     first_stopping_state,
     next_stopping_state,
@@ -85,21 +86,30 @@ class Stopper:
         return None
 
     def judge(self, now: Boundary, values: Mapping[str, float], violation: float) -> bool:
-        """Take the monitored value, if it is among ``values``. Say whether it is the best."""
-        if self.monitor is None or self.monitor not in values or self.stopped:
-            return False
+        """Take the monitored value, if it is among ``values``. Return whether it is the best."""
         if not weights_are_final(now.programs.trainer.objective, now.state):
             return False  # the loss that counts is not yet the one being trained
-        value, epoch = values[self.monitor], now.position.epoch
-        assert self.stop is not None
-        assert self.state is not None
         with np.errstate(all="ignore"):
-            self.state = state = next_stopping_state(
-                self.stop, np, self.state, value, epoch, violation
-            )
-        if state.improved:
-            self.best, self.best_step = now.shared(now.model), now.step
-        return bool(state.improved)
+            is_best = self.observe(values, now.position.epoch, violation)
+        if is_best:
+            self.keep(now)
+        return is_best
+
+    def observe(self, values: Mapping[str, float], epoch: int, violation: float) -> bool:
+        """Do what ``judge`` does, but leave it to the caller to ``keep`` the best model."""
+        if (
+            not (self.stop and self.state and self.monitor)
+            or self.monitor not in values
+            or self.stopped
+        ):
+            return False
+        self.state = next_stopping_state(
+            self.stop, OnHost, self.state, values[self.monitor], epoch, violation
+        )
+        return bool(self.state.improved)
+
+    def keep(self, now: Boundary) -> None:
+        self.best, self.best_step = now.shared(now.model), now.step
 
     def restore(self, state: StoppingState | None, best_step: int | None) -> None:
         """Take up a saved state under the rule as it is now, which may be more patient."""

@@ -1,11 +1,18 @@
 """Carry out a run's ``Validation``."""
 
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import TrainState
 from jaxtrain.driver.evaluation.evaluator import Evaluator
 from jaxtrain.driver.evaluation.predict import outputs
-from jaxtrain.driver.stepping.logs import prefixed
+from jaxtrain.driver.result import Table
+from jaxtrain.driver.stepping.epochs import Evaluation
+from jaxtrain.driver.stepping.logs import add_rows, prefixed
 from jaxtrain.setup.datasets import Datasets
 from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.start import Start
@@ -42,6 +49,19 @@ class Validator:
         for name, evaluator in self._evaluators.items():
             values |= prefixed(name, evaluator.measure(model, state))
         return values
+
+    def on_device(self) -> list[Evaluation] | None:
+        """Return all the passes of a validation, if none needs anything of the host."""
+        each = [evaluator.on_device() for evaluator in self._evaluators.values()]
+        return None if None in each else [one for own in each for one in own or ()]
+
+    def table(self, logs: Sequence[np.ndarray]) -> Table:
+        """Return the columns for several epochs, from the logs of the passes of ``on_device``."""
+        totals, table = (add_rows(None, each.swapaxes(0, 1)) for each in logs), Table()
+        for name, evaluator in self._evaluators.items():
+            own = list(itertools.islice(totals, 1 + bool(evaluator.sources)))
+            table |= prefixed(name, evaluator.table(own))
+        return table
 
     def predictions(self, model: Model) -> dict[str, PyTree]:
         kept = self._evaluators if self.plan.keep_predictions else {}

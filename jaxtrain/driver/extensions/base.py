@@ -32,6 +32,7 @@ class Extension:
         facts: What a resumed run must match; None if it does not change the training.
         contents: Checksums of data that it holds apart from the feeds, by name.
         notes: JSON values to keep in the checkpoint.
+        needs_each_epoch: If not, several epochs may pass with only one call of ``after_epochs``.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Extension:
     contents: Any = None
     notes: Any = None
     columns: tuple[str, ...] = ()
+    needs_each_epoch = True
 
     def begin(self, train: Feed, valid: Sequence[Feed], saved: Saved) -> None:
         pass
@@ -56,8 +58,8 @@ class Extension:
     def on_best(self, step: int) -> None:
         """Early stopping has taken the model as it is now for the best."""
 
-    def after_epoch(self, now: Boundary, row: Row) -> None:
-        """Called with each finished epoch's row, before it is kept."""
+    def after_epochs(self, now: Boundary, rows: Sequence[Row]) -> None:
+        """Called with the rows of the epochs that have just ended, before they are kept."""
 
     def end(self, now: Boundary) -> None:
         """Called when the run has ended without an error or a signal."""

@@ -19,7 +19,7 @@ class PassMetrics(Extension):
 
     def row(self, now: Boundary) -> Row:
         feed, metrics = self._feed, now.programs.stages.loss.scorers.pass_metrics
-        if not (metrics and feed.rows):
+        if not feed.rows:
             return {}
         feed.runtime.hosts.exchange()
         blocks = feed.in_order().blocks()

@@ -1,5 +1,7 @@
 """Speak for the solver and the rules for mu, which cannot from inside the compiled step."""
 
+from collections.abc import Sequence
+
 from jaxtrain.core.errors import warn
 from jaxtrain.core.state import own_step
 from jaxtrain.driver.extensions.base import Extension
@@ -9,14 +11,15 @@ from jaxtrain.store.journal import Row
 
 class RuleWatch(Extension):
     name = "rules"
+    needs_each_epoch = False
     _has_remarked = False
 
-    def after_epoch(self, now: Boundary, row: Row) -> None:
+    def after_epochs(self, now: Boundary, rows: Sequence[Row]) -> None:
         for name, rule in now.programs.trainer.objective.controllers.items():
             for loss in ("task", name) if rule.positive_losses else ():
-                if row[f"train/{loss}"] < 0:
+                if negative := [row["epoch"] for row in rows if row[f"train/{loss}"] < 0]:
                     raise ValueError(
-                        f"{loss!r} was negative in epoch {now.position.epoch}, but the rule for "
+                        f"{loss!r} was negative in epoch {negative[0]}, but the rule for "
                         f"the mu of {name!r} needs positive losses. Use jt.mu.balance()."
                     )
         if not self._has_remarked and (

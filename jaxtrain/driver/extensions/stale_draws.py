@@ -1,5 +1,7 @@
 """Refuse a callback's change to a value that a sampler reads, which compilation has fixed."""
 
+from collections.abc import Sequence
+
 from jaxtrain.core.state import live_model
 from jaxtrain.data.draw import contents_of
 from jaxtrain.driver.extensions.base import Extension
@@ -11,9 +13,10 @@ class StaleDraws(Extension):
     """Traces each sampler again after 1, 2, 4, ... epochs, so it costs a long run nothing."""
 
     name = "stale draws"
+    needs_each_epoch = False
 
-    def after_epoch(self, now: Boundary, row: Row) -> None:
-        if now.position.epoch.bit_count() == 1:
+    def after_epochs(self, now: Boundary, rows: Sequence[Row]) -> None:
+        if any(int(row["epoch"]).bit_count() == 1 for row in rows):
             self.end(now)
 
     def end(self, now: Boundary) -> None:

@@ -194,7 +194,7 @@ def _code(
 
 def _evaluation(stages: Stages, state: TrainState, draws: Draws, batch: Batch) -> Any:
     batch = batch | draws(stages.loss.model, state)[1]
-    return stages.evaluate(live_model(stages.loss.model, state), state, batch).sums
+    return stages.evaluate(live_model(stages.loss.model, state), state, batch, state.key).sums
 
 
 def _settings(options: Options, stopper: Stopper) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Training as a generator that pauses between chunks of steps. Only it moves the ``Position``."""
+"""Training as a generator that pauses between chunks of steps."""
 
 import contextlib
 from collections.abc import Generator
@@ -40,6 +40,7 @@ class Request(NamedTuple):
     """How to go on from a boundary."""
 
     state: TrainState
+    position: Position
     most_steps: int
     augment: bool
 
@@ -51,12 +52,12 @@ def boundaries(
     training: Training, checks: TermChecks, state: TrainState, position: Position
 ) -> Boundaries:
     """It never ends: the caller decides when to stop, and closes it."""
-    state, most, augment = yield Boundary(training, state, int(state.step), position)
+    state, position, most, augment = yield Boundary(training, state, int(state.step), position)
     while True:
         if not position.epoch_is_open:
             step = int(state.step)
             position = position.opened(step)
-            state, most, augment = yield Boundary(training, state, step, position)
+            state, position, most, augment = yield Boundary(training, state, step, position)
         with contextlib.closing(training.feed.blocks(position, checks.rows)) as blocks:
             for block in blocks:
                 start = block.start
@@ -67,5 +68,7 @@ def boundaries(
                     start += len(chunk.batches)
                     position = position.closed() if chunk.ends_epoch else position
                     step = int(state.step)
-                    state, most, augment = yield Boundary(training, state, step, position, chunk)
+                    state, position, most, augment = yield Boundary(
+                        training, state, step, position, chunk
+                    )
                     del chunk  # it holds the state before

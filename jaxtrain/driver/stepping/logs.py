@@ -5,18 +5,21 @@ same to the bit however the steps were grouped into dispatches.
 """
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain.core.promotion import standard_promotion
+from jaxtrain.core.promotion import standard_promotion, users_call
 from jaxtrain.core.pytrees import PyTree, named_leaves
 from jaxtrain.core.step.reduce import Reduction, is_empty
+from jaxtrain.driver.result import Table
 from jaxtrain.store.migrations import upgraded_sums
 
+T = TypeVar("T")
 Total: TypeAlias = np.ndarray | None  # a sum of rows; None before the first
+
 
 MAX_COLUMNS = 2**16  # of one metric
 
@@ -37,7 +40,11 @@ class Layout:
             np.arange(e - a.size, e).reshape(a.shape) for a, e in zip(leaves, ends, strict=True)
         ]
         self._columns = jax.tree.unflatten(structure, numbers)
-        self._width, self._reduction = ends[-1], reduction
+        self._width, self._reduction = int(ends[-1]), reduction
+        with standard_promotion():
+            self.row = jax.ShapeDtypeStruct(
+                (self._width,), jnp.result_type(*{a.dtype for a in leaves})
+            )
 
     def read(self, rows: np.ndarray, part: str) -> Any:
         return jax.tree.map(lambda numbers: rows[..., numbers], self._columns[part])
@@ -51,20 +58,41 @@ class Layout:
     def weight(self, total: Total) -> float:
         return 0.0 if total is None else float(self.read(total, "weight"))
 
-    def summary(self, total: Total) -> dict[str, PyTree]:
-        """The loss, terms and metrics of a sum of rows; NaN for those that it holds nothing of."""
-        known = total is not None and self.weight(total) > 0
-        row = total if total is not None and known else np.ones(self._width)
-        sums = self.read(row, "sums")
+    def tables(self, totals: np.ndarray) -> dict[str, Table]:
+        """Return the columns of the loss and of each term and metric, for several sums of rows.
+
+        A value is NaN where a sum holds nothing of it.
+        """
+        known = self.read(totals, "weight") > 0
+        entries = np.where(known, totals.T, 1)
+        sums, weight = jax.tree.map(
+            entries.__getitem__, (self._columns["sums"], self._columns["weight"])
+        )
+        tables = {}
         with np.errstate(all="ignore"):
-            found = self._reduction.summarize(sums, self.read(row, "weight"))
-        for name in [name for name in found if not known or is_empty(sums[name])]:
-            found[name] = jax.tree.map(lambda a: np.full(np.shape(a), np.nan), found[name])
-        return found
+            for name, mean in self._reduction.means(sums, weight).items():
+                table, is_missing = {name: mean}, ~known | is_empty(sums[name])
+                if finish := self._reduction.finish_of(name):
+                    each = [
+                        jax.tree.map(lambda a, n=n: a[..., n][()], mean) for n in range(len(known))
+                    ]
+                    rows = [as_columns(name, users_call(finish, one)) for one in each]
+                    table = {column: [row[column] for row in rows] for column in rows[0]}
+                tables[name] = {
+                    c: np.where(is_missing, np.nan, v).tolist() for c, v in table.items()
+                }
+        return tables
+
+    def summary(self, total: Total) -> dict[str, dict[str, float]]:
+        """Return ``tables`` for one sum."""
+        tables = self.tables(np.zeros((1, self._width)) if total is None else total[None])
+        return {
+            name: {c: values[0] for c, values in table.items()} for name, table in tables.items()
+        }
 
     def means(self, total: Total) -> dict[str, float]:
-        """The summary as columns."""
-        return {k: v for pair in self.summary(total).items() for k, v in as_columns(*pair).items()}
+        """Return all the columns of ``summary``."""
+        return {c: value for row in self.summary(total).values() for c, value in row.items()}
 
     def stored(self, total: Total) -> dict[str, Any] | None:
         """By name, so that a log may gain entries and still be resumed."""
@@ -82,9 +110,10 @@ class Layout:
 
 
 def add_rows(total: Total, rows: np.ndarray) -> np.ndarray:
-    start = np.zeros(rows.shape[1]) if total is None else total
+    """Add the entries of the first axis to a total, one after another."""
+    start = np.zeros(rows.shape[1:]) if total is None else total
     with np.errstate(invalid="ignore"):
-        return np.add.accumulate(np.vstack([start, rows], dtype=np.float64))[-1].copy()
+        return np.add.accumulate(np.concatenate([start[None], rows], dtype=np.float64))[-1].copy()
 
 
 def as_columns(name: str, value: PyTree) -> dict[str, float]:
@@ -104,5 +133,5 @@ def as_columns(name: str, value: PyTree) -> dict[str, float]:
     return found
 
 
-def prefixed(prefix: str, values: dict[str, float]) -> dict[str, float]:
+def prefixed(prefix: str, values: Mapping[str, T]) -> dict[str, T]:
     return {f"{prefix}/{name}": value for name, value in values.items()}

@@ -155,10 +155,8 @@ def _find_faults(stages: Stages, state: TrainState, data: Batch) -> tuple[jax.Ar
     batch, key = stages.batch(state, data)
     values = stages.loss.measure(state, batch, key).totals.values
     mus = term_weights(stages.loss.objective, state)
+    grads = stages.loss.term_gradients(state, batch, key)
     return stages.train(state, data)[1].finite, {
         "value": {name: (mu != 0) & ~jnp.isfinite(mu * values[name]) for name, mu in mus.items()},
-        "gradient": {
-            name: (mu != 0) & ~all_finite(stages.loss.term_gradient(state, batch, key, name))
-            for name, mu in mus.items()
-        },
+        "gradient": {name: (mu != 0) & ~all_finite(grads[name]) for name, mu in mus.items()},
     }

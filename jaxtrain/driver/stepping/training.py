@@ -15,6 +15,7 @@ from jaxtrain.core.errors import warn
 from jaxtrain.core.pytrees import PyTree, all_finite, select, stayed_finite
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.guard import mark_bad_step, skip_bad_step
+from jaxtrain.core.step.mu import RULES
 from jaxtrain.core.step.stages import Stages, TrainerFields
 from jaxtrain.data.block import Block
 from jaxtrain.data.draws import Draws
@@ -24,27 +25,27 @@ from jaxtrain.data.sources import SourceFeed
 from jaxtrain.devices.placement import Placement
 from jaxtrain.driver.stepping import nonfinite
 from jaxtrain.driver.stepping.ownership import Ownership
-from jaxtrain.driver.stepping.stepper import MAX_RUN, SCAN_LENGTH, Stepper
+from jaxtrain.driver.stepping.stepper import MAX_RUN, StepFn, Stepper
 from jaxtrain.setup.datasets import Datasets, SetupOptions
 from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.start import Start
 
 _RUN_SECONDS = 0.25  # how long the device runs before the host looks at the clock and for signals
 
-_FEW_STEPS = 8  # which may take four times as long
+_FEW_STEPS = 8
 _DONATED_BYTES = 2**24  # a smaller state is cheaper to copy once a dispatch than to guard
 
 _all_finite = jax.jit(all_finite)
 
 
 class Due(NamedTuple):
-    """Which rules for mu do their periodic work in a chunk of steps, and which samplers draw anew.
+    """The periodic work of a chunk of steps, and the samplers that draw anew in it.
 
     None leaves it to the step. Names are the keys of a dict without arrays, so that ``jit``
     compiles once for each set of them.
     """
 
-    mu: dict[str, None] | None = None
+    work: dict[str, None] | None = None
     draws: dict[str, None] | None = None
 
 
@@ -89,7 +90,7 @@ class Training:
         self.donates = size >= _DONATED_BYTES and feed.runtime.shortest_chunk is None
         self._on_cpu = programs.placement.platform == "cpu"
         self.stepper = self._stepper(state, example, self.donates)
-        self.layout, self._pace, self._to_replay = self.stepper.layout, 1, 0
+        self.layout, self.pace, self._to_replay = self.stepper.layout, 1, 0
 
     @classmethod
     def of(cls, programs: Programs, data: Datasets, start: Start, options: SetupOptions) -> Self:
@@ -109,11 +110,11 @@ class Training:
         return self._stepper(state, batch, donates=False).program
 
     def trace(self, state: TrainState, block: Block) -> Any:
-        return self.stepper.trace(self._carry(state, 0), (self.draws, Due()), block)
+        return self.stepper.trace(self.carry(state, 0), (self.draws, Due()), block)
 
     def constant_arrays(self, state: TrainState) -> list[jax.Array]:
         """The arrays that no step changes."""
-        return jax.tree.leaves(self.stepper.split(self._carry(state, 0))[1])
+        return jax.tree.leaves(self.stepper.split(self.carry(state, 0))[1])
 
     def unaugmented(self, state: TrainState) -> "Training":
         if (programs := self.programs.unaugmented) is self.programs:
@@ -127,16 +128,13 @@ class Training:
     ) -> tuple[TrainState, Position, Chunk]:
         """Take up to ``most`` steps, from batch ``start`` of the block."""
         began, before = time.perf_counter(), position.nonfinite_in_a_row
-        step, self._pace = int(state.step), self.feed.runtime.agree(self._pace)
-        count, due = self._length(state, start, min(most, block.stop - start))
-        outcome = self.stepper.run(
-            self._carry(state, before), (self.draws, due), block, start, count
+        step, self.pace = int(state.step), self.feed.runtime.agree(self.pace)
+        count, due = self._length(state, min(most, block.stop - start))
+        carry, logs = self.stepper.run(
+            self.carry(state, before), (self.draws, due), block, start, count
         )
-        self.ownership.claim(self.stepper.split(outcome.carry)[0] if self.donates else None)
-        new, in_a_row = outcome.carry[0], self._bad_in_a_row(outcome.rows, before)
-        good = int(np.append(in_a_row >= self._limit, True).argmax())
-        if not (outcome.finite or stayed_finite(new.params, state.params)):
-            good = 0
+        self.ownership.claim(self.stepper.split(carry)[0] if self.donates else None)
+        new, (good, in_a_row) = carry[0], self.good_steps(state, carry[0], logs, before)
         if not good and (count == 1 or self.donates):
             self.require_finite(new)
             last, numbers = new if self.donates else state, self.feed.row_numbers(position)
@@ -147,8 +145,8 @@ class Training:
             return self.take(state, position, block, start, most)
         self._count_replay(step)
 
-        rows, seconds = outcome.rows[:good], time.perf_counter() - began
-        self._set_pace(good, seconds)
+        rows, seconds = logs[:good], time.perf_counter() - began
+        self.pace = next_pace(self.pace, good, seconds, _FEW_STEPS)
         chunk = Chunk(
             previous=state,
             batches=range(position.batches, position.batches + good),
@@ -162,6 +160,18 @@ class Training:
         )
         return new, position.after(good, block.bookmark, int(in_a_row[good - 1])), chunk
 
+    def good_steps(
+        self, old: TrainState, new: TrainState, logs: np.ndarray, before: int
+    ) -> tuple[int, np.ndarray]:
+        """Return how many of these steps count, and the bad steps in a row that end at each."""
+        numbers, finite = np.arange(len(logs)), self.layout.read(logs, "finite") != 0
+        in_a_row = numbers - np.maximum.accumulate(np.where(finite, numbers, -1 - before))
+        if not (
+            self.donates or self._is_finite(new.params) or stayed_finite(new.params, old.params)
+        ):
+            return 0, in_a_row
+        return int(np.append(in_a_row >= self._limit, True).argmax()), in_a_row
+
     def require_finite(self, state: TrainState) -> None:
         """Of a donated state, before it is saved. After each step, that would be one more pass."""
         if not self.donates or _all_finite(state.params):
@@ -169,44 +179,37 @@ class Training:
         if not stayed_finite(state.params, self.programs.trainer.model.params):  # it may hold -inf
             raise nonfinite.overwritten(state)
 
-    def _stepper(self, state: TrainState, batch: Batch, donates: bool) -> Stepper:
-        carry = self._carry(state, 0) if donates else (state, None)
-        for_donation, guarded = (
-            self.ownership.for_donation if donates else None,
-            can_skip(self.programs.trainer),
-        )
-        options = {"guarded": guarded, "limit": self._limit, "on_cpu": self._on_cpu}
-        fixed, batch = (self.draws, Due()), {} if self.draws.own else batch
-        return Stepper(self.programs, _step, carry, fixed, batch, for_donation, **options)
+    def _is_finite(self, params: PyTree) -> bool:
+        if self._on_cpu and self.programs.placement.mesh is None:  # NumPy needs no compilation
+            return all(np.isfinite(np.asarray(leaf)).all() for leaf in jax.tree.leaves(params))
+        return bool(_all_finite(params))
 
-    def _carry(self, state: TrainState, in_a_row: int) -> Carry:
+    def _stepper(self, state: TrainState, batch: Batch, donates: bool) -> Stepper:
+        carry = self.carry(state, 0) if donates else (state, None)
+        step = StepFn(_step, (can_skip(self.programs.trainer), self._limit))
+        fixed, batch = (self.draws, Due()), {} if self.draws.own else batch
+        for_donation = self.ownership.for_donation if donates else None
+        return Stepper(self.programs, step, carry, fixed, batch, for_donation)
+
+    def carry(self, state: TrainState, in_a_row: int) -> Carry:
         return state, self.programs.placement.whole(np.int32(in_a_row)) if self.donates else None
 
-    def _length(self, state: TrainState, start: int, most: int) -> tuple[int, Due]:
-        """How many steps to take now, and what periodic work is done in them."""
-        count = 1 if self._to_replay else min(most, self._pace)
-        if SCAN_LENGTH <= count < most:  # so that the next chunk begins with a whole scan
-            count -= (start + count) % SCAN_LENGTH
-        if self.stepper.fused and self._on_cpu and self.feed.runtime.shortest_chunk is None:
+    def _length(self, state: TrainState, most: int) -> tuple[int, Due]:
+        """Return how many steps to take now, and what periodic work is done in them."""
+        count = 1 if self._to_replay else min(most, self.pace)
+        if self.stepper.can_branch and self.feed.runtime.shortest_chunk is None:
             return count, Due()
-        # A cond would be slow around a convolution, wait for the host on a GPU, and under vmap run
-        # both branches. So the step with the periodic work is taken alone.
-        step, controllers = int(state.step), self.programs.trainer.objective.controllers
-        rules = {name: -(step + 1) % c.every for name, c in controllers.items() if c.periodic}
-        rules |= {
-            name: -(step + 1) % every
-            for name, every in self.programs.stages.solver.periods().items()
+        # A cond would be slow around a convolution, and under vmap run both branches. So a step
+        # with periodic work is taken alone.
+        step, rules = int(state.step), self.programs.trainer.objective.controllers.values()
+        waits = {
+            n: -(step + 1) % every for n, every in self.programs.stages.solver.periods().items()
         }
-        both = rules, self.draws.waits(state, step)
-        due = (
-            {n: None for n, wait in waits.items() if not wait} if waits else None for waits in both
-        )
+        if periods := [rule.every for rule in rules if rule.periodic]:
+            waits[RULES] = min(-(step + 1) % every for every in periods)
+        both = waits, self.draws.waits(state, step)
+        due = ({n: None for n, wait in each.items() if not wait} if each else None for each in both)
         return max(1, int(min([count, *both[0].values(), *both[1].values()]))), Due(*due)
-
-    def _bad_in_a_row(self, rows: np.ndarray, before: int) -> np.ndarray:
-        """At each step, how many non-finite ones in a row end there, counting ``before``."""
-        places, finite = np.arange(len(rows)), self.layout.read(rows, "finite") != 0
-        return places - np.maximum.accumulate(np.where(finite, places, -1 - before))
 
     def _count_replay(self, step: int) -> None:
         if self._to_replay == 1:
@@ -215,12 +218,6 @@ class Training:
                 f"repeated, as can happen on a GPU. Training goes on from the repeated steps."
             )
         self._to_replay = max(0, self._to_replay - 1)
-
-    def _set_pace(self, count: int, seconds: float) -> None:
-        if 2 * count > self._pace or seconds > _RUN_SECONDS:  # a chunk cut short says little
-            # Each dispatch allocates the step's temporaries anew, so slow steps go in a few too.
-            few = min(_FEW_STEPS, 4 * count * _RUN_SECONDS / seconds)
-            self._pace = int(np.clip(max(count * _RUN_SECONDS / seconds, few), 1, MAX_RUN))
 
 
 def _batch(programs: Programs, draws: Draws, state: TrainState, block: Block, number: int) -> Batch:
@@ -242,17 +239,16 @@ def _step(
     fixed: tuple[Draws, Due],
     batch: Batch,
     guarded: bool,
-    limit: int = 1,
-    on_cpu: bool = True,
+    limit: int,
 ) -> tuple[Carry, PyTree]:
     (state, in_a_row), (draws, due) = carry, fixed
     guard = stages.guard if guarded else mark_bad_step
     if in_a_row is not None:
-        guard = functools.partial(skip_bad_step, allowed=in_a_row < limit, branches=on_cpu)
+        guard = functools.partial(skip_bad_step, allowed=in_a_row < limit)
 
     state, drawn = draws(stages.loss.model, state, due.draws)
     new, info, columns = dataclasses.replace(stages, guard=guard).train(
-        state, batch | drawn, due.mu
+        state, batch | drawn, due.work
     )
     if in_a_row is not None:  # what even a skipped step moves stays too, once the run has halted
         in_a_row = jnp.where(info.finite & (in_a_row < limit), 0, in_a_row + 1)
@@ -267,3 +263,14 @@ def _step(
 def can_skip(trainer: TrainerFields) -> bool:
     vetoes = any(term.veto for term in trainer.objective.terms.values())
     return vetoes or trainer.on_nonfinite == "skip"
+
+
+def next_pace(pace: int, count: int, seconds: float, few: int = 1) -> int:
+    """Return how many steps or epochs to take next, now that ``count`` took ``seconds``.
+
+    Each dispatch allocates the step's temporaries anew, so ``few`` may take four times as long.
+    """
+    if 2 * count <= pace and seconds <= _RUN_SECONDS:  # a chunk that was cut short says little
+        return pace
+    fitting = count * _RUN_SECONDS / seconds
+    return int(np.clip(max(fitting, min(few, 4 * fitting)), 1, MAX_RUN))
