@@ -118,7 +118,7 @@ def balanced(terms: int) -> Work:
     return lambda: fit(trainer_of(network([8, 32, 32, 1]), objective), data(128), epochs=1)
 
 
-def many_arrays() -> tuple[Work, Work]:
+def many_arrays(scans: bool) -> tuple[Work, Work]:
     params, (x, y) = network([8] * 500 + [1]), data(256)
 
     def loop() -> Any:
@@ -127,7 +127,19 @@ def many_arrays() -> tuple[Work, Work]:
             state, value = jitted(state, x[rows], y[rows])
         return float(value)
 
-    return lambda: fit(trainer_of(params), (x, y), epochs=1, batch_size=32), loop
+    @jax.jit
+    def scan(params: Any, batches: Any) -> Any:
+        return jax.lax.scan(
+            lambda s, batch: step(s, *batch), (params, OPTIMIZER.init(params)), batches
+        )
+
+    def scanned() -> Any:
+        rows = np.random.permutation(256).reshape(-1, 32)
+        return jax.block_until_ready(scan(params, (x[rows], y[rows])))
+
+    return lambda: fit(
+        trainer_of(params), (x, y), epochs=1, batch_size=32
+    ), scanned if scans else loop
 
 
 WARM = {
@@ -138,7 +150,8 @@ WARM = {
 START_UP = {
     "25_terms_against_5": (lambda: (balanced(25), balanced(5)), 5),
     "50_terms_against_5": (lambda: (balanced(50), balanced(5)), 10),
-    "1000_arrays": (many_arrays, 1.2),
+    "1000_arrays_scan": (functools.partial(many_arrays, True), 1.2),
+    "1000_arrays_step": (functools.partial(many_arrays, False), 1.2),
 }
 
 

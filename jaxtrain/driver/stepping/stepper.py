@@ -57,14 +57,15 @@ class Stepper:
         fixed: PyTree,
         batch: Batch,
         for_donation: Callable[[Changing], Changing] | None = None,
+        is_large: bool = False,
     ) -> None:
-        """``batch`` serves only to trace the step. ``for_donation`` turns donation on."""
+        """``batch`` serves only to trace the step. ``for_donation`` gives arrays to overwrite."""
         traced = programs.compiled(_changes, step=step).trace(carry, fixed, batch)
         changes, log = traced.out_info
         self.program, self.layout = traced.jaxpr, Layout(log, programs.stages.loss.reduce)
         self._moves, self._for_donation = [leaf is not None for leaf in changes], for_donation
         # On a CPU, a step large enough for donation needs less memory outside a loop.
-        self._waits = for_donation is not None and programs.placement.platform == "cpu"
+        self._waits = is_large and programs.placement.platform == "cpu"
         self.can_branch = not slow_in_loops(traced.jaxpr.jaxpr)
         self.loops = self.can_branch and not self._waits
         self.body = Body(step, self.layout.row)

@@ -36,6 +36,7 @@ _FEW_STEPS = 8
 _DONATED_BYTES = 2**24  # a smaller state is cheaper to copy once a dispatch than to guard
 
 _all_finite = jax.jit(all_finite)
+_copied = jax.jit(functools.partial(jax.tree.map, jnp.copy))
 
 
 class Due(NamedTuple):
@@ -188,8 +189,10 @@ class Training:
         carry = self.carry(state, 0) if donates else (state, None)
         step = StepFn(_step, (can_skip(self.programs.trainer), self._limit))
         fixed, batch = (self.draws, Due()), {} if self.draws.own else batch
-        for_donation = self.ownership.for_donation if donates else None
-        return Stepper(self.programs, step, carry, fixed, batch, for_donation)
+        # A stream's chunk may take a dispatch for each batch. One copy lets them all work in place.
+        copied = None if self.feed.batch_size else _copied
+        for_donation: Any = self.ownership.for_donation if donates else copied
+        return Stepper(self.programs, step, carry, fixed, batch, for_donation, donates)
 
     def carry(self, state: TrainState, in_a_row: int) -> Carry:
         return state, self.programs.placement.whole(np.int32(in_a_row)) if self.donates else None
