@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # other processes follow
+sys.path.insert(0, str(Path(__file__).parent / "benchmarks"))  # for their workloads
 
 import jax
 import numpy as np

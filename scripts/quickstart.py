@@ -7,7 +7,11 @@ the colours are reversed. Shape alone can reach an accuracy of 0.75.
 """
 
 import argparse
+import sys
 import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent / "examples"))  # for the images and the network
 
 import jax
 import numpy as np

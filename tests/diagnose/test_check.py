@@ -189,7 +189,7 @@ def test_slow_pooling_is_pointed_out():
 
 @pytest.fixture
 def script(monkeypatch):
-    monkeypatch.syspath_prepend(s.ROOT / "scripts")
+    monkeypatch.syspath_prepend(s.ROOT / "scripts" / "tools")
     before = set(sys.modules)
     yield importlib.import_module
     for name in set(sys.modules) - before:
@@ -199,6 +199,6 @@ def script(monkeypatch):
 
 @pytest.mark.usefixtures("standard_dtypes", "standard_ranks")
 def test_nothing_fires_on_the_examples(script):
-    """`scripts/check_examples.py` does this for all of them, on their real data."""
+    """`scripts/tools/check_examples.py` does this for all of them, on their real data."""
     for name, (trainer, data, options) in script("check_examples").without_files():
         assert kinds(jt.check(trainer, data, **options)) == [], name
