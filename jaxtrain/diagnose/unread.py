@@ -10,21 +10,32 @@ from jaxtrain.core.state import TrainState, live_model
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.diagnose.findings import Finding
 from jaxtrain.diagnose.trial import Trial
+from jaxtrain.reweighting import Reweighting
+from jaxtrain.setup.term_checks import TermChecks
+from jaxtrain.setup.unread import is_looked_up
 
 
-def unread_arrays(trial: Trial) -> Iterator[Finding]:
+def unread_arrays(
+    trial: Trial, checks: TermChecks, reweight: Reweighting | None
+) -> Iterator[Finding]:
     """Baselines share their data with methods that need ``group``, and ``y`` may go unused too."""
     program = trial.programs.compiled(_results).trace(trial.state, trial.batch).jaxpr.jaxpr
     paths, sources = list(named_leaves(trial.batch)), trial.programs.scorers.sources
     is_read = dict(zip(paths, needed_inputs(program)[-len(paths) :], strict=True))
-    unread = []
+    unread, rule = [], reweight.fn if reweight else None
     for path in paths:
         steps = path.split("/")
         key, *inner = steps[steps[0] in sources :]
         whole = path.removesuffix("/".join(["", *inner]))
         is_part = any(read for other, read in is_read.items() if other.startswith(f"{whole}/"))
         is_optional = key in ("weight", "group") or (key in ("x", "y") and not is_part)
-        if not (is_read[path] or is_optional or any(step.startswith("_") for step in steps)):
+        if is_read[path] or is_optional or any(step.startswith("_") for step in steps):
+            continue
+        # The program lacks the data checks, the fit of the preprocessing, evaluation and reweight.
+        source = steps[0] if steps[0] in sources else None
+        if is_part or not is_looked_up(
+            trial.programs, checks, trial.state, trial.batch, key, source, rule
+        ):
             unread.append(path)
     if unread:
         near = {

@@ -78,7 +78,7 @@ def refuse_unread_keys(
         words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key)).lower()
         if key == "weight" or words.startswith("_") or not (kind := _TELLING_NAME.search(words)):
             continue
-        if not _is_read(programs, checks, state, _without(batch, key, source), key, source, rule):
+        if not is_looked_up(programs, checks, state, batch, key, source, rule):
             raise ValueError(
                 f"In {place}, no model, term or metric reads {key!r}, so it would have no effect. "
                 f"{_REPAIRS[kind[1]].format(key=key)} If it is meant for something else, leave it "
@@ -86,7 +86,7 @@ def refuse_unread_keys(
             )
 
 
-def _is_read(
+def is_looked_up(
     programs: Programs,
     checks: TermChecks,
     state: TrainState,
@@ -95,7 +95,9 @@ def _is_read(
     source: str | None,
     rule: FactorsFn | None,
 ) -> bool:
+    """Whether anything asks for ``key``, within the step or outside it."""
     seen, preprocess = set[str | None](), programs.trainer.preprocess
+    batch = _without(batch, key, source)
     try:
         if programs.compiled(_looks_up, key=key, source=source, rule=rule).eval_shape(state, batch):
             return True
