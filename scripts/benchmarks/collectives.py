@@ -2,7 +2,7 @@
 
     uv run scripts/benchmarks/collectives.py
 
-It compiles for four simulated devices, each with the workload's whole batch size, and runs nothing.
+It compiles for four simulated devices, each with the workload's whole batch, and takes no step.
 """
 
 import collections
@@ -37,7 +37,7 @@ def main() -> None:
         trainer, rows = workload.trainer(key), 4 * workload.batch
         data = dict(zip("xy", workload.data(rows), strict=True))
         with placement.active():
-            state, programs = jax.eval_shape(trainer.init, key, data), Programs(trainer, placement)
+            state, programs = trainer.init(key, data), Programs(trainer, placement)
             block = Block(*placement.whole((data, np.arange(rows)[None])), 0, 1, last=True)
             feed = ArrayFeed(data, FeedRequest(name, Runtime(placement)))
             steps = Training(programs, feed, {}, state, data, Ownership())
