@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import signal
+import struct
 from pathlib import Path
 
 import jax
@@ -184,3 +186,27 @@ def assert_same_run(a, b):
     np.testing.assert_equal(untimed(a.history), untimed(b.history))
     np.testing.assert_equal(a.validations, b.validations)
     assert (a.best_epoch, a.stop_reason) == (b.best_epoch, b.stop_reason)
+
+
+def board_points(folder):
+    """The (step, value) pairs of each tag, from all of TensorBoard's files in ``folder``."""
+    from tensorboardX.proto.event_pb2 import Event
+
+    points = {}
+    for file in sorted(folder.iterdir()):
+        records = file.read_bytes()
+        while records:  # a length, its checksum, an event, its checksum
+            (length,) = struct.unpack("<Q", records[:8])
+            event, records = Event.FromString(records[12 : 12 + length]), records[16 + length :]
+            for value in event.summary.value:
+                points.setdefault(value.tag, []).append((event.step, value.simple_value))
+    return points
+
+
+@contextlib.contextmanager
+def handling(number, handler):
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, before)

@@ -1,7 +1,6 @@
-import warnings
-
 import jax
 import numpy as np
+import optax
 import pytest
 from scipy import ndimage, stats
 
@@ -126,13 +125,24 @@ def test_maps_move_with_the_image_which_gets_the_same_draws(name):
     s.assert_same((found["mask"], kind[0, 0, 0].dtype.itemsize), (kind >= 0, 2))
 
 
-def test_a_map_that_is_left_behind_or_cannot_hold_its_fill_is_pointed_out():
+def test_a_map_that_is_left_behind_or_cannot_hold_its_fill_is_refused():
     batch = {"x": np.zeros((2, 5, 6, 1)), "y": np.zeros((2, 5, 6), np.uint8)}
-    with pytest.warns(jt.TrainingWarning, match="'y' has the image's height and width"):
+    with pytest.raises(ValueError, match=r"'y' has the image's height and width.*maps="):
         jax.eval_shape(jt.augment.flip(), s.KEY, batch)
-    with warnings.catch_warnings(action="error"):
-        jax.eval_shape(jt.augment.flip(maps={}), s.KEY, batch)
+    jax.eval_shape(jt.augment.flip(maps={}), s.KEY, batch)
+    jax.eval_shape(jt.augment.flip(), s.KEY, {"x": batch["x"], "_y": batch["y"]})
     with pytest.raises(ValueError, match="uint8, which cannot hold the fill -100"):
         jax.eval_shape(jt.augment.rotate(maps={"y": -100}), s.KEY, batch)
     with pytest.raises(ValueError, match="A key in maps"):
         jax.eval_shape(jt.augment.rotate(maps={"mask": 0}), s.KEY, batch)
+
+
+def test_a_perfect_model_of_a_label_map_is_never_scored_against_an_unflipped_one():
+    y = np.broadcast_to(np.arange(6) // 3, (16, 4, 6))
+    data = {"x": np.eye(2)[y], "y": y}
+    perfect = jt.from_function(lambda w, x: w * x, 3.0)
+    trainer = jt.Trainer(perfect, jt.Objective(jt.losses.cross_entropy()), optax.sgd(0.0))
+    with pytest.raises(ValueError, match="maps="):
+        s.fit(trainer.replace(augment=jt.augment.flip()), data)
+    result = s.fit(trainer.replace(augment=jt.augment.flip(maps={"y": 0})), data)
+    s.assert_close(result.history["train/task"], 2 * [np.log1p(np.exp(-3))])

@@ -190,7 +190,7 @@ def test_refusals():
     trainer = conflicting(combine=pickle.loads(pickle.dumps(COMBINERS["config"])))
     with pytest.raises(ValueError, match="mu does not change the direction"):
         trainer.replace(objective=trainer.objective.add("t", jt.penalties.l2(), jt.mu.target(1.0)))
-    with pytest.raises(ValueError, match="need the gradient of the loss"):
+    with pytest.raises(ValueError, match="L-BFGS needs the gradient of the loss"):
         jt.fit(trainer.replace(optimizer=optax.lbfgs()), DATA, key=s.KEY, epochs=1)
     with pytest.raises(ValueError, match="Return one gradient"):
         jt.fit(trainer.replace(combine=lambda gradients: gradients), DATA, key=s.KEY, epochs=1)

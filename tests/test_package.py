@@ -95,7 +95,7 @@ def signatures():
 
 
 def test_the_public_names_are_those_listed():
-    """A released line may gain optional arguments, and never change otherwise."""
+    """The list makes a change of the interface visible. Change it along with the code."""
     assert sorted(signatures()) == (s.ROOT / "tests" / "public_names.txt").read_text().splitlines()
 
 

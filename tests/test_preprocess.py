@@ -38,10 +38,10 @@ def test_channels_of_many_uint8_images(axis, over):
     s.assert_close(statistics, expected)
 
 
-def test_a_stream_is_fitted_on_its_first_rows_unless_statistics_are_given():
+def test_a_stream_is_fitted_on_all_its_rows_unless_statistics_are_given():
     data, stream = s.classes(), [s.classes(1024, seed) for seed in range(3)]
     model = s.fit(s.classifier(preprocess=jt.preprocess.normalize()), stream).model
-    s.assert_close(model.statistics["mean"][0], np.vstack([stream[0]["x"], stream[1]["x"]]).mean(0))
+    s.assert_close(model.statistics["mean"][0], np.vstack([rows["x"] for rows in stream]).mean(0))
     known = s.classifier(preprocess=jt.preprocess.normalize(mean=1, std=[1, 2, 3, 4]))
     by_hand = data | {"x": (data["x"] - 1) / [1, 2, 3, 4]}
     s.assert_close(s.fit(known, [data]).state.params, s.fit(s.classifier(), by_hand).state.params)

@@ -6,13 +6,11 @@ import gc
 import pickle
 import weakref
 
-import jax
-import numpy as np
-import optax
 import pytest
 
 import jaxtrain as jt
-from jaxtrain.core.step.stages import Stages
+from jaxtrain.devices.placement import Placement
+from jaxtrain.setup.programs import Programs
 from tests import support as s
 
 DATA = s.amounts(16)
@@ -33,13 +31,13 @@ def test_a_used_trainer_has_only_its_fields_and_can_be_copied():
 
 
 def test_programs_live_as_long_as_their_trainer_or_their_handle():
-    def scaled(trainer, x, factor):
-        return factor * trainer.max_skips * x
+    def scaled(stages, x, factor):
+        return factor * stages.loss.parts * x
 
-    trainer = s.regressor(max_skips=3)
+    trainer = s.regressor(accumulate=3)
     s.fit(trainer, DATA)
-    handle = trainer.compiled(scaled, factor=2)
-    assert trainer.compiled(scaled, factor=2) is handle
+    handle = Programs.of(trainer, Placement()).compiled(scaled, factor=2)
+    assert Programs.of(trainer, Placement()).compiled(scaled, factor=2) is handle
     objective = weakref.ref(trainer.objective)
     del trainer
     gc.collect()
@@ -48,17 +46,3 @@ def test_programs_live_as_long_as_their_trainer_or_their_handle():
     gc.collect()
     gc.collect()
     assert objective() is None
-
-
-def test_one_stage_is_replaced_without_the_others():
-    trainer = s.regressor(optax.sgd(0.5))
-    stages, state = Stages.of(trainer), trainer.init(s.KEY, DATA)
-
-    def signs(state, batch, key):
-        grads, found = stages.gradient(state, batch, key)
-        return jax.tree.map(jax.numpy.sign, grads), found
-
-    new, _ = jax.jit(dataclasses.replace(stages, gradient=signs).train)(state, DATA)
-    errors = s.logits_of(state.params, DATA["x"])[:, 0] - DATA["y"]
-    expected = np.asarray(state.params["w"])[:, 0] - 0.5 * np.sign(errors @ DATA["x"])
-    s.assert_close(new.params["w"][:, 0], expected)

@@ -16,10 +16,9 @@ from flax import linen, nnx
 import jaxtrain as jt
 from tests import support as s
 
-pytestmark = [
-    pytest.mark.usefixtures("standard_dtypes", "standard_ranks"),  # for the libraries themselves
-    pytest.mark.filterwarnings("error::jaxtrain.TrainingWarning"),
-]
+pytestmark = pytest.mark.usefixtures(
+    "standard_dtypes", "standard_ranks"
+)  # for the libraries themselves
 # Each model is norm(x) @ w * table[0, 0], where the table is large state that never changes.
 X, Y = s.amounts(8)["x"] + 2, s.amounts(8)["y"][:, None]
 DATA, RATE, EPSILON = {"x": X, "y": Y}, 0.02, 1e-5

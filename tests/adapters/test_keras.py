@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import warnings
 
 import cloudpickle
 import jax
@@ -17,10 +16,7 @@ import jaxtrain as jt
 from jaxtrain.core.jaxprs import equations
 from tests import support as s
 
-pytestmark = [
-    pytest.mark.usefixtures("standard_dtypes", "standard_ranks"),  # for Keras itself
-    pytest.mark.filterwarnings("error::jaxtrain.TrainingWarning"),
-]
+pytestmark = pytest.mark.usefixtures("standard_dtypes", "standard_ranks")  # for Keras itself
 DATA = s.amounts(8)
 X, Y = DATA["x"], DATA["y"][:, None]
 
@@ -167,26 +163,44 @@ def test_a_mask_on_the_output_must_reach_the_task():
     )
     x = np.array([[1, 2, 0], [3, 0, 0]])
     data, loss = {"x": x, "y": x % 2}, jt.losses.cross_entropy()
-    with pytest.warns(jt.TrainingWarning, match="padding.*jt.masked"):
-        traced(trainer_of(net, jt.Objective(loss)), data)
+    with pytest.raises(ValueError, match=r"padding.*jt\.masked"):
+        s.fit(trainer_of(net, jt.Objective(loss)), data)
     trainer = trainer_of(net, jt.Objective(jt.masked(loss, lambda batch: batch["x"] != 0)))
-    expected = keras.losses.SparseCategoricalCrossentropy(True)(data["y"], net(x))
-    s.assert_close(s.step_once(trainer, data)[1].loss, expected)
+    tokens = x[x != 0]
+    expected = s.cross_entropy(net.get_weights()[0][tokens], tokens % 2).mean()
+    in_keras = keras.losses.SparseCategoricalCrossentropy(True)(data["y"], net(x))
+    s.assert_close([s.step_once(trainer, data)[1].loss, in_keras], [expected, expected])
 
 
-def test_what_only_keras_fit_can_do_is_named_once_in_training():
-    class Own(keras.Sequential):
-        def compute_loss(self, *arguments, **keywords):
-            return 2 * super().compute_loss(*arguments, **keywords)
+def start_and_first_step():
+    """The kernel of `dense(1)`, before and after a step of `trainer_of`."""
+    start = np.random.default_rng(1).normal(size=(4, 1)) / 2
+    return start, start - 0.05 * 2 * X.T @ (X @ start - Y) / len(X)
 
-    trainer = trainer_of(Own([keras.Input([4]), dense(1, dtype="mixed_float16")]))
-    jax.eval_shape(trainer.model, X)
-    with warnings.catch_warnings(record=True, action="always", category=jt.TrainingWarning) as seen:
-        traced(trainer)
-    own, half = (str(each.message) for each in seen if each.category is jt.TrainingWarning)
-    assert "its own compute_loss" in own
-    assert "mixed_bfloat16" in half
 
+@pytest.mark.parametrize("method", ["train_step", "compute_loss"])
+def test_a_method_that_only_keras_fit_calls_is_refused_in_training(method):
+    own = type("Own", (keras.Sequential,), {method: lambda *arguments, **keywords: 1 / 0})
+    net, (start, stepped) = (
+        own([keras.Input([4]), dense(1, use_bias=False)]),
+        start_and_first_step(),
+    )
+    s.assert_close(jt.from_keras(net)(X), X @ start)
+    with pytest.raises(ValueError, match=f"its own {method}.*keras.Sequential"):
+        s.fit(trainer_of(net), DATA)
+    repaired = trainer_of(keras.Sequential([keras.Input([4]), net]))
+    s.assert_close(s.fit(repaired, DATA, epochs=1).model.params, stepped)
+
+
+def test_float16_is_refused_unless_the_trainer_computes_in_bfloat16():
+    net = keras.Sequential([keras.Input([4]), dense(1, use_bias=False, dtype="mixed_float16")])
+    with pytest.raises(ValueError, match=r"float16.*mixed_bfloat16.*precision='bfloat16'"):
+        s.fit(trainer_of(net), DATA)
+    result = s.fit(trainer_of(net, precision="bfloat16"), DATA, epochs=1)
+    s.assert_close(result.model.params, start_and_first_step()[1], atol=5e-3)
+
+
+def test_float8_layers_are_refused():
     net = keras.Sequential([keras.Input([4]), dense(1)])
     model = jt.from_keras(net)
     net.quantize("float8")

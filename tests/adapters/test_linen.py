@@ -44,9 +44,10 @@ def test_scan_splits_a_stream_by_its_name(split, train, distinct):
     assert len(np.unique(drawn(wrapped(Net()), train), axis=0)) == distinct
 
 
-def test_streams_that_needed_no_name_draw_what_linen_serves_from_params():
+def test_every_stream_draws_what_linen_serves_from_a_key_of_its_own():
+    names = ["noise", "params", "dropout", "noise"]
+
     def draws(module):
-        names = ["noise", "params", "dropout", "noise"]
         return [jax.random.key_data(module.make_rng(name)) for name in names]
 
     class Draws(linen.Module):
@@ -63,10 +64,8 @@ def test_streams_that_needed_no_name_draw_what_linen_serves_from_params():
             inner = [lift(Draws)()() for lift in (linen.remat, linen.jit)]
             return [inner, self.compiled(), draws(self)]
 
-    def natively():
-        return Net().apply({}, X, rngs={n: derive(s.KEY, n) for n in ("params", "dropout")})
-
-    s.assert_same(wrapped(Net()).forward(X, s.KEY, train=True)[0], natively())
+    found = wrapped(Net()).forward(X, s.KEY, train=True)[0]
+    s.assert_same(found, Net().apply({}, X, rngs={name: derive(s.KEY, name) for name in names}))
 
 
 def test_a_stream_that_a_module_asks_after_exists_in_training_only():

@@ -1,7 +1,5 @@
 """Frozen layers, and the other things that a module settles for itself, beside its library."""
 
-import contextlib
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -12,10 +10,7 @@ from flax import linen, nnx
 import jaxtrain as jt
 from tests import support as s
 
-pytestmark = [
-    pytest.mark.usefixtures("standard_dtypes"),  # for the libraries' batch norms
-    pytest.mark.filterwarnings("error::jaxtrain.TrainingWarning"),
-]
+pytestmark = pytest.mark.usefixtures("standard_dtypes")  # for the libraries' batch norms
 X = np.array([[9.0], [11.0]], np.float32)
 
 
@@ -56,26 +51,32 @@ def in_linen(frozen, dropout, **options):
 
 @pytest.mark.parametrize("build", [in_nnx, in_linen, in_equinox])
 @pytest.mark.parametrize(
-    ("dropout", "keep_modes", "stays_frozen", "warning"),
+    ("dropout", "keep_modes", "stays_frozen"),
     [
-        (True, None, True, None),
-        (None, None, True, "kept frozen"),
-        (False, None, False, "are updated"),  # as after eval()
-        (False, True, True, None),
-        (None, False, False, None),
+        (True, None, True),
+        (False, True, True),
+        (None, True, True),
+        (False, False, False),
+        (None, False, False),
     ],
 )
-def test_a_frozen_batch_norm(build, dropout, keep_modes, stays_frozen, warning):
+def test_a_frozen_batch_norm(build, dropout, keep_modes, stays_frozen):
     model = build(True, dropout, keep_modes=keep_modes)
-    jax.eval_shape(model, X)
-    with pytest.warns(jt.TrainingWarning, match=warning) if warning else contextlib.nullcontext():
-        output, state = in_training(model)
-    jax.eval_shape(lambda: model.forward(X, s.KEY, train=True))  # it has warned already
+    output, state = in_training(model)
     assert s.differ(state, model.state) != stays_frozen
     if stays_frozen:
         s.assert_close(output, jax.jit(model)(X))
     else:
         s.assert_close(output, np.array([[-1], [1]]), rtol=1e-4)
+
+
+@pytest.mark.parametrize("build", [in_nnx, in_linen, in_equinox])
+@pytest.mark.parametrize("dropout", [None, False])
+def test_a_whole_model_in_evaluation_mode_predicts_but_is_refused_in_training(build, dropout):
+    model = build(True, dropout)
+    s.assert_same(jax.jit(model)(X), jax.jit(build(True, dropout, keep_modes=True))(X))
+    with pytest.raises(ValueError, match=r"keep_modes=True.*keep_modes=False"):
+        in_training(model)
 
 
 def test_dropout_is_switched_on_unless_only_part_of_the_model_is_off():
@@ -123,8 +124,8 @@ def test_an_nnx_parameter_that_transforms_its_value_does_so_once():
     s.assert_close([model(X), model.unwrap()(X)], [3 * X, 3 * X])
 
 
-def test_an_nnx_parameter_that_the_forward_pass_assigns_is_named():
-    with pytest.warns(jt.TrainingWarning, match="assigns to the parameter 'w'"):
+def test_an_nnx_parameter_that_the_forward_pass_assigns_is_refused():
+    with pytest.raises(ValueError, match="assigns to the parameter 'w'"):
         in_training(jt.from_nnx(Scale(nnx.Param, clips=True)))
     normed = jt.from_nnx(nnx.WeightNorm(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0)))
     lifted = nnx.jit(nnx.remat(lambda net, x: net(x)))

@@ -192,7 +192,7 @@ def test_what_cannot_work_is_explained():
     with pytest.raises(ValueError, match=r"curvature=False"):
         boost(PLAIN.replace(objective=straight), (data["x"], data["y"]), Trees())
     flat = jt.from_function(lambda params, margins: jax.nn.relu(margins), {})
-    with pytest.warns(UserWarning, match="Use tanh"):
+    with pytest.raises(ValueError, match="Use tanh"):
         boost(PLAIN.replace(model=flat), data, Trees())
 
 

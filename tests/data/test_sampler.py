@@ -67,7 +67,7 @@ def test_a_draw_that_sees_the_model_is_kept_across_a_resume_and_a_second_call(tm
     s.assert_same(s.fit(ALONE, other, state=half).state.params, half.params)  # no old points
     with pytest.raises(jt.RunDirectoryError, match="differs from this call in the sampler"):
         s.fit(ALONE, other, run_dir=tmp_path)
-    with pytest.raises(jt.RunDirectoryError, match=r"\(steps, every\) = \[5, 3\]"):
+    with pytest.raises(jt.RunDirectoryError, match=r"steps and every.*'every': 3.*'every': 2"):
         s.fit(ALONE, jt.Sampler(by_model, steps=5, every=2), run_dir=tmp_path)
 
 
@@ -120,21 +120,23 @@ def test_balance_weighs_a_source_against_a_drawn_task():
     s.assert_close(result.state.mu["rim"], (np.asarray(seen[-1]["x"]) ** 2).mean() / 0.25)
 
 
-def test_balance_warns_beside_a_task_that_never_has_a_gradient():
-    def run(task, model):
-        objective = jt.Objective(task).add("size", squares, jt.mu.balance())
-        s.fit(jt.Trainer(model, objective, optax.sgd(RATE)), {"x": np.ones(2)}, epochs=0)
+def test_check_finds_a_balance_beside_a_task_that_never_has_a_gradient():
+    def findings(task, model):
+        objective = jt.Objective(task).add("size", lambda c: (c.output - 1) ** 2, jt.mu.balance())
+        checkup = jt.check(jt.Trainer(model, objective, optax.sgd(RATE)), {"x": np.ones(2)})
+        return [finding[1:3] for finding in checkup.findings]
 
-    with pytest.warns(jt.TrainingWarning, match="'size'.*task has no gradient.*jt.Sampler"):
-        run(lambda ctx: 0 * ctx.output, LINE)
-    run(squares, LINE.replace(params={"w": jnp.float32(0)}))  # it has one as soon as w moves
+    assert findings(lambda ctx: 0 * ctx.output, LINE) == [("zero_gradient", "task")]
+    assert findings(lambda ctx: ctx.batch["x"], LINE) == [("no_path", "task")]
+    at_zero = LINE.replace(params={"w": jnp.float32(0)})
+    assert ("no_path", "task") not in findings(squares, at_zero)  # it has one as soon as w moves
 
 
-def test_a_pool_on_the_host_is_noticed_in_a_run_and_read_again_by_the_next():
+def test_a_pool_on_the_host_may_not_change_in_a_run_and_read_again_by_the_next():
     pool = np.zeros(4, np.float32)
     points = jt.Sampler(lambda key: {"x": jnp.asarray(pool)}, steps=1)
     refresh = jt.Callback(on_epoch_end=lambda event: pool.fill(event.epoch == 5))
-    with pytest.warns(jt.TrainingWarning, match=r"has no effect.*draw\(key, model\)"):
+    with pytest.raises(ValueError, match=r"has changed during the run.*draw\(key, model\)"):
         s.fit(ALONE, points, callbacks=[refresh], epochs=5)
     s.assert_close(s.fit(ALONE, points, epochs=1).state.params["w"], START * (1 - 2 * RATE))
 
@@ -165,11 +167,12 @@ def test_preprocessing_is_fitted_on_one_draw():
         s.fit(trainer, KEPT)
 
 
-def test_lbfgs_warns_unless_the_points_last_for_the_run(standard_dtypes):
+def test_check_objects_to_lbfgs_unless_the_points_last_for_the_run(standard_dtypes):
     trainer = ALONE.replace(optimizer=optax.chain(optax.scale_by_lbfgs(1), optax.scale(-1.0)))
-    with pytest.warns(jt.TrainingWarning, match="the sampler draws other rows"):
-        s.fit(trainer, KEPT, max_steps=0)
-    s.fit(trainer, jt.Sampler(by_model, steps=5, every=10), max_steps=0)
+    (finding,) = jt.check(trainer, KEPT, epochs=2).findings
+    assert finding.kind == "changing_loss"
+    assert "the sampler draws other rows" in finding.message
+    assert jt.check(trainer, jt.Sampler(by_model, steps=5, every=10), epochs=2).findings == []
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_a_stream_seeded_by_its_epoch_resumes_exactly(tmp_path):
 
 def test_a_stream_that_changed_its_order_warns_on_resuming(tmp_path):
     s.fit(TRAINER, BATCHES, max_steps=3, run_dir=tmp_path)
-    with pytest.warns(UserWarning, match="not what it was"):
+    with pytest.warns(jt.TrainingWarning, match="not what it was"):
         s.fit(TRAINER, Loader(lambda epoch: iter(BATCHES[1:])), run_dir=tmp_path)
 
 

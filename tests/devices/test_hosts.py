@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -44,7 +45,10 @@ def launch(folder, scene):
         for process in processes:
             process.kill()
     lines = [[line for line in log.read_text().splitlines() if line[:2] == '{"'] for log in logs]
-    return [{k: v for line in own for k, v in json.loads(line).items()} for own in lines]
+    return [
+        {k: v for line in own for k, v in json.loads(line).items()} | {"status": process.returncode}
+        for own, process in zip(lines, processes, strict=True)
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +59,13 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def reports(folder):
     return launch(folder, "first")
+
+
+@pytest.fixture(scope="module")
+def resumed(reports, folder):
+    assert "killed" not in reports[1]
+    assert jt.load(folder / "run").step in (8, 9)
+    return launch(folder, "resume")
 
 
 def assert_like_one_process(found, train, **options):
@@ -85,6 +96,7 @@ def test_what_stops_one_stops_both_at_the_same_step(reports):
     assert first == second
     assert (first["sigterm"], first["stop"]) == (["interrupted", 2], ["callback", 3])
     assert first["time"][0] == "max_seconds"
+    assert all("handled" in report for report in reports)
 
 
 def test_what_fails_in_one_fails_in_both(reports):
@@ -105,11 +117,18 @@ def test_each_gets_the_predictions_of_its_own_rows(reports):
     s.assert_close(joined, s.noisy()(two_hosts.DATA["x"]), atol=1e-5)
 
 
-def test_a_killed_run_resumes_exactly_and_sharded_parameters_are_saved(reports, folder):
-    assert "killed" not in reports[1]
-    assert jt.load(folder / "run").step in (8, 9)
-    first, second = launch(folder, "resume")
+def test_a_killed_run_resumes_exactly_and_sharded_parameters_are_saved(reports, resumed, folder):
+    first, second = resumed
     assert first["resumed"] == second["resumed"] == reports[0]["stream"]
     assert_like_one_process(first["split"], two_hosts.DATA, batch_size=16)
     last = jt.callbacks.load_snapshots(folder / "snapshots", two_hosts.make_trainer())[2]
     s.assert_close(last.params, [np.array(leaf) for leaf in first["split"]["params"]])
+
+
+def test_sigterm_to_one_saves_the_run_and_ends_both(resumed, folder):
+    for report in resumed:
+        assert (report["status"], "terminated" in report) == (-signal.SIGTERM, False)
+    saved = jt.load(folder / "terminated")
+    assert (saved.stop_reason, saved.step) == ("interrupted", 2)
+    alone = s.fit(two_hosts.make_trainer(), two_hosts.joint_batches(), max_steps=2)
+    s.assert_close(saved.params, alone.model.params, 1e-3, 1e-5)

@@ -63,6 +63,7 @@ def main(rank, folder, scene):
         time.sleep(1)  # the save of step 8 is under way in the other process
         os.kill(os.getpid(), signal.SIGKILL)
 
+    terminate = at_step(2, lambda: os.kill(os.getpid(), signal.SIGTERM))
     saved = {"epochs": 3, "run_dir": folder / "run", "checkpoint_every": 4}
     if scene == "resume":
         report("resumed", stream, **saved)
@@ -70,13 +71,15 @@ def main(rank, folder, scene):
         split["callbacks"] = [jt.callbacks.snapshots(folder / "snapshots")]
         report("part", own, max_steps=4, **split)
         report("split", own, **split)
+        report("terminated", stream, callbacks=terminate, run_dir=folder / "terminated")
         return
 
     log = jt.callbacks.csv_log(folder / "log.csv")
     stop = jt.EarlyStopping(patience=1, min_delta=9)
     report("arrays", own, batch_size=16, valid=VALID, epochs=5, stop=stop, callbacks=[log])
     report("stream", stream, epochs=3)
-    report("sigterm", stream, callbacks=at_step(2, lambda: os.kill(os.getpid(), signal.SIGTERM)))
+    with s.handling(signal.SIGTERM, lambda number, frame: print('{"handled": true}', flush=True)):
+        report("sigterm", stream, callbacks=terminate)
     report("stop", stream, callbacks=at_step(3, lambda: jt.Stop("enough")))
     report("time", stream, epochs=10**6, max_seconds=[10**6, 0.5][rank])
     report("failure", stream, callbacks=at_step(3, lambda: 1 / 0))
@@ -93,5 +96,4 @@ def main(rank, folder, scene):
 
 if __name__ == "__main__":
     main(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])
-    if sys.argv[3] != "resume":
-        os._exit(0)  # JAX would wait at exit for the process that was killed
+    os._exit(0)  # JAX would wait at exit for a process that was killed

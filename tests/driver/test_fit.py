@@ -108,7 +108,6 @@ def test_two_fits_leave_the_model_and_the_data_intact():
     s.assert_same((TRAINER.model, data), before)
 
 
-@pytest.mark.filterwarnings("ignore:result.model is from epoch")  # the best is in mu's warm-up
 @pytest.mark.parametrize("stream", [False, True])
 def test_only_the_first_epoch_of_the_first_fit_compiles(compilations, stream):
     counts, trainer = [], TRAINER.replace()

@@ -89,10 +89,12 @@ def test_bad_rows_are_refused(loss, key, value):
             use(trainer, data)
 
 
-def test_validation_without_the_exposure_is_warned_of():
+def test_an_exposure_in_just_one_of_training_and_validation_is_refused():
     trainer, data = jt.Trainer(s.linear(1), jt.Objective(LOSSES[1]), optax.sgd(0.0)), policies(1)
-    with pytest.warns(UserWarning, match="Only one of the training data and the validation data"):
-        s.fit(trainer, data, valid=(data["x"], data["y"]), epochs=0)
+    without = {key: rows for key, rows in data.items() if key != "exposure"}
+    for train, valid in [(data, without), (without, data)]:
+        with pytest.raises(ValueError, match="'exposure'"):
+            s.fit(trainer, train, valid=valid, epochs=0)
 
 
 def test_reconstruction_skips_missing_targets_and_scores_rows():

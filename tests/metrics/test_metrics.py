@@ -43,3 +43,27 @@ def test_accuracy_of_a_single_logit_is_by_its_sign():
     trainer = s.regressor(metrics={"accuracy": jt.metrics.accuracy()})
     expected = ((s.logits_of(trainer.model.params, x)[:, 0] > 0) == (y > 0)).mean()
     assert jt.evaluate(trainer, trainer.model, (x, y > 0))["accuracy"] == pytest.approx(expected)
+
+
+def distance(ctx):
+    return ((ctx.output - ctx.frozen["centre"][None]) ** 2).sum(1)
+
+
+@pytest.mark.parametrize("kind", [jt.Metric, jt.Term])
+def test_a_metric_reads_its_frozen_arrays_also_after_a_resume(kind, tmp_path):
+    centre, data = np.float32([1, -2, 3]), s.classes()
+    trainer = s.classifier(metrics={"far": kind(distance, frozen={"centre": centre})})
+    for epochs in (1, 2):
+        result = s.fit(trainer, data, valid=data, epochs=epochs, run_dir=tmp_path)
+    first, last = (
+        ((s.logits_of(model.params, data["x"]) - centre) ** 2).sum(1).mean()
+        for model in (trainer.model, result.model)
+    )
+    s.assert_close([result.history["train/far"][0], result.history["valid/far"][1]], [first, last])
+    s.assert_close(jt.evaluate(trainer, result.model, data)["far"], last)
+    s.assert_close(jt.evaluate(trainer, trainer.model, data)["far"], first)
+
+
+def test_a_metric_that_reads_frozen_arrays_without_having_any_is_refused():
+    with pytest.raises(ValueError, match=r"'far'.*frozen="):
+        s.fit(s.classifier(metrics={"far": distance}), s.classes())

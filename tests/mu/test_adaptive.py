@@ -191,6 +191,13 @@ def test_after_plateau_resets_the_optimizer_once_resumes_and_sweeps(tmp_path):
     s.assert_close((resumed.state.params, np.array(resumed.history["mu/size"])), by_numpy(0.2))
 
 
+def test_uncertainty_refuses_a_term_that_is_negative_over_an_epoch():
+    objective = jt.Objective(jt.losses.cross_entropy())
+    objective = objective.add("below", lambda ctx: -1.0, jt.mu.uncertainty())
+    with pytest.raises(ValueError, match=r"'below' was negative in epoch 1.*jt.mu.balance"):
+        s.fit(jt.Trainer(s.linear(), objective, optax.sgd(0.1)), s.classes())
+
+
 def test_after_plateau_hands_over_to_target_with_its_limit():
     objective = jt.Objective(lambda ctx: ((ctx.params - np.array([3.0, 4.0])) ** 2).sum())
     rule = pickle.loads(pickle.dumps(jt.mu.after_plateau(jt.mu.target(1.0), every=70)))

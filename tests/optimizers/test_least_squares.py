@@ -219,7 +219,7 @@ def test_a_problem_past_the_limit_is_refused_with_its_bytes():
 def test_a_loop_of_ones_own_is_refused_a_model_that_mixes_rows():
     with pytest.raises(ValueError, match="depend on the other rows"):
         plain(lambda w, x: (x - x.mean(0)[None]) @ w).init(s.KEY, ROWS)
-    with pytest.raises(TypeError, match="reads the terms' residuals"):
+    with pytest.raises(ValueError, match=r"cannot be chained.*or called by hand"):
         LM().update(jnp.ones(2), LM().init(jnp.ones(2)))
 
 
@@ -236,9 +236,13 @@ def test_a_mask_may_depend_on_the_other_rows():
     s.assert_close(fit(trainer, (x, np.ones(8)), epochs=1).model(kept), kept @ wanted, atol=1e-4)
 
 
-def test_minibatches_are_warned_of():
-    with pytest.warns(jt.TrainingWarning, match="fit of the last batches"):
-        fit(CURVE_FIT, CURVE, batch_size=15, epochs=0)
+def test_minibatches_are_refused_and_a_batch_of_all_rows_is_not():
+    x = np.random.default_rng(1).normal(size=(96, 2)).astype(np.float32)
+    data = {"x": x, "y": x.sum(1) + np.random.default_rng(2).normal(size=96)}
+    with pytest.raises(ValueError, match=r"fit of the last batches.*without batch_size"):
+        fit(plain(), data, batch_size=8, epochs=9)
+    found = fit(plain(), data, batch_size=96, epochs=9).model.params
+    s.assert_close(found, np.linalg.lstsq(x, data["y"])[0], rtol=1e-3)
 
 
 def test_a_jacobian_that_overflows_is_an_error_and_not_an_endless_rejection():

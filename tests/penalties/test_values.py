@@ -300,3 +300,15 @@ def test_activation_and_input_gradient_penalties():
     expected = {"task": task, "square": (z**2).mean(), "size": np.abs(z).mean()}
     expected |= {"of output": slope, "of task": 4 * task * slope}
     s.assert_close(jt.evaluate(s.regressor(metrics=metrics), model, (x, y)), expected)
+
+
+def test_distillation_with_a_class_that_both_models_rule_out():
+    def model(*logits):
+        ruled_out = jnp.array([0, 0, -jnp.inf])
+        return jt.from_function(lambda w, x: x * (w + ruled_out)[None], np.array([*logits, 0.0]))
+
+    teacher = jt.penalties.distillation(model(np.log(3), 0), temperature=1.0)
+    objective = jt.Objective(jt.losses.cross_entropy()).add("teacher", teacher)
+    trainer = jt.Trainer(model(0, 0), objective, optax.sgd(1.0))
+    result = s.fit(trainer, (np.ones((1, 1)), [0]), epochs=1)
+    s.assert_close(result.state.params, np.array([0.75, -0.75, 0]))

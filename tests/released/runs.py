@@ -1,12 +1,11 @@
-"""Runs that use many features at once, and but for `tuner` need only the first release's names.
+"""The calls that wrote the run directories beside this file. Never write those again.
 
-`histories.json` and `format1` were written by commit 4fec227, and those of `format2` by the first
-commit of that format. Never write them again. To record a new sample with the code at hand:
+`format1` was written by commit 4fec227, `format2` and `format2-frozen` by the first commit of that
+format, and `format2-schedule-free` by version 0.1.0. To record new samples with the code at hand:
 
     python -m tests.released.runs FOLDER
 """
 
-import json
 import sys
 from pathlib import Path
 
@@ -73,7 +72,7 @@ def images(**options):
         sources={"unlabelled": jt.Source({"x": waves(10, 4, 4, phase=3)}, batch_size=4)},
         epochs=4,
         batch_size=8,
-        stop=jt.EarlyStopping(threshold=0.66, extra_epochs=1),
+        stop=jt.EarlyStopping("valid/task", "min", threshold=0.66, extra_epochs=1),
         reweight=jt.reweighting.by_label(0.5),
         gradients=3,
         callbacks=[jt.Callback(on_step=remember_periods, every=3, memory={"periods": []})],
@@ -81,60 +80,31 @@ def images(**options):
     )
 
 
-def groups():
-    """Balanced batches, terms with memory and parameters, and draws within terms."""
-    x = waves(32, 3)
-    data = {"x": x, "y": x.sum(1), "group": ["a", "b", "b", "b"] * 8}
-    objective = (
-        jt.Objective(jt.losses.huber(), task_weight=jt.mu.anneal(0.5, 5), reduction="sum")
-        .add("dro", jt.penalties.group_dro(2, eta=0.1))
-        .add("dann", jt.penalties.dann(2, "hidden", hidden=[4]), jt.mu.relative(0.1))
-        .add("mixup", jt.penalties.group_mixup(2), jt.mu.mhof(every=3))
-    )
-    metrics = {"rmse": jt.metrics.rmse()}
-    trainer = jt.Trainer(network(3, 1), objective, optax.sgd(0.02), metrics=metrics)
-    return jt.fit(trainer, data, epochs=3, max_steps=10, batch_size=8, balanced=True, **OPTIONS)
-
-
-def stream():
-    """A stream, a drawn source, mixup, and steps that a term vetoes."""
-    x = waves(5, 6, 3)
-    batches = [{"x": rows, "y": rows.argmax(1).astype(np.int32)} for rows in x]
-    veto = jt.Term(lambda ctx: ctx.output[:, 0] ** 2, veto=lambda ctx: ctx.step % 4 == 2)
-    objective = jt.Objective(jt.losses.cross_entropy()).add("first", veto, 0.1, on="drawn")
-    augment = jt.augment.mixup(classes=3)
-    trainer = jt.Trainer(network(3, 3), objective, jt.optimizers.adam(0.05), augment=augment)
-    sources = {"drawn": lambda key: {"x": jax.random.normal(key, (4, 3))}}
-    return jt.fit(trainer, batches, sources=sources, epochs=2, **OPTIONS)
-
-
 TUNED = {"base": np.zeros((4, 4096), np.float32), "head": np.zeros((), np.float32)}
 
 
-def tuner():
+def tuner(rate=0.5):
     """It has a frozen array that is large enough to be stored apart from the checkpoints."""
     params = TUNED | {"base": waves(4, 4096)}
     model = jt.from_function(lambda p, x: p["head"] + (x @ p["base"]).sum(1), params)
     model = model.freeze(lambda path, array: path == "base")
-    return jt.Trainer(model, jt.Objective(jt.losses.squared_error()), optax.sgd(0.5))
+    return jt.Trainer(model, jt.Objective(jt.losses.squared_error()), optax.sgd(rate))
 
 
-def summary(result):
-    """Every number of a run but its times."""
-    history = {name: column for name, column in result.history.items() if "seconds" not in name}
-    return {
-        "history": history,
-        "validations": result.validations,
-        "best": [result.best_epoch, result.best_step or 0],
-        "params": jax.tree.map(lambda a: np.asarray(a).tolist(), result.model.params),
-    }
+def frozen(rate=0.5, **options):
+    return jt.fit(tuner(rate), (np.zeros((1, 4)), [1.0]), **{"epochs": 1} | OPTIONS | options)
 
 
-RUNS = {run.__name__: run for run in (images, groups, stream)}
+def schedule_free(rate=0.05, **options):
+    """One number goes from 0 towards 10. The optimizer trains one point and returns another."""
+    model = jt.from_function(lambda p, x: p["w"] + x, {"w": 0.0})
+    optimizer = optax.contrib.schedule_free_sgd(rate, b1=0.5)
+    trainer = jt.Trainer(model, jt.Objective(jt.losses.squared_error()), optimizer)
+    return jt.fit(trainer, ([0.0], [10.0]), **{"epochs": 3} | OPTIONS | options)
+
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     images(run_dir=folder / "run", max_steps=MID_EPOCH)
-    jt.fit(tuner(), (np.zeros((1, 4)), [1.0]), epochs=1, run_dir=folder / "frozen", **OPTIONS)
-    histories = {name: summary(run()) for name, run in RUNS.items()}
-    (folder / "histories.json").write_text(json.dumps(histories, indent=1) + "\n")
+    frozen(run_dir=folder / "frozen")
+    schedule_free(run_dir=folder / "schedule-free")

@@ -1,46 +1,65 @@
-"""The same key gives what it gave in the first release, and stored runs continue to that too."""
+"""The run directories of earlier formats load, resume, and answer only for their own experiment."""
 
-import json
+import functools
 import shutil
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
 import jaxtrain as jt
+from tests import support as s
 from tests.released import runs
 
 HERE = Path(__file__).parent
-RECORDED = json.loads((HERE / "histories.json").read_text())
 
 
-def assert_as_recorded(result, name):
-    def compare(path, recorded, found):
-        where = jax.tree_util.keystr(path)
-        np.testing.assert_allclose(found, recorded, rtol=1e-4, atol=1e-6, err_msg=where)
-
-    found = runs.summary(result)
-    assert list(found["history"]) == [*RECORDED[name]["history"], "learning_rate"]
-    del found["history"]["learning_rate"]  # the one column that has been added since
-    jax.tree.map_with_path(compare, RECORDED[name], found, is_leaf=lambda a: isinstance(a, list))
+@functools.cache
+def uninterrupted():
+    return runs.images()
 
 
-@pytest.mark.parametrize("name", runs.RUNS)
-def test_a_key_gives_the_recorded_history(name):
-    assert_as_recorded(runs.RUNS[name](), name)
-
-
-@pytest.mark.filterwarnings("ignore:The run in .* was saved with other libraries")
 @pytest.mark.parametrize("sample", ["format1", "format2"])
 def test_a_stored_run_resumes_from_the_middle_of_an_epoch(sample, tmp_path):
+    """It can equal a new run only while a key gives the same order of rows and the same draws."""
     run_dir = shutil.copytree(HERE / sample, tmp_path / "run")
     stored = jt.load(run_dir)
     assert (stored.step, stored.history["step"]) == (runs.MID_EPOCH, [5, runs.MID_EPOCH])
-    resumed = runs.images(run_dir=run_dir)
+    resumed, whole = runs.images(run_dir=run_dir), uninterrupted()
     assert resumed.history["seconds"][0] == stored.history["seconds"][0]
-    assert_as_recorded(resumed, "images")
+    assert list(resumed.history) == list(whole.history)
+    assert (resumed.best_epoch, resumed.best_step) == (whole.best_epoch, whole.best_step)
+    s.assert_close(resumed.model, whole.model, rtol=1e-4)
+    for table in ("history", "validations"):
+        found, wanted = (s.untimed(getattr(result, table)) for result in (resumed, whole))
+        for name in wanted.keys() - {"learning_rate"}:  # the samples are older than that column
+            np.testing.assert_allclose(found[name], wanted[name], 1e-4, 1e-6, err_msg=name)
     assert jt.load(run_dir).history["step"] == [5, 10, 12]
+
+
+@pytest.mark.parametrize(
+    ("sample", "call", "name"),
+    [("format2-frozen", runs.frozen, "head"), ("format2-schedule-free", runs.schedule_free, "w")],
+)
+@pytest.mark.usefixtures("standard_dtypes")
+def test_a_finished_run_is_returned_to_the_same_call_and_no_other(sample, call, name, tmp_path):
+    run_dir = shutil.copytree(HERE / sample, tmp_path / "run")
+    stored = jt.load(run_dir)
+    with pytest.raises(jt.RunDirectoryError, match="cannot be shown to be the same"):
+        call(rate=0.03, run_dir=run_dir)
+    result = call(run_dir=run_dir)
+    assert result.history["seconds"] == stored.history["seconds"]
+    s.assert_same(result.model.params[name], stored.params[name])
+
+
+@pytest.mark.parametrize("sample", ["format1", "format2"])
+def test_a_finished_run_that_a_callback_steered_is_returned_only_with_permission(sample, tmp_path):
+    """The trial that would show it to be the same experiment calls none of the user's callbacks."""
+    run_dir = shutil.copytree(HERE / sample, tmp_path / "run")
+    stored, options = jt.load(run_dir), {"run_dir": run_dir, "max_steps": runs.MID_EPOCH}
+    with pytest.raises(jt.RunDirectoryError, match=r"cannot be shown.*allow_changes=True"):
+        runs.images(**options)
+    s.assert_same(runs.images(allow_changes=True, **options).model.params, stored.params)
 
 
 def test_a_stored_run_with_a_frozen_base_loads_whole():
@@ -49,3 +68,18 @@ def test_a_stored_run_with_a_frozen_base_loads_whole():
     )
     np.testing.assert_array_equal(stored.model.unwrap()["base"], runs.waves(4, 4096))
     np.testing.assert_allclose(stored.model.unwrap()["head"], 1.0)  # one step of 0.5 from 0 to 1
+
+
+@pytest.mark.usefixtures("standard_dtypes")
+def test_a_stored_schedule_free_run_loads_and_resumes_its_evaluation_point(tmp_path):
+    x, z, points = 0.0, 0.0, []
+    for t in range(1, 6):  # the paper's sequences, of which (x + z) / 2 is trained and x returned
+        z -= 0.1 * ((x + z) / 2 - 10)
+        x += (z - x) / t
+        points.append(x)
+    run_dir = shutil.copytree(HERE / "format2-schedule-free", tmp_path / "run")
+    model = jt.from_function(lambda p, x: p["w"] + x, {"w": 0.0})
+    s.assert_close(jt.load(run_dir).params, points[2])
+    s.assert_close(jt.load(run_dir, model).model.params, points[2])
+    s.assert_close(runs.schedule_free(run_dir=run_dir, epochs=5).model.params, points[4])
+    s.assert_close(jt.load(run_dir).params, points[4])

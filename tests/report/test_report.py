@@ -99,7 +99,7 @@ def test_the_command_on_a_running_and_a_finished_run(opened, tmp_path):
 
 def test_a_study_in_hand_and_on_disk(opened, tmp_path):
     over = [{"limit": 0.5, "lr": 0.3}, {"limit": 9, "lr": 0.3}, {"limit": 1, "lr": 1e30}]
-    with pytest.warns(UserWarning, match="diverged"):
+    with pytest.warns(jt.TrainingWarning, match="diverged"):
         study = jt.sweep(build, TRAIN, over=over, seeds=2, key=s.KEY, run_dir=tmp_path, **OPTIONS)
     main(["report", str(tmp_path), "--output", str(tmp_path / "disk.html")])
     pages = [opened(path) for path in (study.report(tmp_path / "a.html"), tmp_path / "disk.html")]

@@ -3,8 +3,6 @@
 import errno
 import fcntl
 import os
-import signal
-import warnings
 from pathlib import Path
 
 import pytest
@@ -130,16 +128,6 @@ def test_without_locks_a_dead_owner_does_not_hold_the_directory(tmp_path, monkey
     (tmp_path / "lock").write_text("4242\nanother-machine\n")
     with pytest.warns(jt.TrainingWarning, match="has no locks"):
         assert fit(tmp_path).stop_reason == "epochs"
-
-
-def test_ctrl_c_can_end_a_loop_of_fits_once_the_run_is_saved(tmp_path):
-    press = jt.Callback(on_epoch_end=lambda event: signal.raise_signal(signal.SIGINT))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", jt.InterruptWarning)
-        with pytest.raises(KeyboardInterrupt):
-            [fit(tmp_path / name, callbacks=[press]) for name in "abc"]
-    assert [path.name for path in tmp_path.iterdir()] == ["a"]
-    assert jt.load(tmp_path / "a").stop_reason == "interrupted"
 
 
 def test_resuming_removes_no_folder_of_the_users_and_no_snapshot_of_another_run(tmp_path):

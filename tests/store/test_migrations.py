@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 import jaxtrain as jt
 from tests import support as s
@@ -16,7 +17,7 @@ def count(event):
     event.memory["steps"] += 2
 
 
-def run(run_dir, **options):
+def run(run_dir, rate=0.1, **options):
     """Nothing here is random, so that any version of JAX continues it alike."""
     objective = (
         jt.Objective(jt.losses.squared_error())
@@ -27,7 +28,7 @@ def run(run_dir, **options):
     trainer = jt.Trainer(
         jt.from_function(lambda params, x: x @ params["w"], {"w": np.array([0.5, -0.5])}),
         objective,
-        jt.optimizers.adam(0.1),
+        jt.optimizers.adam(rate),
         preprocess=jt.preprocess.normalize(),
         average=jt.averages.exponential(0.5),
     )
@@ -62,3 +63,14 @@ def test_format_1_resumes(tmp_path):
         (fresh.state, s.untimed(fresh.history)),
         rtol=1e-4,
     )
+
+
+def test_a_finished_run_of_format_1_is_returned_to_the_same_call_and_no_other(tmp_path):
+    run_dir = shutil.copytree(SAVED, tmp_path / "run")
+    saved = jt.load(run_dir)
+    with pytest.raises(jt.RunDirectoryError, match="cannot be shown to be the same"):
+        run(run_dir, rate=0.11, max_steps=7)
+    result = run(run_dir, max_steps=7)
+    assert result.history["seconds"][:2] == saved.history["seconds"][:2]  # of the whole epochs
+    assert jt.load(run_dir).history == saved.history
+    s.assert_same(result.model.params, saved.params)

@@ -20,7 +20,7 @@ def build(key, lr):
     return jt.Trainer(model, jt.Objective(jt.losses.squared_error()), optax.sgd(lr))
 
 
-def sweep(name, folder, epochs, **changes):
+def sweep(name, folder, epochs, build=build, **changes):
     data = np.zeros(4), np.array([1.0, 3.0, 5.0, 7.0])
     options = {"over": {"lr": [0.1]}, "key": jax.random.key(0), "epochs": epochs, "progress": False}
     return jt.sweep(build, data, run_dir=folder / name, **options | STUDIES[name] | changes)

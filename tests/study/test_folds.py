@@ -131,16 +131,40 @@ def test_early_stopping_watches_the_inner_rows_and_the_table_the_fold(monitor):
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("monitor", "inner", "held_out"),
     [
-        {"stop": jt.EarlyStopping()},
-        {"stop": jt.EarlyStopping(lambda logs: logs["valid/task"], "min")},
-        {"inner": 0.2, "callbacks": [jt.callbacks.reduce_on_plateau()]},
+        (None, None, 2),
+        ("valid/task", None, 2),
+        (lambda logs: logs["valid/task"], None, 2),
+        (None, 0, 0),
     ],
 )
-def test_steering_by_the_scored_rows_is_warned_of(options):
-    with pytest.raises(jt.TrainingWarning, match="rows that score"):
-        jt.sweep(level, (Y, Y), folds=2, epochs=1, **QUIET, **options)
+def test_early_stopping_gets_a_tenth_of_the_training_rows_by_default(monitor, inner, held_out):
+    zeros, y = np.zeros(30), np.arange(30.0) ** 2 / 30
+    stop = jt.EarlyStopping(monitor, monitor and "min", patience=None)
+    study = jt.sweep(level, (zeros, y), folds=3, inner=inner, stop=stop, epochs=9, **QUIET)
+    divided = splits(3, (zeros, y), 0.1 if held_out else None)
+    for member, rows in zip(study.members, divided, strict=True):
+        assert (len(rows["train"]), len(rows["valid"])) == (20 - held_out, 10)
+        path = y[rows["train"]].mean() * (1 - 0.8 ** np.arange(1, 10))
+        errors = {name: ((path[:, None] - y[own]) ** 2).mean(1) for name, own in rows.items()}
+        best = errors["inner" if held_out else "valid"].argmin()
+        assert member.result.best_epoch == best + 1
+        s.assert_close(member.values["valid/task"], errors["valid"][best])
+
+
+def test_early_stopping_on_the_training_loss_holds_no_rows_out():
+    stop = jt.EarlyStopping("train/task", "min")
+    study = jt.sweep(level, (0 * Y, Y), folds=2, stop=stop, epochs=1, **QUIET)
+    expected = [0.2 * Y[rows["train"]].mean() for rows in splits(2, (Y, Y))]
+    s.assert_close([member.result.model.params for member in study.members], expected)
+
+
+def test_a_callback_that_steers_by_the_scored_rows_is_refused():
+    plateau = [jt.callbacks.reduce_on_plateau()]
+    for callbacks in (plateau, lambda point, seed, fold: plateau):
+        with pytest.raises(ValueError, match=r"rows that score.*'inner/task'"):
+            jt.sweep(level, (Y, Y), folds=2, inner=0.2, callbacks=callbacks, epochs=1, **QUIET)
 
 
 def test_a_point_that_lacks_a_fold_has_no_mean_and_errors_count_rows_in_the_whole_data():
@@ -207,7 +231,6 @@ def test_under_vmap_large_folds_go_one_at_a_time_and_their_rows_once(monkeypatch
     assert set(stacked) == {()}
 
 
-@pytest.mark.filterwarnings("ignore:The run in .*(other libraries|resumes at step 1)")
 def test_stored_studies_report_and_go_on_but_only_with_the_same_folds(tmp_path):
     for name in stored.STUDIES:
         shutil.copytree(stored.HERE / name, tmp_path / name)
@@ -228,6 +251,20 @@ def test_stored_studies_report_and_go_on_but_only_with_the_same_folds(tmp_path):
     for folds, message in [([([0, 2], [1]), ([1], [3])], "other rows"), (None, "has 2 folds")]:
         with pytest.raises(jt.RunDirectoryError, match=message):
             stored.sweep("format2", tmp_path, 3, folds=folds)
+
+
+@pytest.mark.parametrize(("name", "means"), [("format1", [4]), ("format2", [6, 2])])
+def test_a_finished_stored_study_is_returned_to_the_same_call_and_no_other(name, means, tmp_path):
+    def faster(key, lr):
+        return stored.build(key, 2 * lr)
+
+    folder = shutil.copytree(stored.HERE / name, tmp_path / name)
+    seconds = [jt.load(run).history["seconds"] for run in sorted(folder.glob("members/*"))]
+    with pytest.raises(jt.RunDirectoryError, match="cannot be shown to be the same"):
+        stored.sweep(name, tmp_path, 1, faster)
+    results = [member.result for member in stored.sweep(name, tmp_path, 1).members]
+    assert [result.history["seconds"] for result in results] == seconds
+    s.assert_close([result.model.params for result in results], [0.2 * mean for mean in means])
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def test_members_match_solo_runs_compile_once_and_survive_a_diverging_one(mode, 
         {"lr": 1e30, "limit": 3, "noise": 0},
     ]
     stop = jt.EarlyStopping(patience=1)
-    with pytest.warns(UserWarning, match=r"2 of 6 members diverged.*lr=1e\+30"):
+    with pytest.warns(jt.TrainingWarning, match=r"2 of 6 members diverged.*lr=1e\+30"):
         study = jt.sweep(
             build, TRAIN, over=over, seeds=2, key=s.KEY, mode=mode, stop=stop, **OPTIONS
         )
@@ -159,8 +159,10 @@ def test_a_stopped_study_resumes_and_grows(mode, study, tmp_path):
 
     options = OPTIONS | {"key": s.KEY, "run_dir": tmp_path, "mode": mode}
     over = {"mu": [0.1, 1], "lr": [0.2]}
-    with pytest.warns(jt.InterruptWarning, match="SIGTERM"):
+    received = []
+    with s.handling(signal.SIGTERM, lambda number, frame: received.append(number)):
         cut = jt.sweep(simple, TRAIN, over=over, callbacks=preempt, **options)
+    assert received == [signal.SIGTERM]
     assert not cut.members[0].finished
     whole = jt.sweep(simple, TRAIN, over=over | {"mu": [1.0, 0.1]}, seeds=2, **options)
     assert len(list((tmp_path / "members").iterdir())) == 4

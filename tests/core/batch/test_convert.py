@@ -30,10 +30,8 @@ def trained(data, trainer=TRAINER):
         lambda: (X, np.eye(3)[Y]),
         lambda: (FRAME, pd.Series(Y)),
         lambda: (FRAME.astype({"a": "Float64"}), pd.DataFrame({"y": Y}).astype("Int64")),
-        pytest.param(
-            lambda: (FRAME.set_axis(np.arange(50)[::-1] + 99), pd.Series(Y, dtype="category")),
-            marks=pytest.mark.filterwarnings("ignore:.*different pandas indexes"),
-        ),
+        lambda: (FRAME.set_axis(np.arange(50) + 99), pd.Series(Y, np.arange(50) + 99, "category")),
+        lambda: (FRAME.set_axis(np.arange(50)[::-1] + 99), Y),
         lambda: (pd.Series(list(X)), pd.get_dummies(Y)),
         lambda: {"x": X, "y": Y, "weight": np.full((50, 1), 2)},
     ],

@@ -136,18 +136,20 @@ def test_a_metric_within_a_function_is_refused_if_its_value_would_change(scorer,
         jt.evaluate(trainer, trainer.model, (X, A))
 
 
-def test_a_loss_within_a_function_still_runs_but_says_what_it_lost():
+def test_a_loss_within_a_function_runs_unless_what_it_loses_changes_its_value():
     trainer = trainer_of(as_dict, within(ERROR))
-    with pytest.warns(jt.TrainingWarning, match=r"loses its check.*jt\.head"):
-        found = jt.evaluate(trainer, trainer.model, (X, A))
+    found = jt.evaluate(trainer, trainer.model, (X, A))
     s.assert_close(found["task"], np.mean((X[:, 0] - A) ** 2))
-    vrex = jt.penalties.vrex(2)
-    objective = jt.Objective(within(ERROR.value)).add("twice", lambda ctx: 2 * vrex(ctx))
+    spread = jt.Term(lambda ctx: (ctx.output["a"] - ctx.output["a"].mean()) ** 2, couples_rows=True)
+    parted = trainer.replace(accumulate=2)
     with pytest.raises(ValueError, match="loses its couples_rows"):
-        s.fit(trainer.replace(objective=objective, accumulate=2), {"x": X, "y": A, "group": A % 2})
+        s.fit(parted.replace(objective=jt.Objective(lambda ctx: 2 * spread(ctx))), {"x": X})
+    whole = jt.Objective(lambda ctx: 2 * spread(ctx).mean())  # one number is of the whole batch
+    found = s.fit(parted.replace(objective=whole), {"x": X}, epochs=1).model.params
+    s.assert_close(found, 1 - 0.1 * 4 * X[:, 0].var())
 
 
-def test_check_finds_a_masked_mean_by_hand_under_accumulation():
+def test_a_masked_mean_by_hand_is_of_the_whole_batch_under_accumulation():
     def by_hand(ctx):
         kept = ctx.batch["kept"]
         return (kept * ctx.output[:, 0] ** 2).sum() / kept.sum().clip(1)
@@ -156,6 +158,9 @@ def test_check_finds_a_masked_mean_by_hand_under_accumulation():
     objective = objective.add("mean", lambda ctx: (ctx.output**2).mean())
     trainer = s.regressor(accumulate=2).replace(objective=objective.add("l2", jt.penalties.l2()))
     checkup = jt.check(trainer, {"x": X, "y": B, "kept": 1.0 * (A < 7)})
-    assert [finding[1:3] for finding in checkup.findings] == [("changes_under_accumulate", "mine")]
-    errors = s.logits_of(trainer.model.params, X)[:7, 0] - B[:7]
-    s.assert_close(checkup.terms["task"]["value"], np.mean(errors**2))
+    assert checkup.findings == []
+    output = s.logits_of(trainer.model.params, X)[:, 0]
+    s.assert_close(
+        [checkup.terms[name]["value"] for name in ("task", "mine", "mean")],
+        [np.mean((output - B)[:7] ** 2), np.mean(output[:7] ** 2), np.mean(output**2)],
+    )

@@ -34,6 +34,20 @@ def test_losses_and_their_gradients_match_the_reference(case, x64):
     s.assert_matches_reference(gradient, case["d_value_d_output"])
 
 
+@pytest.mark.parametrize(
+    "case", [case for case in REFERENCE["losses"] if case["name"] == "soft_dice"]
+)
+def test_a_masked_dice_loss_is_a_metric_too(case, x64):
+    given = REFERENCE["inputs"][case["data"]]
+    dice = jt.losses.dice(case["smooth"], per_row=not case["pooled_over_batch"])
+    task, dice = (jt.masked(each, ignore=given["ignore_index"]) for each in (CROSS_ENTROPY, dice))
+    model = jt.from_function(lambda w, x: w * x, 1.0)
+    trainer = jt.Trainer(model, jt.Objective(task), optax.sgd(0.0), metrics={"dice": dice})
+    data = np.array(given["output"]), np.array(given["y"])
+    history = s.fit(trainer, data, valid=data, epochs=1).history
+    s.assert_matches_reference(history["train/dice"] + history["valid/dice"], 2 * [case["value"]])
+
+
 def tokens(rows=24, seed=0):
     """Padded sequences whose later rows are shorter, and a size that most rows lack."""
     rng = np.random.default_rng(seed)

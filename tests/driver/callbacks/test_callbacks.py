@@ -1,12 +1,10 @@
 import csv
-import struct
 
 import jax
 import numpy as np
 import optax
 import pandas as pd
 import pytest
-from tensorboardX.proto.event_pb2 import Event as BoardEvent
 
 import jaxtrain as jt
 from tests import support as s
@@ -147,15 +145,20 @@ def test_names_stay_text_in_a_csv_log(tmp_path):
 
 def test_tensorboard_gets_the_history(tmp_path):
     history = fit(jt.callbacks.tensorboard(tmp_path, every=4)).history
-    (file,), found = tmp_path.iterdir(), {}
-    records = file.read_bytes()
-    while records:  # a length, its checksum, an event, its checksum
-        (length,) = struct.unpack("<Q", records[:8])
-        event, records = BoardEvent.FromString(records[12 : 12 + length]), records[16 + length :]
-        for value in event.summary.value:
-            found.setdefault(value.tag, {})[event.step] = value.simple_value
-    s.assert_close(found["train/task"], dict(zip([5, 10], history["train/task"], strict=True)))
-    assert list(found["period/train/task"]) == [4, 8]
+    points = s.board_points(tmp_path)
+    s.assert_close(points["train/task"], list(zip([5, 10], history["train/task"], strict=True)))
+    assert [step for step, _ in points["period/train/task"]] == [4, 8]
+
+
+def test_six_quick_fits_lose_nothing_in_one_tensorboard_folder(tmp_path):
+    metrics = {"acc@1": lambda ctx: ctx.batch["y"], "acc 1": lambda ctx: -ctx.batch["y"]}
+    trainer = s.towards_ten(optax.sgd(0.1)).replace(metrics=metrics)
+    for y in range(1, 7):
+        s.fit(trainer, s.ONE_ROW | {"y": [1.0 * y]}, callbacks=[jt.callbacks.tensorboard(tmp_path)])
+    points = s.board_points(tmp_path)
+    assert len(list(tmp_path.iterdir())) == 6
+    for tag, sign in [("train/acc@1", 1), ("train/acc 1", -1)]:
+        assert sorted(points[tag]) == sorted((n, sign * y) for n in (1, 2) for y in range(1, 7))
 
 
 def test_an_event_gives_the_gradient_of_its_step():

@@ -148,10 +148,16 @@ def test_what_cannot_be_kept_is_not_dropped_silently(hook, entry, message):
     assert 1.0 not in history["train/task"]
 
 
-def test_a_column_added_after_the_log_was_written_is_warned_of(tmp_path):
-    callbacks = [jt.callbacks.csv_log(tmp_path / "log.csv"), jt.Callback(on_epoch_end=add_square)]
-    with pytest.warns(jt.TrainingWarning, match="List 'add_square' first"):
-        s.fit(TRAINER, DATA, batch_size=2, callbacks=callbacks)
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_an_added_column_reaches_the_logs_once_wherever_they_stand_in_the_list(place, tmp_path):
+    log, board = tmp_path / "log.csv", tmp_path / "board"
+    callbacks = [jt.callbacks.csv_log(log), jt.callbacks.tensorboard(board)]
+    callbacks.insert(place, jt.Callback(on_epoch_end=add_square))
+    s.fit(TRAINER, DATA, batch_size=2, epochs=3, callbacks=callbacks)
+    rows, points = list(csv.DictReader(log.read_text().splitlines())), s.board_points(board)
+    np.testing.assert_equal([float(row["'=square"]) for row in rows], [np.nan, 4, 9])
+    assert points["=square"] == [(4, 4), (6, 9)]
+    assert [step for step, _ in points["train/task"]] == [2, 4, 6]
 
 
 def test_an_error_in_a_callback_is_recorded_and_the_run_resumes_as_if_unbroken(tmp_path):

@@ -54,7 +54,6 @@ def run_dir(saved, tmp_path):
     return shutil.copytree(saved, tmp_path / "run")
 
 
-@pytest.mark.filterwarnings("ignore:result.model is from epoch")  # the best is in mu's warm-up
 @pytest.mark.parametrize("valid", [VALID, jt.Validation(VALID, every_steps=3, before=True)])
 def test_a_run_taken_in_random_pieces_equals_an_unbroken_one(valid, tmp_path):
     def count(event):
@@ -97,13 +96,16 @@ def test_load_gives_what_a_run_cut_short_returned(run_dir):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_stops_cleanly(number, tmp_path):
-    handler = signal.getsignal(number)
+def test_a_signal_reaches_the_users_handler_after_the_save_and_the_run_resumes(number, tmp_path):
+    def handler(number, frame):
+        saved.append(jt.load(tmp_path).step)
+
+    saved = []
     send = jt.Callback(on_step=lambda event: signal.raise_signal(number), every=6, writes=True)
-    with pytest.warns(jt.InterruptWarning, match=number.name):
+    with s.handling(number, handler):
         result = fit(tmp_path, callbacks=[send])
-    assert (result.stop_reason, jt.load(tmp_path).step) == ("interrupted", 6)
-    assert signal.getsignal(number) is handler
+        assert signal.getsignal(number) is handler
+    assert (result.stop_reason, saved) == ("interrupted", [6])
     s.assert_same_run(fit(tmp_path), fit())
 
 
@@ -120,8 +122,8 @@ def test_saves_come_by_steps_and_by_time(options, step, tmp_path):
     ("change", "message"),
     [
         ({"key": jax.random.key(1)}, "key"),
-        ({"batch_size": 8}, "batch_size = 16, but this call has 8"),
-        ({"data": s.classes(49)}, "row count = 50"),
+        ({"batch_size": 8}, r"batch_size \(from 16 to 8\)"),
+        ({"data": s.classes(49)}, r"row count \(from 50 to 49\)"),
         ({"trainer": TRAINER.replace(objective=s.classifier().objective)}, "terms|mu"),
         ({"trainer": TRAINER.replace(optimizer=optax.sgd(0.1))}, "opt_state"),
         ({"trainer": TRAINER.replace(model=s.linear())}, "state/params"),

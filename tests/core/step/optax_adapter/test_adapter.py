@@ -1,7 +1,6 @@
 """Any optax optimizer trains as in its documented loop, or is refused."""
 
 import functools
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -187,13 +186,10 @@ def test_an_optimizer_that_cannot_work_is_refused_with_the_repair(optimizer, mes
         jax.eval_shape(train)
 
 
-def test_lbfgs_warns_once_of_each_kind_of_loss_that_changes():
-    def warnings_of(trainer, data=TEN, **options):
-        unstarted = jt.Callback(on_train_begin=lambda event: jt.Stop())
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", jt.TrainingWarning)
-            s.fit(trainer, data, callbacks=[unstarted], **options)
-        return [str(each.message) for each in caught if each.category is jt.TrainingWarning]
+def test_check_names_each_kind_of_loss_that_changes_under_lbfgs():
+    def objections(trainer, data=TEN, **options):
+        findings = jt.check(trainer, data, epochs=2, **options).findings
+        return [each.message for each in findings if each.kind in ("changing_loss", "refused")]
 
     def with_term(term, **options):
         return plain.replace(objective=plain.objective.add("more", term, **{"mu": 1.0} | options))
@@ -203,17 +199,17 @@ def test_lbfgs_warns_once_of_each_kind_of_loss_that_changes():
 
     plain = towards_ten(optax.lbfgs(1.0, memory_size=1, linesearch=None))
     sourced = with_term(output, on="edge")
-    assert not warnings_of(plain)
-    assert not warnings_of(plain, [TEN])
-    assert not warnings_of(sourced, sources={"edge": lambda key: TEN})
+    assert not objections(plain)
+    assert not objections(plain, [TEN])
+    assert not objections(sourced, sources={"edge": lambda key: TEN})
     drawn = {"edge": lambda key: {"x": jax.random.normal(key, (2, 1))}}
     for cause, found in [
-        ("in batches", warnings_of(plain, batch_size=1)),
-        ("augment=", warnings_of(plain.replace(augment=lambda key, batch: batch))),
-        ("source 'edge'", warnings_of(sourced, sources=drawn)),
-        ("source 'edge'", warnings_of(sourced, sources={"edge": jt.Source(TEN, 1)})),
-        ("mu of 'more'", warnings_of(with_term(output, mu=lambda step: jnp.float32(step)))),
-        ("dropout", warnings_of(with_term(lambda ctx: s.dropped(ctx.key, ctx.output, 0.5)))),
+        ("without batch_size", objections(plain, batch_size=1)),
+        ("augment=", objections(plain.replace(augment=lambda key, batch: batch))),
+        ("source 'edge'", objections(sourced, sources=drawn)),
+        ("source 'edge'", objections(sourced, sources={"edge": jt.Source(TEN, 1)})),
+        ("mu of 'more'", objections(with_term(output, mu=lambda step: jnp.float32(step)))),
+        ("dropout", objections(with_term(lambda ctx: s.dropped(ctx.key, ctx.output, 0.5)))),
     ]:
         assert len(found) == 1
         assert cause in found[0]
