@@ -1,0 +1,118 @@
+"""An unread weight, mask, exposure or offset is refused. `jt.check` finds other unread keys."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxtrain as jt
+from tests import support as s
+
+ONES = np.ones(8, np.float32)
+DATA = {"x": np.arange(16, dtype=np.float32).reshape(8, 2) / 16, "y": ONES}
+MODEL = jt.from_function(lambda w, x: x @ w, np.zeros(2))
+PLAIN = jt.Trainer(MODEL, jt.Objective(jt.losses.squared_error()), optax.sgd(1.0))
+
+
+@pytest.mark.parametrize("key", ["Weight", "class_weight", "weights", "Exposure", "mask", "Offset"])
+def test_an_unread_key_is_refused_wherever_it_turns_up(key):
+    data = DATA | {key: ONES}
+    for place, use in [
+        ("training data", lambda: s.fit(PLAIN, data, valid=data)),
+        ("validation data", lambda: s.fit(PLAIN, DATA, valid=data)),
+        ("", lambda: jt.evaluate(PLAIN, MODEL, data)),
+    ]:
+        with pytest.raises(ValueError, match=f"{place}, no model, term or metric reads '{key}'"):
+            use()
+
+
+def test_other_keys_train_in_silence_and_check_reports_them():
+    data = DATA | {"group": np.arange(8) % 2, "_mask": ONES, "offset": 0 * ONES, "wieght": ONES}
+    s.assert_close(s.fit(PLAIN, data, epochs=1).model.params, 2 * DATA["x"].mean(0))
+    (finding,) = jt.check(PLAIN, data).findings
+    assert finding.kind == "unread"
+    assert "reads 'wieght'. If 'wieght' is meant as 'weight'" in finding.message
+
+
+def readers(word):
+    """A set-up in which each key has a reader of another kind, and ends in ``word``."""
+
+    def check(batch, output, train):
+        jt.require_rows(batch[f"check{word}"] > 0, "check", batch["y"], "is not positive.")
+
+    def term(ctx):
+        read = jax.jit(lambda batch: batch[f"term{word}"])(dict(ctx.batch))
+        return read * ctx.output + ctx.memory
+
+    own = jt.Term(term, check=check, init=lambda ctx: ctx.batch[f"init{word}"].sum())
+    objective = jt.Objective(jt.masked(jt.losses.squared_error(), f"kept{word}")).add("own", own)
+    trainer = jt.Trainer(
+        jt.from_function(lambda w, x: x["used"] @ w, np.zeros(2)),
+        objective.add("rim", lambda ctx: ctx.output * ctx.batch[f"edge{word}"], on="edge"),
+        optax.sgd(0.01),
+        metrics={
+            "step": lambda ctx: ctx.output if ctx.train else ctx.batch[f"metric{word}"],
+            "pass": jt.Metric(lambda c: c.batch[f"pass{word}"], over_pass=lambda v, w: v.max()),
+        },
+        augment=lambda key, b: jax.tree.map(jnp.flip, b) | {"y": b["y"] + b[f"augment{word}"]},
+        preprocess=jt.Preprocess(
+            lambda rows: {"top": rows[f"fitted{word}"].max()},
+            lambda _, b: b | ({"weight": b[f"applied{word}"]} if f"applied{word}" in b else {}),
+        ),
+        accumulate=2,
+    )
+    keys = "check term init kept metric pass augment fitted applied rule".split()  # noqa: SIM905
+    x = {"used": DATA["x"], "spare": ONES}
+    options = {
+        "sources": {"edge": {"x": x, f"edge{word}": ONES}},
+        "reweight": jt.reweighting.by_function(lambda ctx, old: ctx.batch[f"rule{word}"]),
+    }
+    return trainer, {f"{key}{word}": ONES for key in keys} | {"x": x, "y": ONES}, options
+
+
+def test_every_kind_of_reader_counts_and_passing_a_key_along_does_not():
+    trainer, data, options = readers("_mask")
+    assert s.fit(trainer, data, epochs=1, **options).state.step == 1
+    with pytest.raises(ValueError, match=r"In the training data.* reads 'idle_mask'"):
+        s.fit(trainer, data | {"idle_mask": ONES}, **options)
+    options["sources"]["edge"]["term_mask"] = ONES
+    with pytest.raises(ValueError, match=r"In the source 'edge'.* reads 'term_mask'"):
+        s.fit(trainer, data, **options)
+
+
+def test_check_knows_every_kind_of_reader_too():
+    trainer, data, options = readers("")
+    options["sources"]["edge"]["term"] = ONES
+    findings = jt.check(trainer, data | {"idle": ONES}, **options).findings
+    (message,) = (finding.message for finding in findings if finding.kind == "unread")
+    assert "reads 'edge/term', 'edge/x/spare', 'idle', 'x/spare'." in message
+
+
+def test_a_key_for_a_callback_reaches_it():
+    data, seen = DATA | {"row": np.arange(8), "_mask": ONES}, []
+    looks = jt.Callback(on_step=lambda event: seen.append(event.batch()), every=2)
+    s.fit(PLAIN, data, callbacks=looks)
+    assert (sorted(seen[0]["row"].tolist()), seen[0]["_mask"].sum()) == (list(range(8)), 8)
+
+
+def test_the_search_compiles_nothing(compilations):
+    with pytest.raises(ValueError, match="reads 'mask'"):
+        s.fit(PLAIN, DATA | {"mask": ONES, "weight": ONES})
+    compilations.clear()
+    with pytest.raises(ValueError, match="reads 'row_mask'"):
+        s.fit(PLAIN, DATA | {"row_mask": ONES, "weight": ONES})
+    assert compilations == ["jit(_first_state)"]
+
+
+def test_a_task_that_reduces_its_own_rows_must_read_the_weights():
+    def trainer(reduce):
+        task = jt.Objective(lambda ctx: reduce(ctx, (ctx.output - ctx.batch["y"]) ** 2))
+        return PLAIN.replace(objective=task)
+
+    weight, mean = np.arange(8.0), trainer(lambda ctx, rows: rows.mean())
+    with pytest.raises(ValueError, match="does not read the row weights"):
+        s.fit(mean, DATA | {"weight": weight})
+    s.assert_close(s.fit(mean, DATA, epochs=1).model.params, 2 * DATA["x"].mean(0))
+    result = s.fit(trainer(lambda ctx, rows: ctx.reduce(rows)), DATA | {"weight": weight}, epochs=1)
+    s.assert_close(result.model.params, 2 * np.average(DATA["x"], 0, weight))
