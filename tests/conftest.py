@@ -88,3 +88,9 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def donating(monkeypatch):
+    """Treat every state as a large one."""
+    monkeypatch.setattr("jaxtrain.driver.stepping.training._DONATED_BYTES", 0)

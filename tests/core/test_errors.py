@@ -81,9 +81,7 @@ def test_a_step_that_was_finite_when_it_was_repeated(train, monkeypatch):
         calls.append(outcome := run(stepper, carry, *arguments))
         if len(calls) != 2:
             return outcome
-        return outcome._replace(
-            carry=(carry[0].replace(params=jnp.float32(np.nan)), None), finite=False
-        )
+        return (carry[0].replace(params=jnp.float32(np.nan)), None), outcome[1]
 
     monkeypatch.setattr(training.Stepper, "run", flaky)
     monkeypatch.setattr(training, "_RUN_SECONDS", 1e3)

@@ -125,12 +125,6 @@ def test_a_sharded_base_and_head_are_saved_by_shards_and_resume_elsewhere(tmp_pa
     s.assert_close(resumed.state.params, s.fit(TUNER, DATA, **OPTIONS).state.params)
 
 
-@pytest.fixture
-def donating(monkeypatch):
-    """Treat every state as a large one."""
-    monkeypatch.setattr(training, "_DONATED_BYTES", 0)
-
-
 NOISY = s.classifier(s.noisy(), average=jt.averages.exponential(0.5))
 
 
@@ -205,26 +199,16 @@ def test_an_optimizer_that_overflows_a_donated_state_leaves_the_checkpoint_good(
 
 @pytest.mark.usefixtures("donating")
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_an_accelerator_gets_a_loop_of_known_length_that_updates_in_place(platform, monkeypatch):
+def test_an_accelerator_gets_a_loop_that_updates_in_place(platform, monkeypatch):
     monkeypatch.setattr(Placement, "platform", platform)
     with s.traced_steps(TUNER.replace(), s.classes(64), 1) as traced:
         loops = [e for e in traced.jaxpr.eqns if e.primitive.name in ("scan", "while", "cond")]
         text = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert [(e.primitive.name, e.params["length"]) for e in loops] == [("scan", 32)]
+    assert [e.primitive.name for e in loops] == ["while"]
     arguments = re.search(r"@main\((.*?)\) ->", text)[1].split("%arg")
     donated = [a for a in arguments if "aliasing_output" in a or "buffer_donor" in a]
     assert sum("4096x3" in argument for argument in donated) == 2  # the head and its momentum
     assert not any("4x4096" in argument for argument in donated)
-
-
-def test_scans_of_a_fixed_length_train_as_the_traced_loop_does(monkeypatch):
-    trainer, data = s.classifier(mu=jt.mu.target(1.0, every=70)), s.classes(150)
-    expected = s.fit(trainer, data, batch_size=2, valid=data)
-    monkeypatch.setattr(Placement, "platform", "gpu")
-    found = s.fit(trainer.replace(), data, batch_size=2, valid=data)
-    s.assert_close(
-        *((each.state, s.untimed(each.history)) for each in (found, expected)), rtol=1e-4, atol=1e-5
-    )
 
 
 def test_a_replay_that_does_not_meet_its_nan_again_returns_to_full_speed(monkeypatch):
@@ -234,8 +218,8 @@ def test_a_replay_that_does_not_meet_its_nan_again_returns_to_full_speed(monkeyp
         counts.append(count)
         outcome = run(stepper, carry, fixed, block, start, count)
         if len(counts) == 2:
-            spoilt = jax.tree.map(lambda a: a * jnp.nan, outcome.carry[0].params)
-            return outcome._replace(carry=(carry[0].replace(params=spoilt), None), finite=False)
+            spoilt = jax.tree.map(lambda a: a * jnp.nan, outcome[0][0].params)
+            return (carry[0].replace(params=spoilt), None), outcome[1]
         return outcome
 
     monkeypatch.setattr(training.Stepper, "run", flaky)

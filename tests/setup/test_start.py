@@ -21,9 +21,5 @@ def test_a_small_fit_compiles_and_traces_no_more_than_it_needs(compilations):
     s.fit(trainer, s.classes(50), **options)
     names = [name.removeprefix("jit(").removesuffix(")") for name in compilations]
     # The first state, and a loop and a short last batch for each of training and validation.
-    assert sorted(names) == [
-        "_first_state",
-        *["_loop"] * 2,
-        *["_single"] * 2,
-    ]
+    assert sorted(names) == ["_first_state", *["looped"] * 4]
     assert sizes.count(50) == 1  # for the shape of the output; no loss is measured at a constant mu

@@ -53,8 +53,8 @@ def test_folds_of_weighted_frames_match_numpy_and_share_their_programs(mode, com
         line, DATA, folds=splitter, over={"lr": rates}, seeds=2, shuffle=False, **options
     )
     # Folds train on 17 or 18 rows, and validate on 6 or 5. Only the last, short batches differ.
-    counts = [compilations.count(f"jit({name})") for name in ("_loop", "_single", "vectorised")]
-    assert counts == ([1, 5, 0] if mode == "threads" else [0, 0, 4])
+    counts = [compilations.count(f"jit({name})") for name in ("looped", "vectorised")]
+    assert counts == ([6, 0] if mode == "threads" else [0, 4])
 
     folds, size = list(splitter.split(X)), options["batch_size"] or 99
     outputs = np.array(

@@ -76,7 +76,7 @@ def test_members_match_solo_runs_compile_once_and_survive_a_diverging_one(mode, 
     assert [type(m.error) for m in study.members[3:]] == [type(None), *[jt.NonFiniteError] * 2]
     assert study.table()["failed"] == [0, 0, 2]
     # Training and validation; under vmap, also the step in which the controller measures.
-    stepping = [name for name in compilations if name in ("jit(_loop)", "jit(vectorised)")]
+    stepping = [name for name in compilations if name in ("jit(looped)", "jit(vectorised)")]
     assert len(stepping) == (2 if mode == "threads" else 3)
     assert compilations.count("jit(_first_state)") == 1
 

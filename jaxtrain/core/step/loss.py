@@ -174,14 +174,19 @@ class Loss:
 
         if (parts := min(self.parts, row_count(own))) == 1 or self._reduces_rows(state, batch, key):
             return result(state.model_state, own, key, parts=parts)
-        part_fn = functools.partial(result, on=[None], kept=self._kept(state, own))
+        unsplit = self._scored_sources()
+        on = [source for source in (None, *sources) if source not in unsplit]
+        part_fn = functools.partial(result, on=on, kept=self._kept(state, own))
         grads, measured = sum_over_microbatches(part_fn, parts, state.model_state, own, key)
-        if not any(map(self.scorers.on, sources)):
+        if not unsplit:
             return grads, measured
-        more, apart = result(state.model_state, own, key, on=sources)
+        more, apart = result(state.model_state, own, key, on=unsplit)
         both = {name: optax.tree.add(grads[name], more[name]) for name in grads.keys() & more}
         totals = joined_totals(weights, measured.totals, apart.totals)
         return grads | more | both, measured._replace(totals=totals)
+
+    def _scored_sources(self) -> list[str]:
+        return [source for source in self.scorers.sources if self.scorers.on(source)]
 
     def _reduces_rows(self, state: TrainState, batch: Batch, key: jax.Array) -> bool:
         """Whether a term or a let sums up the batch's rows itself, in some way of its own."""

@@ -249,6 +249,6 @@ jax.monitoring.register_event_duration_secs_listener(
 )
 pause = jt.Callback(on_epoch_end=lambda event: time.sleep(1))  # for a background save to begin
 s.fit(s.classifier(), s.classes(32), batch_size=8, epochs=3, {saving})
-print(sum("_loop" in name or "_single" in name for name in compiled))
+print(sum("looped" in name for name in compiled))
 """
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=s.ROOT) == b"1\n"
