@@ -127,17 +127,6 @@ def stacked(array: np.ndarray) -> np.ndarray:
     return raw.view(array.dtype).reshape(len(raw), *array.shape)
 
 
-def whole_checksum(tree: Any) -> int:
-    """Also of arrays that span the processes, which all then gather, one at a time."""
-    from jax.experimental import multihost_utils
-
-    def whole(array: Any) -> Any:
-        is_here = getattr(array, "is_fully_addressable", True)
-        return array if is_here else multihost_utils.process_allgather(array, tiled=True)
-
-    return checksum([np.uint32(checksum(whole(leaf))) for leaf in jax.tree.leaves(tree)])
-
-
 def _all_messages(message: dict[str, Any]) -> list[dict[str, Any]]:
     text = json.dumps(message).encode()
     text = b"%010d" % len(text) + text

@@ -24,13 +24,13 @@ import numpy as np
 
 from jaxtrain.core.pytrees import (
     PyTree,
-    checksum,
     is_key,
     is_large,
     key_as_numbers,
     named_leaves,
     shapes_of,
 )
+from jaxtrain.devices.checksums import array_checksums
 from jaxtrain.devices.hosts import Hosts
 from jaxtrain.store import items
 from jaxtrain.store.errors import RunDirectoryError
@@ -58,7 +58,7 @@ class Entry(NamedTuple):
     checksum: int
     item: str
     offset: int | None = None  # within the item ``small``
-    is_split: bool = False  # whether it was written in shards, which has another kind of checksum
+    is_byte_sum: bool = False  # not a CRC-32, as for what format 2 wrote in shards
     folder: str = "."  # of the checkpoint that holds it, from this one
 
 
@@ -101,7 +101,10 @@ class Checkpoint(NamedTuple):
             return self._upgraded_under(prefix, template).restore(prefix, template)
         self._require_layout(prefix, template)
         entries, leaves = self._entries(prefix), named_leaves(template)
-        held = {n: leaves[n] for n, e in entries.items() if e.folder != "." and _is(leaves[n], e)}
+        # A sum of bytes does not tell an array from its transpose.
+        apart = {n: leaves[n] for n, e in entries.items() if e.folder != "." and not e.is_byte_sum}
+        sums = dict(zip(apart, array_checksums(apart.values()), strict=True))
+        held = {name: leaf for name, leaf in apart.items() if sums[name] == entries[name].checksum}
         shardings = {name: leaf.sharding for name, leaf in leaves.items() if _is_split(leaf)}
         found = held | self._read({n: e for n, e in entries.items() if n not in held}, shardings)
         values = [
@@ -155,7 +158,7 @@ class Checkpoint(NamedTuple):
                 stored = items.read(path, wanted) if wanted else {}
                 for name, entry in here.items():
                     found[name] = _unpacked(stored[entry.item], entry)
-                    if _checksum(found[name], entry.is_split) != entry.checksum:
+                    if _checksum(found[name], entry.is_byte_sum) != entry.checksum:
                         raise _Mismatch(f"the array {name!r} fails its checksum")
         return {name: found[name] for name in entries}
 
@@ -178,9 +181,9 @@ def write(
             split = _is_split(leaf)
             as_it_is = split or (jax.process_count() == 1 and is_large(leaf))
             array = key_as_numbers(leaf) if as_it_is else np.asarray(key_as_numbers(leaf))
-            entry = Entry(array.dtype.name, list(array.shape), _checksum(array, split), "small")
+            entry = Entry(array.dtype.name, list(array.shape), _checksum(array), "small")
             if split or is_large(array):
-                known[id(leaf)] = entry._replace(item=str(len(stored)), is_split=split)
+                known[id(leaf)] = entry._replace(item=str(len(stored)))
                 stored[str(len(stored))] = array
             else:
                 known[id(leaf)] = entry._replace(offset=len(small))
@@ -209,7 +212,7 @@ def write_once(
     """
     if not arrays:
         return {}
-    contents = [(a.dtype.name, a.shape, _checksum(a, _is_split(a))) for a in arrays]
+    contents = [(a.dtype.name, a.shape, _checksum(a)) for a in arrays]
     path = folder / hashlib.blake2s(repr(contents).encode(), digest_size=8).hexdigest()
     with _SHARING:
         if items.is_committed(path):
@@ -303,11 +306,6 @@ def _unpacked(item: Any, entry: Entry) -> Any:
     return np.frombuffer(item, dtype, count, entry.offset).reshape(entry.shape).copy()
 
 
-def _is(array: Any, entry: Entry) -> bool:
-    comparable = entry.is_split or not _is_split(array) or array.is_fully_addressable
-    return comparable and _checksum(array, entry.is_split) == entry.checksum
-
-
 def _is_split(leaf: Any) -> bool:
     """Whether it is written and read in shards."""
     if not isinstance(leaf, jax.Array) or leaf.sharding.is_fully_replicated:
@@ -315,10 +313,9 @@ def _is_split(leaf: Any) -> bool:
     return jax.process_count() == 1 or not leaf.sharding.is_fully_addressable
 
 
-def _checksum(array: Any, is_split: bool) -> int:
-    """A CRC-32; or for shards the sum of the bytes, which needs no array in one place."""
-    if not is_split:
-        return checksum(array)
+def _checksum(array: Any, is_byte_sum: bool = False) -> int:
+    if not is_byte_sum:
+        return array_checksums([array])[0]
     hosts, parts = Hosts(), [array]
     if _is_split(array):
         hosts = Hosts(jax.process_count(), jax.process_index())

@@ -1,7 +1,8 @@
 """The calls that wrote the run directories beside this file. Never write those again.
 
 `format1` was written by commit 4fec227, `format2` and `format2-frozen` by the first commit of that
-format, and `format2-schedule-free` by version 0.1.0. To record new samples with the code at hand:
+format, and `format2-schedule-free` and `format2-sharded` by version 0.1.0. To record new samples
+with the code at hand:
 
     python -m tests.released.runs FOLDER
 """
@@ -95,6 +96,25 @@ def frozen(rate=0.5, **options):
     return jt.fit(tuner(rate), (np.zeros((1, 4)), [1.0]), **{"epochs": 1} | OPTIONS | options)
 
 
+def square_base():
+    return (np.arange(128**2) % 7).reshape(128, 128).astype(np.float32)
+
+
+def on_base(base):
+    model = jt.from_function(
+        lambda p, x: p["head"] + (x @ p["base"])[:, 0], {"base": base, "head": 0.0}
+    )
+    model = model.freeze(lambda path, array: path == "base")
+    return jt.Trainer(model, jt.Objective(jt.losses.squared_error()), optax.sgd(0.25))
+
+
+def sharded(base=None, **options):
+    """Its frozen base is stored in shards, and each step covers half of the way from 0 to 1."""
+    trainer = on_base(square_base() if base is None else base)
+    options = {"epochs": 1, "devices": jax.devices()[:4], "shard_params": True} | options
+    return jt.fit(trainer, (np.zeros((4, 128)), np.ones(4)), **OPTIONS | options)
+
+
 def schedule_free(rate=0.05, **options):
     """One number goes from 0 towards 10. The optimizer trains one point and returns another."""
     model = jt.from_function(lambda p, x: p["w"] + x, {"w": 0.0})
@@ -108,3 +128,4 @@ if __name__ == "__main__":
     images(run_dir=folder / "run", max_steps=MID_EPOCH)
     frozen(run_dir=folder / "frozen")
     schedule_free(run_dir=folder / "schedule-free")
+    sharded(run_dir=folder / "sharded")

@@ -26,14 +26,14 @@ import numpy as np
 
 from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.digests import WHOLE, digests
-from jaxtrain.core.pytrees import checksum, named_leaves, shapes_of
+from jaxtrain.core.pytrees import named_leaves, shapes_of
 from jaxtrain.core.state import TrainState, live_model
 from jaxtrain.core.step.solver import Solver
 from jaxtrain.core.step.stages import Stages, TrainerFields, model_of
 from jaxtrain.core.terms.objective import constant_weight
 from jaxtrain.data.draws import Draws
 from jaxtrain.data.feed import Feed
-from jaxtrain.devices.hosts import whole_checksum
+from jaxtrain.devices.checksums import array_checksums, whole_checksum
 from jaxtrain.devices.placement import Placement
 from jaxtrain.driver.callbacks.events import by_name, may_steer
 from jaxtrain.driver.evaluation.stopper import Stopper
@@ -143,7 +143,7 @@ def experiment_of(
         "settings": _settings(options, stopper),
         "data": fingerprints,
         "start": {name: whole_checksum(tree) for name, tree in arrays.items()},
-        "given": {path: _number_or_checksum(array) for path, array in given.items()},
+        "given": _numbers_or_checksums(given),
         "callbacks": {
             name: {
                 "every": int(each.every),
@@ -208,9 +208,12 @@ def _settings(options: Options, stopper: Stopper) -> dict[str, Any]:
     return settings
 
 
-def _number_or_checksum(array: jax.Array) -> float | int:
-    is_number = array.ndim == 0 and array.dtype.kind in "fiub" and np.isfinite(np.asarray(array))
-    return float(array) if is_number else checksum(array)
+def _numbers_or_checksums(arrays: dict[str, jax.Array]) -> dict[str, float]:
+    def is_number(array: jax.Array) -> bool:
+        return array.ndim == 0 and array.dtype.kind in "fiub" and np.isfinite(np.asarray(array))
+
+    pairs = zip(arrays.items(), array_checksums(arrays.values()), strict=True)
+    return {path: float(array) if is_number(array) else crc for (path, array), crc in pairs}
 
 
 def _libraries(placement: Placement) -> dict[str, str]:
