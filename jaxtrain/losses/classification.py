@@ -1,5 +1,7 @@
 """Losses for classes and for regions of an image."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -8,7 +10,7 @@ from jaxtrain.core.arguments import check_number
 from jaxtrain.core.factories import factory
 from jaxtrain.core.pytrees import Scalar
 from jaxtrain.core.terms.context import Context
-from jaxtrain.core.terms.term import Term
+from jaxtrain.core.terms.term import OfSums, Term
 from jaxtrain.core.terms.view import expand_like, joint_mask
 from jaxtrain.losses import labels
 
@@ -87,9 +89,14 @@ def dice(smooth: Scalar = 1e-5, *, per_row: bool = False) -> Term:
         1 - mean over classes of (2 * sum(p * t) + smooth) / (sum(p + t) + smooth)
 
     Here p is the softmax of logits of shape ``[rows, ..., classes]``, or the sigmoid of a single
-    logit, and t is the one-hot target. By default the sums are over the whole batch, so the loss is
-    a scalar that depends on the batch size, and ``accumulate`` refuses it. With ``per_row=True``,
-    the sums are over each row's positions, and every row that has an unmasked position counts once.
+    logit, and t is the one-hot target. The mean is over the classes that occur as a label or as a
+    prediction, other than one given to ``jt.masked`` as ``ignore=``. If there is none, as when an
+    empty image is predicted to be empty, the loss is 0.
+
+    By default the sums are over the whole batch, so the loss is a scalar that depends on the batch
+    size, and ``accumulate`` refuses it. In evaluation, and as a metric, they are over the whole
+    data set. With ``per_row=True``, the sums are over each row's positions, and every row that has
+    an unmasked position counts once.
 
     Reference: Milletari, Navab and Ahmadi (2016), arXiv:1606.04797.
 
@@ -97,23 +104,31 @@ def dice(smooth: Scalar = 1e-5, *, per_row: bool = False) -> Term:
     """
     check_number("smooth", smooth, least=1e-30)
 
-    def value(ctx: Context) -> jax.Array:
+    def sums(ctx: Context) -> tuple[jax.Array, ...]:
+        """Each is ``[classes]``, or with ``per_row`` it is ``[classes, rows]``."""
         if labels.is_single_logit(ctx.output, ctx.mask):
             logits, t = (each[..., None] for each in labels.paired(ctx))
-            p = jax.nn.sigmoid(logits)
+            p, predicted = jax.nn.sigmoid(logits), logits > 0
         else:
             p, y = jax.nn.softmax(labels.prediction(ctx)), ctx.batch["y"]
             t = labels.label_mask(y, p) if labels.holds_labels(y.shape, p.shape) else y
-        p = jnp.where(t.sum(-1, keepdims=True) > 0, p, jnp.nan) if p.shape[-1] > 1 else p
+            p = jnp.where(t.sum(-1, keepdims=True) > 0, p, jnp.nan)
+            predicted = labels.predicted_class(ctx)
         weight = joint_mask(ctx.mask, None if per_row else ctx.batch.get("weight"))
 
         def total(values: jax.Array) -> jax.Array:
             if weight is not None:
                 wide = expand_like(weight, values)
                 values = wide * jnp.where(wide > 0, values, 0)
-            return values.sum(tuple(range(int(per_row), values.ndim - 1)))
+            return values.sum(tuple(range(int(per_row), values.ndim - 1))).T
 
-        return 1 - ((2 * total(p * t) + smooth) / (total(p + t) + smooth)).mean(-1)
+        return total(p * t), total(p + t), total((predicted | (t > 0)).astype(p.dtype))
 
+    def finish(sums: tuple[Any, ...]) -> Any:
+        overlap, size, occurrences = sums
+        each, present = 1 - (2 * overlap + smooth) / (size + smooth), occurrences > 0
+        return (each * present).sum(0) / present.sum(0).clip(1)
+
+    value = (lambda ctx: finish(sums(ctx))) if per_row else OfSums(sums, finish)
     check = labels.check_classes_or_binary
     return Term(value, check=check, couples_rows=not per_row, whole_rows=per_row)

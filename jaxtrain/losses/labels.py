@@ -87,6 +87,18 @@ def is_single_logit(output: PyTree, mask: Any) -> bool:
     return shape[-1] == 1 or len(shape) == (1 if mask is None else mask.ndim)
 
 
+def is_multi_label(ctx: Context) -> bool:
+    """Whether the output is ``[rows, labels]``, as a mask of that same shape says."""
+    return rank(ctx) == len(_shape(ctx.output)) == 2
+
+
+def predicted_class(ctx: Context) -> jax.Array:
+    """The class with the largest logit as a boolean one-hot array, unless that class is ignored."""
+    logits = prediction(ctx)
+    is_scored = ~np.isin(np.arange(logits.shape[-1]), ctx.ignored)
+    return label_mask(logits.argmax(-1), logits) & jnp.broadcast_to(is_scored, logits.shape)
+
+
 def binary_decisions(ctx: Context) -> tuple[jax.Array, jax.Array]:
     """Where the model says yes, and where ``y`` does."""
     logits, y = paired(ctx)
@@ -201,7 +213,8 @@ def check_classes(batch: Batch, output: PyTree, train: bool) -> None:
         totals = y.sum(-1, dtype=np.float64)
         problem = (
             "is the sum of its class probabilities and should be 1. Divide by it; for several "
-            "labels in a row, use binary_cross_entropy() and binary_accuracy()."
+            "labels in a row, use binary_cross_entropy() and binary_accuracy(), and wrap other "
+            "metrics in jt.masked(metric, ignore=np.nan)."
         )
         require_rows(np.abs(totals - 1) <= 0.02, "y", totals, problem)
 

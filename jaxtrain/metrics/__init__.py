@@ -5,8 +5,13 @@ Each is computed over a whole epoch or evaluation set, using the row weights, an
 
 ``precision``, ``recall``, ``f1`` and ``iou`` take the same inputs as ``accuracy``, and follow
 scikit-learn's macro average: 0 / 0 counts as 0, and the mean is over the classes that occur as a
-label or as a prediction. For a single logit they give the value of the positive class. With
-``per_class=True``, the history has one column for each class instead.
+label or as a prediction. A class that is given to ``jt.masked`` as ``ignore=`` is left out of the
+mean. For a single logit they give the value of the positive class. With ``per_class=True``, the
+history has one column for each class instead.
+
+Under a mask of its own shape, an output ``[rows, labels]`` holds several yes-or-no labels. These
+four metrics, ``auc``, ``gini`` and ``lift`` are then computed for each label and averaged. To pool
+the positions of a sequence instead, give the output the shape ``[rows, positions, 1]``.
 """
 
 from jaxtrain.core.terms.combinators import on

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxtrain.core.factories import factory
 from jaxtrain.core.terms.context import Context
 from jaxtrain.core.terms.term import Metric
+from jaxtrain.core.terms.view import joint_mask
 from jaxtrain.losses import labels
 
 Fraction = Callable[[Any, Any, Any], tuple[Any, Any]]  # of the hits, the predicted and the true
@@ -61,16 +61,21 @@ def _metric(fraction: Fraction, per_class: bool) -> Metric:
         each, present = above / below.clip(_TINY), (means[1] + means[2] > 0).astype(above.dtype)
         return each if per_class else each.sum() / present.sum().clip(1)
 
-    return Metric(_counts, finish=finish, check=labels.check_classes_or_binary)
+    return Metric(_counts, finish=finish, check=labels.check_classes_or_binary, whole_rows=True)
 
 
 def _counts(ctx: Context) -> tuple[jax.Array, ...]:
-    """``[rows, classes]``, or with the axes of the mask."""
+    """``[rows, classes]`` or ``[rows, labels]``, summed over the positions that a mask keeps."""
     if labels.is_single_logit(ctx.output, ctx.mask):
-        predicted, true = (each[..., None] for each in labels.binary_decisions(ctx))
+        predicted, true = labels.binary_decisions(ctx)
+        if not labels.is_multi_label(ctx):
+            predicted, true = predicted[..., None], true[..., None]
     else:
-        logits = labels.prediction(ctx)
-        predicted = labels.label_mask(logits.argmax(-1), logits)
-        true = labels.label_mask(labels.class_numbers(ctx), logits)
-    axes = tuple(range(labels.rank(ctx), true.ndim - 1))
-    return tuple(jnp.mean(each, axes) for each in (predicted & true, predicted, true))
+        predicted = labels.predicted_class(ctx)
+        true = labels.label_mask(labels.class_numbers(ctx), predicted)
+
+    def by_row(counted: jax.Array) -> jax.Array:
+        counted = counted.mean(tuple(range(labels.rank(ctx), counted.ndim - 1)))
+        return joint_mask(ctx.mask, counted).sum(tuple(range(1, counted.ndim - 1)))
+
+    return by_row(predicted & true), by_row(predicted), by_row(true)

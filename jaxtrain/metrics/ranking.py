@@ -1,7 +1,8 @@
 """Metrics that sort all rows by the model's score. None depends on the order of tied rows."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,16 +35,16 @@ def auc() -> Metric:
     >>> metrics = {"auc": jt.metrics.auc()}
     """
 
-    def value(ctx: Context) -> tuple[jax.Array, jax.Array]:
-        score, y, exposure = _rows(ctx)
+    def value(ctx: Context) -> tuple[jax.Array, ...]:
+        score, y, exposure, label = _rows(ctx)
         score = score + jnp.log(exposure) if ctx.uses_exposure else score
-        return score, y > 0
+        return score, y > 0, label
 
-    def over_pass(rows: Rows, weight: np.ndarray) -> float:
+    def area(rows: Rows, weight: np.ndarray) -> float:
         score, y = rows
         return _Curve.of(score, weight * (1 - y), weight * y).area()
 
-    return Metric(value, over_pass=over_pass, check=_check)
+    return _over_labels(value, area)
 
 
 @factory
@@ -56,9 +57,7 @@ def gini() -> Metric:
 
     >>> metrics = {"gini": jt.metrics.gini()}
     """
-    return Metric(
-        _rows, over_pass=lambda rows, weight: 2 * _lorenz(rows, weight).area() - 1, check=_check
-    )
+    return _over_labels(_rows, lambda rows, weight: 2 * _lorenz(rows, weight).area() - 1)
 
 
 @factory
@@ -72,10 +71,7 @@ def lift(share: Scalar = 0.1) -> Metric:
     """
     check_number("share", share, 0, 1)
 
-    def over_pass(rows: Rows, weight: np.ndarray) -> float:
-        return float(_lorenz(rows, weight).at(np.asarray(share)))
-
-    return Metric(_rows, over_pass=over_pass, check=_check)
+    return _over_labels(_rows, lambda rows, weight: _lorenz(rows, weight).at(np.asarray(share)))
 
 
 def lift_curve(
@@ -106,6 +102,24 @@ def lift_curve(
     return shares, _lorenz(tuple(rows), weights).at(shares)
 
 
+def _over_labels(value: Callable[[Context], PyTree], of_label: Callable[..., Any]) -> Metric:
+    """Average ``of_label(rows, weight)`` over the labels for which it is defined.
+
+    The first array of ``value`` holds the scores, and its last the number of each one's label.
+    """
+
+    def over_pass(rows: Rows, weight: np.ndarray) -> float:
+        *rows_of_all, label = rows
+        if np.isnan(rows[0][weight > 0]).any():
+            return math.nan
+        order = np.argsort(label, kind="stable")
+        parts = np.split(order, np.flatnonzero(np.diff(label[order])) + 1)
+        each = np.array([of_label([a[part] for a in rows_of_all], weight[part]) for part in parts])
+        return math.nan if np.isnan(each).all() else float(np.nanmean(each))
+
+    return Metric(value, over_pass=over_pass, check=_check)
+
+
 class _Curve(NamedTuple):
     """Running shares of two totals from 0 to 1, with a point for each distinct score, falling."""
 
@@ -116,7 +130,7 @@ class _Curve(NamedTuple):
     @classmethod
     def of(cls, score: np.ndarray, along: np.ndarray, reached: np.ndarray) -> "_Curve":
         counts = (along > 0) | (reached > 0)
-        if not (along.any() and reached.any()) or np.isnan(score[counts]).any():
+        if not (along.any() and reached.any()):
             return cls(np.array([0, 1]), np.full(2, math.nan), np.array([True]))
         _, places, sizes = np.unique(-score[counts], return_inverse=True, return_counts=True)
         totals = [np.cumsum(np.bincount(places, part[counts])) for part in (along, reached)]
@@ -138,17 +152,15 @@ def _lorenz(rows: Rows, weight: np.ndarray) -> _Curve:
     return _Curve.of(score, weight * exposure, weight * y)
 
 
-def _rows(ctx: Context) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """One entry for each row, or for each position of the mask."""
+def _rows(ctx: Context) -> tuple[jax.Array, ...]:
+    """The score, ``y``, exposure and label number of each row, or of each entry of the mask."""
     output, y = labels.prediction(ctx), ctx.batch["y"]
     shape = output.shape[: labels.rank(ctx)]
     output, y = output.reshape(*shape, -1), y.reshape(*shape, -1)
     score = output[..., 0] if output.shape[-1] == 1 else output[..., 1] - output[..., 0]
-    return (
-        score,
-        y[..., -1],
-        jnp.broadcast_to(expand_like(labels.exposure(ctx).ravel(), score), shape),
-    )
+    exposure = expand_like(labels.exposure(ctx).ravel(), score)
+    label = jnp.arange(shape[1]) if labels.is_multi_label(ctx) else 0
+    return score, y[..., -1], jnp.broadcast_to(exposure, shape), jnp.broadcast_to(label, shape)
 
 
 def _check(batch: Batch, output: PyTree, train: bool) -> None:
@@ -165,6 +177,6 @@ def _check_one_score(shape: tuple[int, ...], most: int) -> None:
     if math.prod(shape[1:]) > most:
         raise ValueError(
             f"This metric needs one score for each row, but the output has shape {shape}. Choose "
-            f"one, as in jt.head(metric, output=lambda out: out[:, 0]), or rank positions with "
-            f"jt.masked."
+            f"one, as in jt.head(metric, output=lambda out: out[:, 0]). For several labels or "
+            f"positions, wrap the metric as in jt.masked(metric, ignore=np.nan)."
         )

@@ -14,7 +14,7 @@ from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.model_rules import own_loss
 from jaxtrain.core.terms.context import Context, over_entries, reweighted, weighted_sum
 from jaxtrain.core.terms.scorers import Scorers
-from jaxtrain.core.terms.term import Scorer, Term, call_scorer, row_arrays, rows_or_scalar
+from jaxtrain.core.terms.term import OfSums, Scorer, Term, call_scorer, row_arrays, rows_or_scalar
 
 
 class Totals(NamedTuple):
@@ -42,6 +42,10 @@ class OwnSum(NamedTuple):
 
     total: PyTree
     weight: Any
+
+
+class PooledSum(OwnSum):
+    """The sums of an ``OfSums``, which are not divided by their weight."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -106,6 +110,10 @@ class Reduction:
                 raw,
                 other_rows=bool(metric.view.source or metric.view.across),
             )
+        for name, scorer in (self.scorers.metrics if train else self.scorers.all).items():
+            if name in sums and isinstance(pooled := scorer.value, OfSums):
+                ctx = contexts.of(name)
+                sums[name] = PooledSum(call_scorer(name, pooled.sums, ctx), ctx.weight.sum())
         own = [share * each for each in own]
         loss = functools.reduce(jnp.add, [*parts.values(), *own] or [jnp.zeros(())])
         vetoed = jnp.array(vetoes, jnp.int32).sum()
@@ -121,7 +129,11 @@ class Reduction:
         }
         for name in [*self.scorers.objective.terms, *self.scorers.step_metrics]:
             total, count = sums[name] if isinstance(sums[name], OwnSum) else (sums[name], weight)
-            means[name] = jax.tree.map(lambda each, count=count: each / count, total)
+            pooled = self.scorers[name].value
+            if isinstance(sums[name], PooledSum) and isinstance(pooled, OfSums):
+                means[name] = pooled.finish(total) * (count / count)
+            else:
+                means[name] = jax.tree.map(lambda each, count=count: each / count, total)
         return means
 
     def finish_of(self, name: str) -> Callable[[PyTree], PyTree] | None:

@@ -150,6 +150,12 @@ class Context:
         return self.weighting.mask
 
     @property
+    def ignored(self) -> tuple[float, ...]:
+        """The target values that ``jt.masked`` was given as ``ignore=``."""
+        masks = self.scope.scorer.view.masks if self.scope.scorer else ()
+        return tuple(each.ignore for each in masks if each.ignore is not None)
+
+    @property
     @standard_promotion()
     def weight(self) -> jax.Array:
         """The weight of each row, with shape ``[rows]``, or ones if the data has no weights.

@@ -151,6 +151,21 @@ class Metric(Scorer):
             raise ValueError("A Metric takes finish= or over_pass=, not both.")
 
 
+@dataclasses.dataclass(frozen=True)
+class OfSums:
+    """The ``value`` of a scalar term that is a function of sums over the rows.
+
+    In evaluation, and as a metric, it is reported from the sums over all batches. ``finish`` is
+    then given NumPy arrays, which may have a further last axis.
+    """
+
+    sums: Callable[[Context], PyTree]
+    finish: Callable[[PyTree], Any]
+
+    def __call__(self, ctx: Context) -> jax.Array:
+        return self.finish(self.sums(ctx))
+
+
 def as_term(name: str, term: Scorer | TermFn) -> Term:
     if isinstance(term, Metric) and not (term.finish or term.over_pass or term.view.source):
         return Term(**_shared_fields(term))
@@ -195,6 +210,7 @@ def _require_declared(ctx: Context, inner: Scorer) -> None:
     if (outer := ctx.scope.scorer) is None:
         return
     options = ["init", "init_params", "frozen", *["couples_rows"] * (ctx.weighting.share < 1)]
+    options += ["whole_rows"] * (ctx.mask is not None and ctx.mask.ndim > 1)
     options += ["veto"] * isinstance(outer, Term)
     options += ["uses_exposure"] * (ctx.scope.name == "task" and "exposure" in ctx.batch)
     options += ["finish", "over_pass"] * (not (_has(outer, "finish") or _has(outer, "over_pass")))

@@ -112,7 +112,11 @@ class View:
 
     @property
     def is_masked(self) -> bool:
-        return len(self.heads) < len(self.steps)
+        return bool(self.masks)
+
+    @property
+    def masks(self) -> tuple[Mask, ...]:
+        return tuple(step for step in self.steps if isinstance(step, Mask))
 
     def of_batch(self, batch: Batch) -> Batch:
         return functools.reduce(lambda rows, head: head.of_batch(rows), self.heads, batch)

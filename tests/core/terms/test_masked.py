@@ -217,7 +217,7 @@ def on_three_heads(mask):
     return jt.Trainer(model, objective, optax.sgd(1.0), metrics=metrics)
 
 
-@pytest.mark.parametrize("shape", [(20,), (5, 4)], ids=["rows", "positions"])
+@pytest.mark.parametrize("shape", [(20,), (5, 2, 2)], ids=["rows", "positions"])
 def test_every_loss_and_metric_under_a_mask_is_itself_on_what_is_kept(shape):
     """Those on the kept entries alone are held to their references in their own tests."""
     rng, kept = np.random.default_rng(0), np.arange(20) % 3 > 0
