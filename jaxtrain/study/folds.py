@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -15,14 +15,23 @@ from jaxtrain.core.batch.checks import TRAINING, DataError, relocated
 from jaxtrain.core.batch.columns import matching_columns
 from jaxtrain.core.batch.convert import as_batch, as_mapping
 from jaxtrain.core.batch.frames import check_categories, naming_columns
-from jaxtrain.core.batch.rows import Batch, take
+from jaxtrain.core.batch.rows import Batch, sample, take
 from jaxtrain.data.arrays import ArrayFeed
 from jaxtrain.data.feeds import feed_kind
+from jaxtrain.devices.placement import Placement
 from jaxtrain.devices.runtime import Runtime
 from jaxtrain.driver.options import Options
 from jaxtrain.driver.stepping.nonfinite import NonFiniteError
+from jaxtrain.setup.datasets import open_other_data, open_training_data
+from jaxtrain.setup.programs import Programs
+from jaxtrain.setup.start import build_state
+from jaxtrain.setup.unread import is_looked_up
 from jaxtrain.setup.validation import validation_place, validation_sets
-from jaxtrain.study.splits import as_splits
+from jaxtrain.store.files import local_path
+from jaxtrain.study import manifest
+from jaxtrain.study.inner import with_inner_rows
+from jaxtrain.study.splits import as_splits, cuts_a_group, first_rows
+from jaxtrain.study.stopping import reads_validation
 from jaxtrain.trainer import Trainer
 
 _PLACES = {
@@ -45,7 +54,7 @@ class _Copy:
 class Folds:
     """The members that are running on a fold share one copy of its rows, freed with the last."""
 
-    def __init__(self, data: Any, folds: Any, inner: float | None, options: Options) -> None:
+    def __init__(self, data: Any, folds: Any, inner: Any, options: Options) -> None:
         if feed_kind(data) is not ArrayFeed:
             raise TypeError(
                 f"folds= divides rows that are held in arrays, and a {type(data).__name__} has no "
@@ -62,7 +71,11 @@ class Folds:
         self._given, self._options = as_mapping(data), options
         self.rows = jax.tree.map(np.asanyarray, as_batch(self._given))
         check_categories(self._given)
-        self.splits = as_splits(folds, inner, self._given, self.rows, options.key)
+        self.splits = as_splits(folds, self._given, self.rows, options.key)
+        directory = options.run_dir and local_path(options.run_dir)
+        is_old = bool(directory and manifest.format_of(directory) == 2)
+        if inner or (inner is None and not is_old and reads_validation(options.stop)):
+            self.splits = with_inner_rows(self.splits, inner, folds, self.rows, options.key, is_old)
         self._bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(self.rows))
         self._copies: Any = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
@@ -75,6 +88,32 @@ class Folds:
         """Members get plain arrays, so their model has to be told the frames' column names."""
         columns = matching_columns(self._given, trainer.model.columns)
         return trainer.replace(model=trainer.model.replace(columns=columns))
+
+    def refuse_cut_groups(self, trainers: Iterable[Trainer]) -> None:
+        """Groups that no trainer reads can only be meant for the folds, which a count ignores."""
+        groups = first_rows(self.rows.get("group"))
+        if groups is None or not any(cuts_a_group(split, groups) for split in self.splits):
+            return
+        if not (self._options.balanced or any(map(self._reads_groups, trainers))):
+            count = len(self.splits)
+            raise ValueError(
+                f"folds={count} deals rows at random, so each fold would be scored on groups that "
+                f"it trained on, and nothing else reads the data's 'group'. To keep each group on "
+                f"one side, pass scikit-learn's folds=GroupKFold({count}). If groups do not "
+                f"matter, leave that key out."
+            )
+
+    def _reads_groups(self, trainer: Trainer) -> bool:
+        programs, options = Programs(trainer, Placement()), self._options
+        with contextlib.ExitStack() as stack, naming_columns(self._given, "the data"):
+            feed = stack.enter_context(
+                open_training_data(programs, self._given, options, Runtime())
+            )
+            data = open_other_data(programs, feed, options, stack)
+            state, checks, sources, _ = build_state(programs, data, options)
+            batch = data.example | {name: sample(each.whole()) for name, each in sources.items()}
+            rule = options.reweight.fn if options.reweight else None
+            return is_looked_up(programs, checks, state, batch, "group", None, rule)
 
     @contextlib.contextmanager
     def opened(

@@ -11,7 +11,9 @@ from jaxtrain.store.files import write_json
 from jaxtrain.study.results import Member, Study
 
 NAME = "study.json"
-FORMAT = 2  # of this file, which is 1 for a study without folds; the members have their own
+# Of this file; the members have their own. A study without folds has format 1. In format 2, a fold
+# has inner rows only on request, and they are drawn at random. A study keeps its format.
+FORMAT = 3
 
 
 def member_path(directory: Path, member: Member) -> Path:
@@ -30,19 +32,34 @@ def member_path(directory: Path, member: Member) -> Path:
     return directory / "members" / f"{digest}-{member.seed}{fold}"
 
 
-def write(directory: Path, members: list[Member]) -> None:
-    paths = [member_path(directory, member).name for member in members]
+def has_runs(directory: Path) -> bool:
+    """Whether it holds a study of which some member has been saved."""
+    return (directory / NAME).exists() and any(directory.glob("members/*/run.json"))
+
+
+def format_of(directory: Path) -> int:
+    """Return the format of the study that a call would continue, or else the present one."""
+    return _opened(directory)["format"] if has_runs(directory) else FORMAT
+
+
+def begin(directory: Path, members: list[Member]) -> None:
+    """Check the call against a stored study, whose list stays until no member can refuse it."""
     if (directory / "run.json").exists():
         raise RunDirectoryError(f"{directory} holds a single run. Give the study another run_dir.")
-    folds = [split.checksum() for split in dict.fromkeys(m.split for m in members) if split]
-    if (directory / NAME).exists():
-        _require_same_folds(directory, _opened(directory).get("folds", []), folds)
+    if has_runs(directory):
+        _require_same_folds(directory, _opened(directory).get("folds", []), _checksums(members))
+    else:
+        write(directory, members)
+
+
+def write(directory: Path, members: list[Member]) -> None:
+    paths, folds = [member_path(directory, member).name for member in members], _checksums(members)
     listed = [
         {"point": m.point, "seed": m.seed, "path": path, "error": m.error and str(m.error)}
         | ({"fold": m.fold} if folds else {})
         for m, path in zip(members, paths, strict=True)
     ]
-    head = {"format": FORMAT, "folds": folds} if folds else {"format": 1}
+    head = {"format": format_of(directory), "folds": folds} if folds else {"format": 1}
     write_json(directory / NAME, head | {"members": listed})
 
 
@@ -57,9 +74,13 @@ def read(directory: Path) -> Study:
     return Study(members)
 
 
+def _checksums(members: list[Member]) -> list[int]:
+    return [split.checksum() for split in dict.fromkeys(m.split for m in members) if split]
+
+
 def _require_same_folds(directory: Path, then: list[int], now: list[int]) -> None:
     """Or a saved model would be scored on rows that it was trained on."""
-    if then == now or not (directory / "members").exists():
+    if then == now:
         return
     change = f"has {len(then) or 'no'} folds, and this call has {len(now) or 'none'}"
     if len(then) == len(now):
@@ -84,4 +105,4 @@ def _opened(directory: Path) -> dict[str, Any]:
             f"{directory} has format version {version}, newer than the {FORMAT} that this jaxtrain "
             f"reads. Upgrade jaxtrain."
         )
-    return manifest | {"members": members}
+    return manifest | {"format": version, "members": members}

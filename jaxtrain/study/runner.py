@@ -67,7 +67,7 @@ class Runner:
     def run(self, batches: list[Group], lanes: list[Runtime]) -> None:
         """Each lane takes the next batch when it is free."""
         if self._directory:
-            manifest.write(self._directory, self.members)
+            manifest.begin(self._directory, self.members)
         waiting = iter(batches)
 
         def work(runtime: Runtime) -> None:

@@ -27,48 +27,64 @@ class Split:
 
     total: int  # the rows of the whole data set
     valid: np.ndarray
-    listed: np.ndarray | None  # the other rows; None for all that are not in ``valid``, in order
-    inner: float | None  # the share of those that is held out too
-    seed: int  # chooses that share
+    listed: np.ndarray | None  # the training rows; None for all that are not held out, in order
+    inner: np.ndarray | None = None
 
     @property
     def sizes(self) -> dict[str, int]:
-        others = self.total - len(self.valid) if self.listed is None else len(self.listed)
-        if self.inner is None:
-            return {"train": others, "valid": len(self.valid)}
-        inner = max(1, round(self.inner * others))
-        return {"train": others - inner, "valid": len(self.valid), "inner": inner}
+        held = {name: len(rows) for name, rows in self._held_out().items()}
+        rest = self.total - sum(held.values())
+        return {"train": rest if self.listed is None else len(self.listed)} | held
+
+    @property
+    def train(self) -> np.ndarray:
+        held = np.concatenate(list(self._held_out().values()))
+        return _all_but(held, self.total) if self.listed is None else self.listed.copy()
 
     def rows(self) -> dict[str, np.ndarray]:
-        others = _all_but(self.valid, self.total) if self.listed is None else self.listed.copy()
-        if self.inner is None:
-            return {"train": others, "valid": self.valid.copy()}
-        held = np.random.default_rng(self.seed).permutation(len(others)) < self.sizes["inner"]
-        return {"train": others[~held], "valid": self.valid.copy(), "inner": others[held]}
+        return {"train": self.train} | self._held_out()
+
+    def with_inner(self, train: np.ndarray, inner: np.ndarray) -> "Split":
+        """Return this fold with its training rows divided, at these positions among them."""
+        rows = self.train
+        is_rest = self.listed is None and len(train) + len(inner) == len(rows)
+        return Split(self.total, self.valid, None if is_rest else rows[train], rows[inner])
 
     def checksum(self) -> int:
         return checksum([self.rows(), np.array(list(self.sizes.values()), np.int64)])
 
-
-def as_splits(
-    folds: Any, inner: float | None, given: Mapping[str, Any], rows: Batch, key: jax.Array
-) -> list[Split]:
-    """``given`` is the data as the caller passed it, and ``rows`` the same as arrays."""
-    if inner is not None and not (isinstance(inner, numbers.Real) and 0 < float(inner) < 1):
-        raise ValueError(
-            f"inner is the share of each fold's training rows to hold out, such as 0.1. It must "
-            f"lie between 0 and 1, but is {inner!r}."
+    def _held_out(self) -> dict[str, np.ndarray]:
+        return {"valid": self.valid.copy()} | (
+            {} if self.inner is None else {"inner": self.inner.copy()}
         )
-    total, generator = row_count(rows), host_generator(key, "folds", 0)
-    seed, splits = int(host_generator(key, "inner split", 0).integers(2**62)), list[Split]()
-    for number, (listed, valid) in enumerate(_pairs(folds, given, rows, generator)):
-        _check_count(number + 1)
-        splits.append(Split(total, valid.astype(np.int32), listed, inner, seed + number))
-        if splits[-1].sizes["train"] < 1:
-            raise ValueError(f"inner={inner} leaves fold {number} no rows to train on. Lower it.")
+
+
+def as_splits(folds: Any, given: Mapping[str, Any], rows: Batch, key: jax.Array) -> list[Split]:
+    """``given`` is the data as the caller passed it, and ``rows`` the same as arrays."""
+    splits = []
+    for listed, valid in _pairs(folds, given, rows, host_generator(key, "folds", 0)):
+        splits.append(Split(row_count(rows), valid.astype(np.int32), listed))
+        _check_count(len(splits))
     if not splits:
         raise ValueError("folds holds no fold. If it is a generator, it may have been used up.")
     return splits
+
+
+def is_splitter(folds: Any) -> bool:
+    return hasattr(folds, "split") and not isinstance(folds, type | str)
+
+
+def cuts_a_group(split: Split, groups: np.ndarray) -> bool:
+    """Whether some group has rows on both sides."""
+    return bool(np.isin(groups[split.valid], groups[split.train]).any())
+
+
+def first_rows(labels: Any) -> np.ndarray | None:
+    """Number each row by the first that has its label, so that the labels' names do not matter."""
+    if not hasattr(labels, "shape") or labels.size != len(labels):
+        return None
+    _, firsts, codes = np.unique(np.ravel(labels), return_index=True, return_inverse=True)
+    return firsts[codes]
 
 
 def _pairs(
@@ -85,8 +101,8 @@ def _pairs(
         if folds != "group":
             raise ValueError(f"{_KINDS}; got {folds!r}.")
         return ((None, part) for part in _by_group(given))
-    if hasattr(folds, "split") and not isinstance(folds, type):
-        folds = _from_splitter(folds, given, rows)
+    if is_splitter(folds):
+        folds = from_splitter(folds, given, rows)
     if not isinstance(folds, Iterable):
         raise TypeError(f"{_KINDS}; got {folds!r}.")
     return (_checked(number, pair, total) for number, pair in enumerate(folds))
@@ -112,7 +128,7 @@ def _by_group(given: Mapping[str, Any]) -> list[np.ndarray]:
     return [np.flatnonzero(codes == code) for code in range(len(names))]
 
 
-def _from_splitter(splitter: Any, given: Mapping[str, Any], rows: Batch) -> Iterator[Any]:
+def from_splitter(splitter: Any, given: Mapping[str, Any], rows: Batch) -> Iterator[Any]:
     x = given["x"] if hasattr(given["x"], "shape") else jax.tree.leaves(rows["x"])[0]
     y = rows["y"] if hasattr(rows.get("y"), "shape") else None
     with warnings.catch_warnings():  # the groups may be there for a penalty
@@ -122,7 +138,7 @@ def _from_splitter(splitter: Any, given: Mapping[str, Any], rows: Batch) -> Iter
             first = list(itertools.islice(pairs, 1))
         except (TypeError, ValueError) as error:
             error.add_note(
-                f"This is from folds={splitter!r}, which is given the data's 'x', 'y' and 'group'. "
+                f"This is from {splitter!r}, which is given the data's 'x', 'y' and 'group'. "
                 f"To split by something else, pass folds=splitter.split(x, labels, groups)."
             )
             raise

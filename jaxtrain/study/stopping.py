@@ -7,8 +7,6 @@ from typing import Any
 from jaxtrain.core.stopping import EarlyStopping
 from jaxtrain.driver.callbacks.events import Callback
 
-_INNER_SHARE = 0.1
-
 
 def on_inner_rows(stop: Any) -> Any:
     """The same rule, reading ``inner/...`` wherever it would read ``valid/...``."""
@@ -19,14 +17,12 @@ def on_inner_rows(stop: Any) -> Any:
     return dataclasses.replace(stop, monitor=_inner(stop.monitor))
 
 
-def inner_share(inner: float | None, stop: Any) -> float | None:
-    """Return the share of a fold's training rows to hold out for early stopping, or None."""
-    if inner is None and isinstance(stop, EarlyStopping):
-        monitor = stop.monitor or "valid/task"
-        return (
-            _INNER_SHARE if callable(monitor) or monitor.startswith(("valid/", "inner/")) else None
-        )
-    return inner or None
+def reads_validation(stop: Any) -> bool:
+    """Whether early stopping could choose by a fold's rows, and so needs rows of its own."""
+    if not isinstance(stop, EarlyStopping):
+        return False
+    monitor = stop.monitor or "valid/task"
+    return callable(monitor) or monitor.startswith(("valid/", "inner/"))
 
 
 def refuse_steering_by_the_fold(callbacks: Mapping[str, Callback]) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import numbers
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
@@ -23,7 +24,7 @@ from jaxtrain.study.points import Points
 from jaxtrain.study.results import Member, Study
 from jaxtrain.study.runner import Group, Job, Runner
 from jaxtrain.study.splits import Split
-from jaxtrain.study.stopping import inner_share, on_inner_rows
+from jaxtrain.study.stopping import on_inner_rows
 from jaxtrain.trainer import Trainer
 
 _VMAP_WIDTH = 64
@@ -39,7 +40,7 @@ def sweep(
     static: Points = None,
     seeds: int = 1,
     folds: Any = None,
-    inner: float | None = None,
+    inner: Any = None,
     mode: Literal["threads", "vmap"] | None = None,
     parallel: int | None = None,
     devices: Devices = None,
@@ -65,8 +66,10 @@ def sweep(
             its validation set ``valid``, and preprocessing is fitted without them.
         inner: The share of each fold's training rows to hold out as a second validation set,
             ``inner``. Early stopping then watches that in place of the rows that score the fold.
-            With ``stop`` the default is 0.1. With 0, early stopping watches the fold's own rows,
-            whose score then looks better than that of new data would.
+            They are held out as the folds are: as whole groups, as the latest rows of a series, or
+            at random. To choose them otherwise, give a scikit-learn splitter, whose last split of
+            the training rows is used. With ``stop`` the default is 0.1. With 0, early stopping
+            watches the fold's own rows, whose score then looks better than that of new data would.
         mode: Whether members run side by side in ``"threads"`` or under ``"vmap"``. The default
             is threads on a CPU, and ``vmap`` elsewhere.
         parallel: How many members a device runs at once. The default is one thread for each core,
@@ -91,9 +94,9 @@ def sweep(
     options = Options(key=key, **fit_options)
     if inner is not None and folds is None:
         raise ValueError("inner= holds out a part of each fold's training rows. Add folds=.")
-    if folds is not None and (inner := inner_share(inner, options.stop)) is not None:
-        options = dataclasses.replace(options, stop=on_inner_rows(options.stop), stop_on="inner")
     folded = None if folds is None else Folds(train, folds, inner, options)
+    if folded and folded.splits[0].inner is not None:
+        options = dataclasses.replace(options, stop=on_inner_rows(options.stop), stop_on="inner")
     with jax.set_mesh(None):  # members run in other threads, which have no mesh
         words, kind = (
             jax.device_get(jax.random.key_data(options.key)),
@@ -101,6 +104,9 @@ def sweep(
         )
         key = jax.random.wrap_key_data(words, impl=kind)
         jobs = _jobs(build, over, static, seeds, key, folded.splits if folded else [])
+        if folded and isinstance(folds, numbers.Integral):
+            each = {job.family: job for job in jobs}.values()
+            folded.refuse_cut_groups(job.family.built(key, job.values) for job in each)
     runtimes = _runtimes(devices)
     chosen, width = _schedule(
         mode,

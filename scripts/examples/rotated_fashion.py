@@ -14,6 +14,7 @@ import numpy as np
 import optax
 from images import FASHION, Rows, read_images, turned
 from networks import mlp
+from sklearn.model_selection import ShuffleSplit
 
 import jaxtrain as jt
 from jaxtrain import penalties
@@ -57,7 +58,7 @@ def accuracies(method: str, data: Rows, seeds: int) -> np.ndarray:
         build,
         data,
         folds="group",
-        inner=0.1,
+        inner=ShuffleSplit(1, test_size=0.1, random_state=0),  # rows of every training angle
         static={"method": [method]},
         over={"mu": METHODS[method][1]},
         seeds=seeds,

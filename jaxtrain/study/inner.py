@@ -1,0 +1,114 @@
+"""Divide each fold's training rows again, in the way in which the folds divide the data.
+
+Otherwise early stopping would solve an easier problem than the one that is scored: rows of a group
+that it trains on, or of a time that it has seen, reward a model for memorising.
+"""
+
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtrain.core.batch.rows import Batch, take
+from jaxtrain.core.keys import host_generator
+from jaxtrain.study.splits import Split, cuts_a_group, first_rows, from_splitter, is_splitter
+
+_SHARE = 0.1
+
+
+def with_inner_rows(
+    splits: list[Split], inner: Any, folds: Any, rows: Batch, key: jax.Array, at_random: bool
+) -> list[Split]:
+    """``inner`` is a share, a splitter, or None for the default. ``folds`` made ``splits``."""
+    if is_splitter(inner):
+        return [_by_splitter(split, inner, rows) for split in splits]
+    if inner is not None and not (isinstance(inner, numbers.Real) and 0 < float(inner) < 1):
+        raise ValueError(
+            f"inner is a scikit-learn splitter, or the share of each fold's training rows to hold "
+            f"out, such as 0.1. A share must lie between 0 and 1, but this is {inner!r}."
+        )
+    share, seed = float(inner or _SHARE), int(host_generator(key, "inner split", 0).integers(2**62))
+    units, classes, in_blocks = None, None, False
+    if not (at_random or isinstance(folds, numbers.Integral)):
+        units, in_blocks = first_rows(rows.get("group")), _are_blocks(splits)
+        if units is not None and any(cuts_a_group(split, units) for split in splits):
+            units = None
+        if units is None and inner is None and not (in_blocks or is_splitter(folds)):
+            units = _never_parted(splits)  # the pairs may follow groups that the data lacks
+        if getattr(rows.get("y"), "dtype", np.dtype(float)).kind in "iub":
+            classes = first_rows(rows["y"])
+    divided = []
+    for number, split in enumerate(splits):
+        train, generator = split.train, np.random.default_rng(seed + number)
+        count = max(1, round(share * len(train)))
+        if count >= len(train):
+            raise ValueError(f"inner={share} leaves fold {number} no rows to train on. Lower it.")
+        rank = _distances(train, split.valid) if in_blocks else generator.permutation(len(train))
+        if units is not None:
+            held = _whole_units(units[train], rank, count, number)
+        elif classes is not None and not in_blocks:
+            held = _evenly(np.lexsort([rank, classes[train]]), count, generator)
+        else:
+            held = np.argsort(np.argsort(rank, kind="stable")) < count
+        gap = rank.min() - 1 if in_blocks else 0  # as TimeSeriesSplit(gap=) leaves
+        kept = ~held & (rank > rank[held].max() + gap) if gap else ~held
+        if not kept.any():
+            raise ValueError(
+                f"Fold {number} has no rows to train on beyond its inner rows and the gap of {gap} "
+                f"rows that the folds leave. Lower inner=, or give that fold more rows."
+            )
+        divided.append(split.with_inner(np.flatnonzero(kept), np.flatnonzero(held)))
+    return divided
+
+
+def _by_splitter(split: Split, splitter: Any, rows: Batch) -> Split:
+    """Take its last split, which for a time series has the most rows to train on."""
+    own = take(rows, split.train)
+    *_, (train, inner) = from_splitter(splitter, own, own)
+    return split.with_inner(train, inner)
+
+
+def _are_blocks(splits: list[Split]) -> bool:
+    """Whether no fold has a training row among its validation rows, as in a time series.
+
+    Folds of single rows are no sign of that, unless they train on one side only.
+    """
+    if any(_distances(split.train, split.valid).min() < 1 for split in splits):
+        return False
+    return any(len(split.valid) > 1 for split in splits) or not any(
+        split.train.min() < split.valid[0] < split.train.max() for split in splits
+    )
+
+
+def _distances(train: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    return np.maximum(valid.min() - train, train - valid.max())
+
+
+def _never_parted(splits: list[Split]) -> np.ndarray:
+    """Give the same number to rows on which the same folds validate."""
+    units, generator = np.zeros(splits[0].total, np.int64), np.random.default_rng(0)
+    for split in splits:
+        units[split.valid] ^= generator.integers(2**62)
+    return units
+
+
+def _whole_units(units: np.ndarray, rank: np.ndarray, count: int, fold: int) -> np.ndarray:
+    """Choose units by the rank of their first rows, until they come nearest to ``count`` rows."""
+    names, firsts, sizes = np.unique(units, return_index=True, return_counts=True)
+    if len(names) < 2:
+        raise ValueError(
+            f"Early stopping needs rows that are held out as the folds hold them out, but the "
+            f"training rows of fold {fold} form a single group, which the folds never divide. Use "
+            f"more folds, or say how to divide them, as with scikit-learn's "
+            f"inner=ShuffleSplit(1, test_size=0.1, random_state=0)."
+        )
+    order = np.argsort(rank[firsts])
+    taken = 1 + np.abs(np.cumsum(sizes[order][:-1]) - count).argmin()
+    return np.isin(units, names[order[:taken]])
+
+
+def _evenly(order: np.ndarray, count: int, generator: np.random.Generator) -> np.ndarray:
+    """Choose rows at equal distances in an order by class, so that each class has its share."""
+    places = (np.arange(count) + generator.random()) * len(order) / count
+    return np.isin(np.arange(len(order)), order[places.astype(int)])
