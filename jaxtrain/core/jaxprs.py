@@ -1,11 +1,14 @@
 """Read traced programs. It does not use ``jax.extend``, whose import empties JAX's caches."""
 
 import contextlib
+import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
+
+from jaxtrain.core.pytrees import PyTree, named_leaves
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
@@ -78,3 +81,9 @@ def needed_inputs(jaxpr: Any, outputs: Iterable[int] | None = None) -> list[bool
             inputs = [variable for variable, flag in zip(inputs, flags, strict=True) if flag]
         needed.update(map(id, inputs))
     return [id(variable) in needed for variable in jaxpr.invars]
+
+
+def needed_leaves(fn: Callable[[PyTree], PyTree], tree: PyTree) -> list[str]:
+    """The paths of the arrays in ``tree`` on which ``fn(tree)`` may depend."""
+    flags = needed_inputs(jax.make_jaxpr(fn)(tree).jaxpr)
+    return list(itertools.compress(named_leaves(tree), flags))

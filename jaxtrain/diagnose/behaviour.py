@@ -17,6 +17,8 @@ from jaxtrain.core.terms.term import rows_or_scalar
 from jaxtrain.diagnose.findings import Finding
 from jaxtrain.diagnose.trial import Trial
 
+_LARGEST_LABEL = 2**20  # beyond this, a group's label is taken for the code of a text
+
 
 def rows_and_keys(trial: Trial) -> Iterator[Finding]:
     state, batch = trial.nudged, trial.batch
@@ -56,6 +58,32 @@ def rows_and_keys(trial: Trial) -> Iterator[Finding]:
                 f"or a softmax over axis 0. If it is on purpose, declare it: jt.Term(fn, "
                 f"couples_rows=True).",
             )
+
+
+def group_codes(trial: Trial) -> Iterator[Finding]:
+    """Text labels are hashed, so a term must give the same if they are numbered from 0 instead."""
+    group = np.asarray(trial.batch.get("group", 0))
+    if np.abs(group.astype(float)).max() <= _LARGEST_LABEL:
+        return
+    numbered = trial.batch | {"group": np.unique(group, return_inverse=True)[1].astype(group.dtype)}
+    run = trial.programs.compiled(_stateless_values)
+    coded, plain = (jax.device_get(run(trial.nudged, rows)) for rows in (trial.batch, numbered))
+    for name in coded:
+        if _differ(plain[name], coded[name]):
+            yield Finding(
+                "warning",
+                "group_codes",
+                name,
+                f"{name!r} uses the values in 'group' as numbers, but text labels reach it as "
+                f"arbitrary codes. Use jt.penalties.membership, or number the groups yourself with "
+                f"numpy.unique(group, return_inverse=True).",
+            )
+
+
+def _stateless_values(stages: Stages, state: TrainState, data: Batch) -> PyTree:
+    """A term with a memory may hold the codes in it."""
+    contexts, scorers = _contexts(stages, state, data, state.key), stages.loss.scorers.on(None)
+    return {n: s.value(contexts.of(n)) for n, s in scorers.items() if not getattr(s, "init", None)}
 
 
 def _evaluated(stages: Stages, state: TrainState, data: Batch) -> PyTree:

@@ -123,6 +123,7 @@ def check(
             trial, reached, [inexact] if isinstance(inexact, str) else inexact
         ),
         *behaviour.rows_and_keys(trial),
+        *behaviour.group_codes(trial),
         *unread_arrays(trial, start.checks, options.reweight),
         *behaviour.squashed_output(trial),
         *paths.slow_pooling(backward),

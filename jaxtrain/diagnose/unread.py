@@ -3,35 +3,31 @@
 import difflib
 from collections.abc import Iterator
 
-from jaxtrain.core.batch.rows import KNOWN_KEYS, Batch
-from jaxtrain.core.jaxprs import needed_inputs
-from jaxtrain.core.pytrees import PyTree, named_leaves
-from jaxtrain.core.state import TrainState, live_model
-from jaxtrain.core.step.stages import Stages
+from jaxtrain.core.batch.rows import KNOWN_KEYS
+from jaxtrain.core.pytrees import named_leaves
 from jaxtrain.diagnose.findings import Finding
 from jaxtrain.diagnose.trial import Trial
 from jaxtrain.reweighting import Reweighting
 from jaxtrain.setup.term_checks import TermChecks
-from jaxtrain.setup.unread import is_looked_up
+from jaxtrain.setup.unread import is_looked_up, read_paths
 
 
 def unread_arrays(
     trial: Trial, checks: TermChecks, reweight: Reweighting | None
 ) -> Iterator[Finding]:
     """Baselines share their data with methods that need ``group``, and ``y`` may go unused too."""
-    program = trial.programs.compiled(_results).trace(trial.state, trial.batch).jaxpr.jaxpr
     paths, sources = list(named_leaves(trial.batch)), trial.programs.scorers.sources
-    is_read = dict(zip(paths, needed_inputs(program)[-len(paths) :], strict=True))
+    read = read_paths(trial.programs, trial.state, trial.batch)
     unread, rule = [], reweight.fn if reweight else None
     for path in paths:
         steps = path.split("/")
         key, *inner = steps[steps[0] in sources :]
         whole = path.removesuffix("/".join(["", *inner]))
-        is_part = any(read for other, read in is_read.items() if other.startswith(f"{whole}/"))
+        is_part = any(other.startswith(f"{whole}/") for other in read)
         is_optional = key in ("weight", "group") or (key in ("x", "y") and not is_part)
-        if is_read[path] or is_optional or any(step.startswith("_") for step in steps):
+        if path in read or is_optional or any(step.startswith("_") for step in steps):
             continue
-        # The program lacks the data checks, the fit of the preprocessing, evaluation and reweight.
+        # The program lacks the data checks, the fit of the preprocessing and reweight.
         source = steps[0] if steps[0] in sources else None
         if is_part or not is_looked_up(
             trial.programs, checks, trial.state, trial.batch, key, source, rule
@@ -51,16 +47,3 @@ def unread_arrays(
             f"No model, term or metric reads {', '.join(map(repr, unread))}.{hints} Leave out a "
             f"key that you do not need, or begin its name with '_'.",
         )
-
-
-def _results(stages: Stages, state: TrainState, data: Batch) -> PyTree:
-    loss, (batch, key) = stages.loss, stages.batch(state, data)
-    contexts = loss.forward(live_model(loss.model, state), state, batch, key, train=True)
-    results: list[PyTree] = [loss.reduce(contexts, dict.fromkeys(loss.objective.terms, 1.0))]
-    for name, scorer in loss.scorers.all.items():
-        ctx, functions = (
-            contexts.of(name),
-            [getattr(scorer, f, None) for f in ("init", "init_params")],
-        )
-        results += [function(ctx) for function in [scorer.value, *functions] if function]
-    return results

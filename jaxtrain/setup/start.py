@@ -22,7 +22,7 @@ from jaxtrain.setup.new_stage import continued_state
 from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.statistics import Survey
 from jaxtrain.setup.term_checks import TermChecks
-from jaxtrain.setup.unread import refuse_unread, refuse_unread_keys
+from jaxtrain.setup.unread import refuse_unread, refuse_unread_keys, refuse_unread_weights
 
 _SCORED_WITH = ("exposure", "offset")
 
@@ -133,6 +133,8 @@ def _check_validation(programs: Programs, state: TrainState, valid: Feed, batch:
     others = {key: rows for key, rows in example.items() if key not in batch}
     sources = {name: batch[name] for name in programs.scorers.sources}
     refuse_unread_keys(programs, checks, state, example | sources, valid.place, others)
+    if "weight" in others:
+        refuse_unread_weights(programs, checks, state, example | sources, valid.place)
 
 
 def checked_example(checks: TermChecks, feed: Feed) -> Batch:

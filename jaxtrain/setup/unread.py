@@ -1,28 +1,36 @@
 """Refuse a weight, a mask, an exposure or an offset that nothing would read.
 
 The step is traced without the key, on dicts that note what is looked up. The key is needed if
-anything asks for it, or fails without it.
+anything asks for it, or fails without it. Where a lookup cannot be seen or is not enough, as inside
+the model, what counts is whether any result depends on the array.
 """
 
 import dataclasses
+import functools
 import re
 from collections.abc import Iterable
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxtrain.core.batch.rows import Batch, row_count, split_sources
+from jaxtrain.core.batch.rows import Batch, row_count, split_sources, take
 from jaxtrain.core.batch.whole import unpacked
+from jaxtrain.core.jaxprs import needed_leaves
 from jaxtrain.core.model import preprocess_batch
+from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import TrainState, live_model
 from jaxtrain.core.step.batch import device_batch
 from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.lookups import Lookups
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.shared import Teacher
+from jaxtrain.core.terms.term import Scorer
 from jaxtrain.data.sources import source_place
 from jaxtrain.reweighting import FactorsFn, Reweighting
 from jaxtrain.setup.programs import Programs
-from jaxtrain.setup.term_checks import TermChecks
+from jaxtrain.setup.term_checks import TermChecks, preprocessed
 
 _TELLING_NAME = re.compile(r"(weight|mask|exposure|offset)s?(?![a-z])")
 _REPAIRS = {
@@ -44,25 +52,56 @@ def refuse_unread(
     reweight: Reweighting | None = None,
 ) -> None:
     """``batch`` holds the rows of the data set ``place``, and those of each source."""
-    rule = reweight.fn if reweight else None
-    refuse_unread_keys(
-        programs, checks, state, batch, place, batch.keys() - programs.scorers.sources, rule=rule
-    )
-    for name in programs.scorers.sources:
+    rule, sources = reweight.fn if reweight else None, programs.scorers.sources
+    keys = batch.keys() - sources
+    if isinstance(batch.get("x"), dict):  # among inputs, a weight or an offset may be a feature
+        keys |= {f"x/{key}" for key in batch["x"] if _kind_of(key) == "mask"}
+    refuse_unread_keys(programs, checks, state, batch, place, keys, rule=rule)
+    for name in sources:
         refuse_unread_keys(programs, checks, state, batch, source_place(name), batch[name], name)
-    if "weight" not in batch and not reweight:
+    refuse_unread_weights(programs, checks, state, batch, place, bool(reweight))
+
+
+def refuse_unread_weights(
+    programs: Programs,
+    checks: TermChecks,
+    state: TrainState,
+    batch: Batch,
+    place: str,
+    reweights: bool = False,
+) -> None:
+    """Refuse row weights that are lost on the way to the terms, or that a term passes over."""
+    own, sources = split_sources(batch, programs.scorers.sources)
+    judged = programs.scorers.all
+    if reweights and "weight" not in own:  # these weights are meant for the loss alone
+        batch = batch | {"weight": np.ones(row_count(own), np.float32)}
+        judged = dict(programs.scorers.objective.terms)
+    if not (
+        checks.prepare
+        or any("weight" in rows for rows in (batch, *sources.values()))
+        or "weight" in preprocessed(checks.model, checks.prepared(take(own, slice(2))))
+    ):
         return
     try:
-        ignores = programs.compiled(_ignores_weights).eval_shape(
-            state, _without(batch, "weight", None)
-        )
-    except Exception:  # it needs the weights, or has a fault that the step will report
+        found = programs.compiled(_weight_faults, train=checks.train).eval_shape(state, batch)
+    except Exception:  # a fault that the step will report
         return
-    if ignores:
+    if found.are_lost:
         raise ValueError(
-            "The task returns one number for the whole batch and does not read the row weights, "
-            "so they would have no effect on it. Return one value for each row, so that the "
-            "objective takes the weighted mean, or take it yourself with ctx.reduce(values)."
+            f"The row weights of {place}{' and of reweight=' * reweights} would have no effect, "
+            f"because preprocess, augment or prepare drops or replaces them. Return them too, as "
+            f"{{**batch, 'x': x}} does, and multiply a new weight by batch.get('weight', 1)."
+        )
+    for name in (name for name in judged if name in found.ignored_by):
+        source = judged[name].view.source
+        exemption = (
+            " If it is not meant to be weighted, declare it: jt.Term(fn, couples_rows=True)."
+        )
+        raise ValueError(
+            f"{name!r} returns one number for the whole batch and does not read the row weights "
+            f"of {source_place(source) if source else place}, so they would have no effect on it. "
+            f"Return one value for each row, so that jaxtrain takes the weighted mean, or take it "
+            f"yourself with ctx.reduce(values).{exemption * (name != 'task')}"
         )
 
 
@@ -77,15 +116,51 @@ def refuse_unread_keys(
     rule: FactorsFn | None = None,
 ) -> None:
     for key in sorted(keys, key=str):
-        words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key)).lower()
-        if key == "weight" or words.startswith("_") or not (kind := _TELLING_NAME.search(words)):
+        if key == "weight" or not (kind := _kind_of(key)):
             continue
-        if not is_looked_up(programs, checks, state, batch, key, source, rule):
-            raise ValueError(
-                f"In {place}, no model, term or metric reads {key!r}, so it would have no effect. "
-                f"{_REPAIRS[kind[1]].format(key=key)} If it is meant for something else, leave it "
-                f"out or begin its name with '_'."
-            )
+        if is_looked_up(programs, checks, state, batch, key, source, rule):
+            continue
+        repair = _REPAIRS[kind].format(key=key)
+        if key not in (batch[source] if source else batch):  # an entry of x
+            if any(f"{path}/".startswith(f"{key}/") for path in read_paths(programs, state, batch)):
+                continue
+            repair = "Pass it on to the layers that need it."
+        raise ValueError(
+            f"In {place}, no model, term or metric reads {key!r}, so it would have no effect. "
+            f"{repair} If it is meant for something else, leave it out or begin its name with '_'."
+        )
+
+
+def _kind_of(key: Any) -> str | None:
+    """Which of the words weight, mask, exposure and offset the name of a key has, if any."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key)).lower()
+    found = _TELLING_NAME.search(words)
+    return found[1] if found and not words.startswith("_") else None
+
+
+def read_paths(programs: Programs, state: TrainState, batch: Batch) -> list[str]:
+    """The paths of the arrays of a batch on which some term or metric depends."""
+    return needed_leaves(functools.partial(programs.compiled(_results), state), batch)
+
+
+def _results(stages: Stages, state: TrainState, data: Batch) -> PyTree:
+    loss, results = stages.loss, list[PyTree]()
+    for train in (True, False):
+        contexts = _contexts(stages, state, data, train)
+        results.append(loss.reduce(contexts, dict.fromkeys(loss.objective.terms, 1.0)))
+        for name, scorer in loss.scorers.all.items():
+            functions = [getattr(scorer, field, None) for field in ("value", "init", "init_params")]
+            results += [function(contexts.of(name)) for function in functions if function]
+    return results
+
+
+def _shown(stages: Stages, state: TrainState, data: Batch, train: bool) -> Batch:
+    return stages.batch(state, data)[0] if train else stages.prepared(data, state.key)
+
+
+def _contexts(stages: Stages, state: TrainState, data: Batch, train: bool) -> Contexts:
+    model, batch = live_model(stages.loss.model, state), _shown(stages, state, data, train)
+    return stages.loss.forward(model, state, batch, state.key, train=train)
 
 
 def is_looked_up(
@@ -129,8 +204,7 @@ def _looks_up(
         rows = Lookups(function(state.key, rows), seen)
     preprocess_batch(model, rows)
     for train in (True, False):
-        shown = stages.batch(state, data)[0] if train else stages.prepared(data, state.key)
-        contexts = _noting(loss.forward(model, state, shown, state.key, train=train), source, seen)
+        contexts = _noting(_contexts(stages, state, data, train), source, seen)
         for let in loss.objective.lets.values():
             if let.source == source and not isinstance(let.fn, Teacher):
                 let.fn(contexts.passes[source].replace(scope=contexts.own.scope))
@@ -143,13 +217,36 @@ def _looks_up(
     return [None] * bool(seen & {key, None})
 
 
-def _ignores_weights(stages: Stages, state: TrainState, data: Batch) -> list[None]:
-    """Beside other terms or metrics, a task that reads no data is not what the weights are for."""
-    loss, (batch, key), seen = stages.loss, stages.batch(state, data), set[str | None]()
-    ctx = loss.forward(live_model(loss.model, state), state, batch, key, train=True).of("task")
-    value = loss.objective.terms["task"].value(ctx.replace(batch=Lookups(ctx.batch, seen)))
-    is_scored = bool(seen & {"x", "y"}) or len(loss.scorers.all) == 1
-    return [None] * (jnp.ndim(value) == 0 and is_scored and not seen & {"weight", None})
+class _WeightFaults(NamedTuple):
+    """It holds no arrays, since only the structure of a traced result comes back."""
+
+    are_lost: list[None]
+    ignored_by: dict[str, None]
+
+
+def _weight_faults(stages: Stages, state: TrainState, data: Batch, train: bool) -> _WeightFaults:
+    scorers, contexts = stages.loss.scorers, _contexts(stages, state, data, train)
+
+    def transformed(data: Batch) -> Batch:
+        rows = split_sources(_shown(stages, state, data, train), scorers.sources)[0]
+        return preprocess_batch(live_model(stages.loss.model, state), rows)
+
+    def ignores(name: str, scorer: Scorer) -> bool:
+        ctx = contexts.of(name)
+        if "weight" not in ctx.batch or (scorer.couples_rows and name != "task"):
+            return False
+        if getattr(jax.eval_shape(lambda: scorer.value(ctx)), "ndim", None) != 0:
+            return False
+        paths = needed_leaves(lambda batch: scorer.value(ctx.replace(batch=batch)), ctx.batch)
+        read = {path.partition("/")[0] for path in paths}
+        # A penalty of the parameters or the features is not what the weights are for, unless it
+        # is all that there is.
+        is_scored = "y" in read or (name == "task" and ("x" in read or len(scorers.all) == 1))
+        return is_scored and "weight" not in read
+
+    are_lost = "weight" in data and "weight" not in needed_leaves(transformed, data)
+    ignored_by = [name for name, scorer in scorers.all.items() if ignores(name, scorer)]
+    return _WeightFaults([None] * are_lost, dict.fromkeys(ignored_by))
 
 
 def _noting(contexts: Contexts, source: str | None, seen: set[str | None]) -> Contexts:
@@ -161,4 +258,6 @@ def _noting(contexts: Contexts, source: str | None, seen: set[str | None]) -> Co
 def _without(batch: Batch, key: str, source: str | None) -> Batch:
     if source:
         return batch | {source: _without(batch[source], key, None)}
+    if key not in batch and key.startswith("x/"):
+        return batch | {"x": _without(batch["x"], key.removeprefix("x/"), None)}
     return {name: rows for name, rows in batch.items() if name != key}

@@ -45,6 +45,11 @@ def readers(word):
         read = jax.jit(lambda batch: batch[f"term{word}"])(dict(ctx.batch))
         return read * ctx.output + ctx.memory
 
+    def applied(statistics, batch):
+        if f"applied{word}" not in batch:
+            return batch
+        return batch | {"weight": batch[f"applied{word}"] * batch.get("weight", 1.0)}
+
     own = jt.Term(term, check=check, init=lambda ctx: ctx.batch[f"init{word}"].sum())
     objective = jt.Objective(jt.masked(jt.losses.squared_error(), f"kept{word}")).add("own", own)
     trainer = jt.Trainer(
@@ -58,7 +63,7 @@ def readers(word):
         augment=lambda key, b: jax.tree.map(jnp.flip, b) | {"y": b["y"] + b[f"augment{word}"]},
         preprocess=jt.Preprocess(
             lambda rows: {"top": rows[f"fitted{word}"].max()},
-            lambda _, b: b | ({"weight": b[f"applied{word}"]} if f"applied{word}" in b else {}),
+            applied,
         ),
         accumulate=2,
     )
@@ -116,3 +121,76 @@ def test_a_task_that_reduces_its_own_rows_must_read_the_weights():
     s.assert_close(s.fit(mean, DATA, epochs=1).model.params, 2 * DATA["x"].mean(0))
     result = s.fit(trainer(lambda ctx, rows: ctx.reduce(rows)), DATA | {"weight": weight}, epochs=1)
     s.assert_close(result.model.params, 2 * np.average(DATA["x"], 0, weight))
+
+
+def mean_square(ctx):
+    return ((ctx.output - ctx.batch["y"]) ** 2).mean()
+
+
+WEIGHTED = DATA | {"weight": np.arange(8.0)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "data", "options", "message"),
+    [
+        ({"objective": PLAIN.objective.add("own", mean_square)}, WEIGHTED, {}, "'own'.*training"),
+        ({"metrics": {"own": mean_square}}, WEIGHTED, {}, "'own'.*training"),
+        ({"objective": jt.Objective(mean_square)}, DATA, {"valid": WEIGHTED}, "'task'.*validation"),
+        (
+            {"objective": PLAIN.objective.add("own", mean_square, on="rim")},
+            DATA,
+            {"sources": {"rim": WEIGHTED}},
+            "'own'.*source 'rim'",
+        ),
+        (
+            {"metrics": {"own": mean_square}, "preprocess": lambda b: b | {"weight": b["x"][:, 0]}},
+            DATA,
+            {},
+            "'own'.*training",
+        ),
+    ],
+)
+def test_so_must_whatever_takes_its_own_mean_of_the_targets(changes, data, options, message):
+    with pytest.raises(ValueError, match=f"{message}.*no effect on it"):
+        s.fit(PLAIN.replace(**changes), data, **options)
+
+
+def test_scalar_penalties_need_not_read_the_weights():
+    objective = PLAIN.objective.add("prior", lambda c: (c.params**2).sum() / len(c.batch["y"]))
+    objective = objective.add("slope", lambda ctx: ctx.apply(ctx.batch["x"]).var())
+    objective = objective.add("declared", jt.Term(mean_square, couples_rows=True))
+    found = jt.evaluate(PLAIN.replace(objective=objective), MODEL, WEIGHTED)
+    assert found == {"task": 1, "prior": 0, "slope": 0, "declared": 1}
+
+
+def test_weights_that_preprocessing_loses_are_refused():
+    rule = jt.reweighting.by_function(lambda ctx, factors: factors / 2)
+    with pytest.raises(ValueError, match="of reweight= would have no effect"):
+        s.fit(PLAIN.replace(preprocess=lambda b: b | {"weight": b["x"][:, 0]}), DATA, reweight=rule)
+    dropping = PLAIN.replace(preprocess=lambda b: {key: b[key] for key in b.keys() & {"x", "y"}})
+    with pytest.raises(ValueError, match="drops or replaces them"):
+        s.fit(dropping, WEIGHTED)
+
+
+def test_a_mask_among_the_inputs_must_be_read():
+    def network(w, ids, attention_mask=1.0, **others):
+        return ids @ w * attention_mask
+
+    def trainer(apply):
+        return PLAIN.replace(model=jt.from_function(apply, np.ones(2)))
+
+    data = DATA | {"x": {"ids": DATA["x"], "attention_mask": 0 * ONES, "weight": ONES}}
+    with pytest.raises(ValueError, match="reads 'x/attention_mask'"):
+        s.fit(trainer(lambda w, x: network(w, x["ids"])), data)
+    reading = trainer(lambda w, x: jax.jit(network)(w, **x))
+    assert jt.evaluate(reading, reading.model, data) == {"task": 1}
+
+
+def test_check_reports_a_term_that_takes_text_groups_for_numbers():
+    def by_number(ctx):
+        return jnp.where(ctx.batch["group"] == 1, ctx.output, 0) ** 2
+
+    objective = PLAIN.objective.add("number", by_number).add("vrex", jt.penalties.vrex(2))
+    data = DATA | {"group": np.array(["north", "south"] * 4)}
+    findings = jt.check(PLAIN.replace(objective=objective), data).findings
+    assert [finding.term for finding in findings if finding.kind == "group_codes"] == ["number"]

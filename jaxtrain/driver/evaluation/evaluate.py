@@ -1,7 +1,8 @@
 """Measure a model on a data set: as a whole, or row by row."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import jax
@@ -10,15 +11,17 @@ import numpy as np
 
 from jaxtrain.core.batch.convert import as_mapping
 from jaxtrain.core.batch.frames import check_pandas_alignment
+from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.immutable import cached
+from jaxtrain.core.jaxprs import needed_leaves
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import PyTree
-from jaxtrain.core.state import TermState, TrainState
+from jaxtrain.core.state import TermState, TrainState, live_model
 from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.stages import Stages, with_objective
 from jaxtrain.core.terms.context import Context
 from jaxtrain.core.terms.objective import Objective
-from jaxtrain.core.terms.term import Term, row_arrays
+from jaxtrain.core.terms.term import Term, call_scorer, row_arrays
 from jaxtrain.core.terms.view import View
 from jaxtrain.data.feed import FeedRequest
 from jaxtrain.data.feeds import open_feed
@@ -54,8 +57,9 @@ def evaluate(
 
     Args:
         trainer: The trainer whose terms and metrics are computed.
-        model: The model to evaluate, such as ``result.model``, or a ``jt.TrainState``. Terms that
-            have memory or parameters take them from a state, and otherwise initialise them anew.
+        model: The model to evaluate, such as ``result.model``, or a ``jt.TrainState``. Only a
+            state holds a term's memory and parameters and an averaged teacher, so with a trained
+            model the result leaves out whatever depends on those.
         data: A dict of arrays, a tuple ``(x, y)``, an iterable of such batches, or a
             ``jt.Sampler``, which is drawn once with a fixed key.
         batch_size: The number of rows to evaluate at once, or None for all of them. A term that
@@ -69,11 +73,13 @@ def evaluate(
     ['accuracy', 'l2', 'task']
     """
     with _opened(trainer, model, data, batch_size, sources, devices) as (evaluator, fixed):
-        model, state = fixed
+        trained, (model, state) = model, fixed
         feed, batch = evaluator.feed, evaluator.example | evaluator.sources
         require_row_keys(model.row_keys, batch, feed.place)
         refuse_unread(evaluator.programs, evaluator.checks, state, batch, feed.place)
-        return evaluator.measure(model, state)
+        unknown = tuple(f"{name}/" for name in _needing_a_state(trainer, trained, evaluator, state))
+        values = evaluator.measure(model, state)
+        return {name: each for name, each in values.items() if not f"{name}/".startswith(unknown)}
 
 
 def expected(
@@ -166,6 +172,11 @@ def _by_row(
         feed, programs = evaluator.feed, evaluator.programs
         if fn is _losses:
             require_row_keys(fixed[0].row_keys, evaluator.example, feed.place)
+        if _needing_a_state(trainer, model, evaluator, fixed[1]):
+            raise ValueError(
+                "The task depends on a memory, parameters or an averaged teacher that a model does "
+                "not hold. Pass result.state in place of the model."
+            )
         blocks = feed.in_order().blocks(check=evaluator.checks.rows)
         return row_values(programs, fn, *fixed, blocks)[feed.own_rows]
 
@@ -207,6 +218,30 @@ def _opened(
             }
             state = state.replace(terms=state.terms | runtime.placement.arguments(frozen))
             yield Evaluator(programs, checks, feed, drawn), (model, state)
+
+
+def _needing_a_state(
+    trainer: Trainer, trained: Trained, evaluator: Evaluator, state: TrainState
+) -> Collection[str]:
+    """Name the terms and metrics that would read a new state of the terms, and not the trained."""
+    learnt = [(own.memory, own.params) for own in state.terms.values()]
+    if isinstance(trained, TrainState) or trained is trainer.model or not jax.tree.leaves(learnt):
+        return ()
+    batch = evaluator.example | evaluator.sources
+    return evaluator.programs.compiled(_readers_of_term_states).eval_shape(state, batch)
+
+
+def _readers_of_term_states(stages: Stages, state: TrainState, data: Batch) -> dict[str, None]:
+    loss, batch = stages.loss, stages.prepared(data, state.key)
+
+    def value(name: str, terms: dict[str, TermState]) -> PyTree:
+        terms = {n: own._replace(frozen=state.terms[n].frozen) for n, own in terms.items()}
+        model, changed = live_model(loss.model, state), state.replace(terms=terms)
+        ctx = loss.forward(model, changed, batch, state.key, train=False).of(name)
+        return call_scorer(name, loss.scorers[name].value, ctx)
+
+    names = loss.scorers.all
+    return {n: None for n in names if needed_leaves(functools.partial(value, n), state.terms)}
 
 
 def _encoded(pipeline: Pipeline, data: Any) -> Any:
