@@ -12,22 +12,28 @@ from jaxtrain.core.arguments import check_count
 _MOST_ENTRIES = 125  # of a window, which is unrolled
 
 
-def max_pool(x: jax.Array, size: int | tuple[int, ...] = 2) -> jax.Array:
+def max_pool(
+    x: jax.Array, size: int | tuple[int, ...] = 2, *, channels_first: bool = False
+) -> jax.Array:
     """Max pooling of ``[rows, height, width, channels]``, with a gradient that is fast on a CPU.
 
     The values and gradients equal those of Flax's ``max_pool(x, size, strides=size)``: windows do
     not overlap, an incomplete window is dropped, and the first of several equal entries gets the
     gradient. A tuple as ``size`` gives a window with that many axes, which are those just before
-    the channels.
+    the channels. With ``channels_first``, the window is on the last axes instead, as for Equinox's
+    ``[channels, height, width]``.
 
     >>> jt.max_pool(jnp.zeros((5, 28, 28, 3))).shape
     (5, 14, 14, 3)
     """
     x, window = jnp.asarray(x), size if isinstance(size, tuple) else (size, size)
+    if channels_first and x.ndim >= len(window):
+        return max_pool(x[None, ..., None], window)[0, ..., 0]
     if x.ndim < len(window) + 2:
         raise ValueError(
             f"A window of {window} needs [rows, ..., channels] with {len(window)} axes between, "
-            f"but x has the shape {x.shape}. Add a batch axis, and move the channels last."
+            f"but x has the shape {x.shape}. Add a batch axis and move the channels last, or pass "
+            f"channels_first=True."
         )
     for width in window:
         check_count("size", width)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain.core.batch.checks import DataError
+from jaxtrain.core.batch.layout import ends_in_channels
 from jaxtrain.core.batch.rows import Batch, chunks
 from jaxtrain.core.factories import factory
 from jaxtrain.core.model import Preprocess, Statistics, UnfittedError
@@ -20,7 +21,7 @@ __all__ = ["normalize"]
 
 @factory
 def normalize(
-    axis: int = -1,
+    axis: int | None = None,
     *,
     mean: jax.typing.ArrayLike | None = None,
     std: jax.typing.ArrayLike | None = None,
@@ -34,11 +35,12 @@ def normalize(
     Args:
         axis: Where the columns or channels are: -1 for ``[rows, columns]`` and
             ``[rows, height, width, channels]``, 1 for ``[rows, channels, height, width]``, and
-            0 for one mean and deviation over everything.
+            0 for one mean and deviation over everything. The default is -1, but is refused unless
+            the shape plainly ends in the columns or channels, as ``[rows, 32, 32, 3]`` does.
         mean, std: Known values, one for each column, to use instead of fitting.
         input_name: Which entry to scale, when ``x`` is a dict.
 
-    A constant column is only centred. Rows count equally, whatever their weight.
+    A constant column is only centred. Each row counts in proportion to its weight.
 
     >>> trainer = trainer.replace(preprocess=jt.preprocess.normalize())
     """
@@ -48,22 +50,26 @@ def normalize(
         raise ValueError(f"std must be positive, got {std}. Use 1 for a constant column.")
 
     def init_batches(batches: Iterator[Batch]) -> Statistics:
-        x = _input(next(batches), input_name)
-        if not -x.ndim <= axis < x.ndim:
-            raise ValueError(f"normalize has axis={axis}, but 'x' has only {x.ndim} axes.")
-        kept = axis % x.ndim or None
+        parts = ((_input(batch, input_name), batch.get("weight")) for batch in batches)
+        x, weight = first = next(parts)
+        given = 0 if mean is None else max(np.size(mean), np.size(std))  # type: ignore[arg-type]
+        kept = _kept_axis(x.shape, axis, given)
         shape = [size if i == kept else 1 for i, size in enumerate(x.shape)]
-        if mean is None:
-            rest = (_input(batch, input_name) for batch in batches)
-            centre, spread = _moments(x, rest, tuple(i for i in range(x.ndim) if i != kept))
-            _check_resolution(x, f"x/{input_name}" if input_name else "x", shape, centre, spread)
-        else:
+        axes = tuple(i for i in range(x.ndim) if i != kept)
+        centre: PyTree
+        spread: PyTree
+        if given:
             centre, spread = (
                 jnp.broadcast_to(jnp.ravel(jnp.array(v)), max(shape)) for v in (mean, std)
             )
+        elif is_traced(first):
+            centre, spread = _traced_moments(x, weight, axes)
+        else:
+            centre, spread = _moments(itertools.chain([first], parts), axes, max(shape))
+            _check_resolution(x, f"x/{input_name}" if input_name else "x", shape, centre, spread)
         return {"mean": (1.0 * centre).reshape(shape), "std": (1.0 * spread).reshape(shape)}
 
-    apply = _Normalize(input_name, repr((axis, mean, std)))
+    apply = _Normalize(input_name, repr((-1 if axis is None else axis, mean, std)))
     return Preprocess(lambda data: init_batches(iter([data])), apply, init_batches)
 
 
@@ -106,12 +112,27 @@ def _input(batch: Batch, name: str | None) -> PyTree:
     return x
 
 
+def _kept_axis(shape: tuple[int, ...], axis: int | None, given: int) -> int | None:
+    """Return the axis of the columns. ``given`` is the number of means that the user gave."""
+    is_told = given == 1 or (given == shape[-1] and given not in shape[1:-1])
+    if axis is None and not (is_told or ends_in_channels(shape)):
+        raise ValueError(
+            f"normalize cannot tell which axis holds the columns or channels, in rows of shape "
+            f"{shape[1:]}. Pass axis=1 if they come first, axis=-1 if they come last, or axis=0 "
+            f"if there are none, as in grey images."
+        )
+    axis = -1 if axis is None else axis
+    if not -len(shape) <= axis < len(shape):
+        raise ValueError(f"normalize has axis={axis}, but 'x' has only {len(shape)} axes.")
+    return axis % len(shape) or None
+
+
 def _check_resolution(
     x: PyTree, key: str, shape: list[int], centre: PyTree, spread: PyTree
 ) -> None:
     """Scaling happens on the device, after the values have been rounded to its floats."""
     real = jax.dtypes.canonicalize_dtype(float)
-    if is_traced(x) or np.can_cast(x.dtype, real):
+    if np.can_cast(x.dtype, real):
         return
     varies = np.ravel(spread != 1)
     lost = varies & np.ravel(spread < 30 * np.finfo(real).eps * np.abs(centre))
@@ -126,17 +147,35 @@ def _check_resolution(
         raise DataError(key, 0, first, problem, column=column)
 
 
-def _moments(x: PyTree, rest: Iterator[PyTree], axes: tuple[int, ...]) -> tuple[PyTree, PyTree]:
-    if is_traced(x):
-        centre, spread = x.mean(axes), x.std(axes)
-        return centre, jnp.where(x.max(axes) > x.min(axes), spread, 1)
-    # Sums about the first value, in float64: exact for a constant column, and one pass.
-    origin = np.asarray(x[tuple(slice(1) if i in axes else slice(None) for i in range(x.ndim))])
-    total, squares, count = np.zeros(()), np.zeros(()), 0
-    for part in itertools.chain([x], rest):
-        count += part.size // origin.size
-        for _, chunk in chunks({"x": part}):
-            shifted = chunk["x"].astype(np.float64) - origin
-            total, squares = total + shifted.sum(axes), squares + (shifted**2).sum(axes)
+def _moments(
+    parts: Iterator[tuple[PyTree, PyTree]], axes: tuple[int, ...], columns: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sum about the first value that counts, in float64: one pass, and exact for a constant."""
+    origin, total, squares, count = None, np.zeros(columns), np.zeros(columns), 0.0
+    for x, weight in parts:
+        weight = np.broadcast_to(1, len(x)) if weight is None else weight
+        for _, chunk in chunks({"x": x, "weight": weight}):
+            counts = chunk["weight"] > 0
+            values, own = chunk["x"][counts], chunk["weight"][counts].astype(np.float64)
+            if not values.size:
+                continue
+            if origin is None:
+                origin = values[tuple(slice(1 if i in axes else None) for i in range(x.ndim))]
+            shifted = values.astype(np.float64) - origin
+            weighted = shifted * own.reshape(-1, *[1] * (x.ndim - 1))
+            total, squares = total + weighted.sum(axes), squares + (weighted * shifted).sum(axes)
+            count += own.sum() * values[0].size / columns
+    if origin is None:  # fit goes on to refuse data without any weight
+        return total, np.ones(columns)
     spread = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
-    return origin.reshape(np.shape(total)) + total / count, np.where(spread > 0, spread, 1)
+    return origin.ravel() + total / count, np.where(spread > 0, spread, 1)
+
+
+@standard_promotion()
+def _traced_moments(x: PyTree, weight: PyTree, axes: tuple[int, ...]) -> tuple[PyTree, PyTree]:
+    x, weight = as_float(x), jnp.ones(len(x)) if weight is None else weight
+    weight = jnp.broadcast_to(weight.reshape(-1, *[1] * (x.ndim - 1)), x.shape)
+    centre = jnp.average(x, axes, weight, keepdims=True)
+    spread = jnp.sqrt(jnp.average((x - centre) ** 2, axes, weight))
+    highest, negated_lowest = (a.max(axes, where=weight > 0, initial=-jnp.inf) for a in (x, -x))
+    return centre, jnp.where(highest > -negated_lowest, spread, 1)

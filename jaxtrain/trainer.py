@@ -260,6 +260,12 @@ def _check_views(scorers: Scorers, augment: Any) -> None:
                 f"mixup would blend labels that {name!r} leaves out into those that it keeps. "
                 f"Leave out mixup, or drop those rows instead of masking them."
             )
+        compares = scorer.groups and name in scorers.objective.terms and not view.across
+        if compares and not view.source and isinstance(augment, BlendingAugment):
+            raise ValueError(
+                f"mixup would blend rows of different groups, which {name!r} must tell apart. "
+                f"Leave out mixup, or give that term rows of its own with on=."
+            )
         if name in scorers.pass_metrics and (view.source or view.across):
             raise ValueError(
                 f"The metric {name!r} needs all rows of a data set at once, so it cannot be "
@@ -301,7 +307,8 @@ def as_preprocess(preprocess: Any, model: Model) -> Preprocess | None:
     if model.preprocess_fn not in (None, preprocess.apply):
         raise ValueError(
             "This model already carries the preprocessing it was trained with. Leave preprocess= "
-            "out, or replace the preprocessing by wrapping model.unwrap() as a new model."
+            "out, or replace the preprocessing by wrapping model.unwrap(drop_preprocess=True) as a "
+            "new model."
         )
     return preprocess
 

@@ -69,12 +69,46 @@ def test_mixup_blends_inputs_and_labels_alike():
     )
 
 
-def test_mixup_blends_weighted_losses_and_keeps_zero_weight_rows_out():
-    weight = s.weights(40) * (np.arange(40) % 4 > 0)
-    batch = {"x": np.eye(40, dtype=np.float32), "y": np.arange(40), "weight": weight}
-    mixed = jax.jit(jt.augment.mixup(1.0, classes=40))(s.KEY, batch)
-    s.assert_close(mixed["weight"][:, None] * mixed["y"], mixed["x"] * weight[None])
-    assert not mixed["x"][weight > 0][:, weight == 0].any()
+def test_mixup_draws_partners_by_weight_and_keeps_targets_true():
+    kind = np.arange(3000) % 3
+    batch = {"x": np.eye(3, dtype=np.float32)[kind], "y": kind, "weight": np.array([0, 1, 3])[kind]}
+    mixup = jax.jit(jt.augment.mixup(50.0, classes=3))
+    mixed = jax.device_get(mixup(s.KEY, batch))
+    s.assert_close((mixed["y"], mixed["weight"]), (mixed["x"], batch["weight"]))
+    assert not mixed["x"][kind > 0, 0].any()
+    assert (mixed["x"][kind == 0] > 0).mean(0)[1:] == pytest.approx([0.25, 0.75], abs=0.04)
+    rows = {"x": np.arange(64.0), "y": kind[:64]}
+    s.assert_same(mixup(s.KEY, rows | {"weight": np.full(64, 2.0)})["x"], mixup(s.KEY, rows)["x"])
+
+
+def test_mixup_blends_every_target_or_refuses_it():
+    mixup, x = jt.augment.mixup(2.0), s.amounts()["x"]
+    still = {"group": np.arange(50), "_id": np.arange(50)}
+    batch = {"x": x, "y": {"a": x[:, 0], "b": x[:, 1:]}, "teacher": 2 * x} | still
+    mixed = jax.device_get(jax.jit(mixup)(s.KEY, batch))
+    assert s.differ(mixed["x"], x)
+    s.assert_close((np.c_[*mixed["y"].values()], mixed["teacher"] / 2), (mixed["x"], mixed["x"]))
+    s.assert_close({key: mixed[key] for key in still}, still)
+    for name, change in {
+        "coarse": {"coarse": np.arange(50)},
+        "y/a": {"y": {"a": np.arange(50)}},
+        "x/ids": {"x": {"ids": np.arange(50), "amounts": x}},
+    }.items():
+        with pytest.raises(ValueError, match=f"cannot blend '{name}', which is int"):
+            jax.eval_shape(mixup, s.KEY, batch | change)
+    with pytest.raises(ValueError, match=r"jt\.whole has none"):
+        s.fit(s.regressor(augment=mixup), jt.whole(s.amounts()))
+    by_group = jt.Objective(jt.losses.cross_entropy()).add("irm", jt.penalties.irm(2))
+    with pytest.raises(ValueError, match="different groups, which 'irm'"):
+        s.classifier(augment=mixup).replace(objective=by_group)
+
+
+@pytest.mark.parametrize("dtype", [int, float])
+def test_mixup_makes_a_label_map_one_hot(dtype):
+    y = np.random.default_rng(0).integers(3, size=(8, 4, 5))
+    batch = {"x": np.eye(3)[y], "y": y.astype(dtype)}
+    mixed = jax.jit(jt.augment.mixup(2.0, classes=3))(s.KEY, batch)
+    s.assert_close(mixed["y"], mixed["x"])
 
 
 def test_a_chain_runs_in_training_only_and_before_preprocessing():
@@ -94,10 +128,53 @@ def test_a_chain_runs_in_training_only_and_before_preprocessing():
     s.assert_close((history["train/mean"], history["valid/mean"]), ([64, 64], [63.75, 63.75]))
 
 
-@pytest.mark.parametrize("shape", [(5, 784), (5, 3, 32, 32)])
-def test_images_in_another_layout_are_refused(shape):
+@pytest.mark.parametrize(
+    "shape", [(784,), (3, 32, 32), (13, 64, 64), (200, 64, 48), (32, 8, 8), (8, 8, 8)]
+)
+def test_images_that_may_have_another_layout_are_refused(shape):
     with pytest.raises(ValueError, match="channels last"):
-        jt.augment.flip()(s.KEY, {"x": np.zeros(shape)})
+        jt.augment.flip()(s.KEY, {"x": np.zeros((5, *shape))})
+
+
+@pytest.mark.parametrize("shape", [(28, 28), (1, 50, 1), (48, 64, 3), (64, 64, 13)])
+def test_images_that_plainly_end_in_channels_need_no_declaration(shape):
+    assert jax.eval_shape(jt.augment.flip(), s.KEY, {"x": np.zeros((5, *shape))})["x"].shape[0] == 5
+
+
+@pytest.mark.parametrize("name", ["flip", "shift", "scale", "rotate", "elastic"])
+def test_channels_first_moves_images_and_maps_as_channels_last_does(name):
+    rng = np.random.default_rng(0)
+    last = {"x": rng.normal(size=(4, 14, 16, 13)), "y": rng.integers(9, size=(4, 14, 16))}
+    last["depth"] = rng.normal(size=(4, 14, 16, 2))
+
+    def moved(batch, channels_first):
+        maps = {"y": -1, "depth": 0.0}
+        return jax.jit(getattr(jt.augment, name)(maps=maps, channels_first=channels_first))(
+            s.KEY, batch
+        )
+
+    def first(batch, keys):
+        return batch | {key: np.moveaxis(batch[key], -1, 1) for key in keys}
+
+    expected = moved(last, False)
+    assert s.differ(expected["y"], last["y"])
+    s.assert_close(moved(first(last, ["x", "depth"]), True), first(expected, ["x", "depth"]))
+    s.assert_close(moved(first(last, ["depth"]), False), first(expected, ["depth"]))
+
+
+def test_shift_moves_no_value_to_another_band():
+    bands = np.broadcast_to(np.arange(13.0)[:, None, None], (13, 16, 16))
+    s.assert_close(copies(jt.augment.shift(channels_first=True), bands, 8), np.stack([bands] * 8))
+
+
+@pytest.mark.parametrize("shape", [(1, 8, 6), (4, 3), (16, 12, 3), (48,), (144,), (5, 2)])
+def test_a_target_that_may_depend_on_position_is_not_left_behind(shape):
+    """A map with its channel first, of another size or flattened, and some key points."""
+    x, y = np.zeros((2, 8, 6, 3)), np.zeros((2, *shape))
+    with pytest.raises(ValueError, match=r"'y' has .*maps="):
+        jax.eval_shape(jt.augment.flip(), s.KEY, {"x": x, "y": y})
+    jax.eval_shape(jt.augment.flip(maps={}), s.KEY, {"x": x, "y": y})
+    jax.eval_shape(jt.augment.flip(), s.KEY, {"x": x, "y": {"_a": y, "b": np.zeros((2, 10, 1))}})
 
 
 def test_a_term_can_read_a_key_that_augment_adds():

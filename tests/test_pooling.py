@@ -28,3 +28,8 @@ def test_a_nan_is_not_hidden():
 def test_an_image_without_its_row_axis_is_refused():
     with pytest.raises(ValueError, match="move the channels last"):
         jt.max_pool(np.zeros((8, 28, 28)))
+
+
+def test_channels_first_pools_the_last_axes():
+    x = np.random.default_rng(0).normal(size=(3, 4, 6))
+    s.assert_close(jt.max_pool(x, channels_first=True), x.reshape(3, 2, 2, 3, 2).max((2, 4)))

@@ -54,6 +54,8 @@ def upgraded_record(
     experiment = {"setup": _setup(setup)}
     if origins := record.get("origins"):
         experiment |= _origins(origins)
+        if "weight" in experiment["setup"]["data_keys"]:  # normalize did not yet read the weights
+            experiment["start"].pop("statistics", None)
     elif setup["row count"] is not None:
         experiment["given"] = {"mean_weight": float(read("state/mean_weight")[""])}
     changes = [

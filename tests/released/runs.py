@@ -47,7 +47,13 @@ def remember_periods(event):
     return event.state.replace(rate_scale=1 / (1 + sum(event.memory["periods"]) / 20))
 
 
-def images(**options):
+def unweighted():
+    """The samples' ``normalize`` counted all rows equally."""
+    scaled = jt.preprocess.normalize(axis=0)
+    return jt.Preprocess(lambda data: scaled.init({"x": data["x"]}), scaled.apply)
+
+
+def images(preprocess=None, **options):
     """Shuffling, dropout, augmentation, sources, accumulation, and all that is between steps."""
     x = waves(40, 4, 4)
     data = {"x": x, "y": (x[:, 0].sum(1) > 0).astype(np.int32), "weight": 2 + waves(40, phase=2)}
@@ -61,7 +67,7 @@ def images(**options):
         objective,
         jt.optimizers.adam(0.02),
         metrics={"accuracy": jt.metrics.accuracy(), "auc": jt.metrics.auc()},
-        preprocess=jt.preprocess.normalize(axis=0),
+        preprocess=preprocess or unweighted(),
         augment=jt.augment.chain(jt.augment.flip(), jt.augment.shift(1)),
         accumulate=2,
         average=jt.averages.exponential(0.5),

@@ -28,7 +28,8 @@ def test_a_stored_run_resumes_from_the_middle_of_an_epoch(sample, tmp_path, monk
     run_dir = shutil.copytree(HERE / sample, tmp_path / "run")
     stored = jt.load(run_dir)
     assert (stored.step, stored.history["step"]) == (runs.MID_EPOCH, [5, runs.MID_EPOCH])
-    resumed, whole = runs.images(run_dir=run_dir), uninterrupted()
+    # The call that wrote it goes on with the stored statistics.
+    resumed, whole = runs.images(jt.preprocess.normalize(axis=0), run_dir=run_dir), uninterrupted()
     assert resumed.history["seconds"][0] == stored.history["seconds"][0]
     assert list(resumed.history) == list(whole.history)
     assert (resumed.best_epoch, resumed.best_step) == (whole.best_epoch, whole.best_step)
