@@ -1,5 +1,7 @@
 """Optimizers that are composed from optax, and Lookahead."""
 
+import functools
+import re
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -9,7 +11,7 @@ import optax
 from jaxtrain.core.arguments import check_number
 from jaxtrain.core.factories import factory
 from jaxtrain.core.promotion import users_call
-from jaxtrain.core.pytrees import PyTree, Scalar, select
+from jaxtrain.core.pytrees import PyTree, Scalar, path_name, select
 from jaxtrain.core.terms.controller import Schedule
 
 Rate: TypeAlias = Scalar | Schedule
@@ -144,12 +146,19 @@ def _decayed(steps: Optimizer, lr: Rate, weight_decay: Scalar, mask: PyTree) -> 
     if _is_zero(weight_decay):
         return steps
     if mask is None:
-        mask = lambda params: jax.tree.map(lambda array: array.ndim >= 2, params)  # noqa: E731
+        mask = functools.partial(jax.tree.map_with_path, _is_weight_matrix)
 
     def shrink(step: jax.Array) -> Scalar:
         return -weight_decay * (users_call(lr, step) if callable(lr) else lr)
 
     return optax.chain(steps, _weight_decay(optax.add_decayed_weights(shrink, mask)))
+
+
+def _is_weight_matrix(path: jax.tree_util.KeyPath, array: jax.Array) -> bool:
+    """A bias can have several axes: one for each head or stacked layer, or some to broadcast."""
+    words = set(re.findall("[a-z]+", path_name(path[-1:]).lower()))
+    broadcasts = set(array.shape[1:]) == {1} and array.ndim > 2 and not words & {"weight", "kernel"}
+    return array.ndim >= 2 and not broadcasts and not words & {"bias", "biases"}
 
 
 def _weight_decay(decay: Optimizer) -> Optimizer:

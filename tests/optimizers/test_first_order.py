@@ -62,6 +62,28 @@ def test_a_mask_chooses_what_decays():
     s.assert_close(found, {"w": 1.0, "b": 0.9})
 
 
+def test_no_bias_decays_whatever_its_shape():
+    import equinox as eqx
+
+    def ones(layer):
+        return jax.tree.map(jnp.ones_like, layer)
+
+    convolutions = [eqx.nn.Conv(axes, 1, 4, 1, key=s.KEY) for axes in (1, 2, 3)]
+    decayed = {
+        "weights": [{"weight": ones(layer.weight)} for layer in convolutions],
+        "unnamed": [jnp.ones((4, 1)), jnp.ones((1, 4)), jnp.ones((1, 1, 4, 1))],
+        "bias_net": {"lora_b": jnp.ones((2, 4))},
+    }
+    kept = {
+        "layers": [ones(eqx.tree_at(lambda c: c.weight, layer, None)) for layer in convolutions],
+        "attention": {"query_bias": jnp.ones((2, 4))},
+        "unnamed": [jnp.ones((4, 1, 1))],
+    }
+    params, optimizer = (decayed, kept), jt.optimizers.sgd(0.5, weight_decay=0.2)
+    found = follow(optimizer, params, jax.tree.map(lambda a: 0 * a[None], params))
+    s.assert_close(found, jax.tree.map(lambda a: a[None], (optax.tree.scale(0.9, decayed), kept)))
+
+
 def test_lookahead_pulls_back_and_restarts_the_fast_weights():
     optimizer = jt.optimizers.lookahead(optax.sgd(1.0), every=2, rate=0.25)
     assert follow(optimizer, jnp.zeros(()), -jnp.ones(5)).tolist() == [1, 0.5, 1.5, 1, 2]
