@@ -1,15 +1,14 @@
-"""A model reads a frame's columns by position. Refuse frames whose names say that they moved."""
+"""A model reads columns and axes by position. Refuse data whose names say that they have moved."""
 
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-import jax
-
-from jaxtrain.core.pytrees import path_name
+from jaxtrain.core.batch.frames import column_names, dimensions, frames_of
 
 # Each frame's key in the data, and its column names. Tuples, because a model's are static.
 Columns: TypeAlias = tuple[tuple[str, tuple[str, ...]], ...]
+_DIMENSIONS = ".dims"  # ends the key of an entry that holds the names of an array's axes
 
 
 def as_columns(pairs: Sequence[Sequence[Any]]) -> Columns:
@@ -18,18 +17,21 @@ def as_columns(pairs: Sequence[Sequence[Any]]) -> Columns:
 
 def matching_columns(data: Mapping[str, Any] | tuple[Any, Any], known: Columns) -> Columns:
     """``known``, with the frames of ``data`` added. Wholly other names count as a renaming."""
-    data = {"x": data[0], "y": data[1]} if isinstance(data, tuple) else dict(data)
-    leaves = jax.tree.leaves_with_path(data, is_leaf=lambda node: isinstance(node, list))
-    found = as_columns(
-        [(path_name(p), a.columns) for p, a in leaves if hasattr(type(a), "columns")]
-    )
     earlier = dict(known)
-    for key, names in found:
-        expected = earlier.setdefault(key, names)
+    for key, frame in frames_of(data).items():
+        dims = tuple(map(str, dimensions(frame)))
+        expected = earlier.setdefault(key + _DIMENSIONS, dims) if dims else ()
+        if any(dims.index(name) != expected.index(name) for name in {*dims} & {*expected}):
+            raise ValueError(
+                f"{key!r} has the dimensions {dims} where the training data had {expected}. Put "
+                f"them in that order with .transpose."
+            )
+        names = tuple(map(str, column_names(frame)))
+        expected = earlier.setdefault(key, names) if names else ()
         if names != expected and set(names) & set(expected):
             now, then = next(p for p in itertools.zip_longest(names, expected) if p[0] != p[1])
             raise ValueError(
                 f"{key!r} has the column {now!r} where the training data had {then!r}. Select "
-                f"the same columns in the same order: frame[{list(expected)}]."
+                f"the same columns in the same order: {list(expected)}."
             )
     return tuple(earlier.items())

@@ -16,7 +16,12 @@ import numpy as np
 from jaxtrain.core.arguments import MAX_COUNT
 from jaxtrain.core.batch import groups
 from jaxtrain.core.batch.checks import DataError, check_integers
-from jaxtrain.core.batch.frames import check_pandas_alignment, naming_columns
+from jaxtrain.core.batch.frames import (
+    check_pandas_alignment,
+    is_table,
+    naming_columns,
+    table_columns,
+)
 from jaxtrain.core.batch.rows import ONE_PER_ROW, Batch, row_count
 from jaxtrain.core.pytrees import PyTree, path_name
 from jaxtrain.core.sampler import Sampler
@@ -50,10 +55,9 @@ def as_batch(data: Any, sources: Collection[str] = ()) -> Batch:
     """Convert every value. The keys in ``sources`` hold batches of their own."""
     data = as_mapping(data)
     own = {key: value for key, value in data.items() if key not in sources and value is not None}
-    if not all(type(value) is np.ndarray for value in own.values()):
-        check_pandas_alignment(own)
+    check_pandas_alignment(own)
     with naming_columns(own):
-        codes = {"group": groups.encode(own["group"])} if "group" in own else {}
+        codes = {"group": groups.encode(_with_gaps(own["group"]))} if "group" in own else {}
         batch = {key: as_array_tree(value, key) for key, value in (own | codes).items()}
     _check_lengths(batch)
     for key in ONE_PER_ROW:
@@ -84,10 +88,9 @@ def _is_list(value: Any) -> bool:
 def _as_array(value: Any, key: str) -> Any:
     if isinstance(value, jax.Array):
         return value
-    if hasattr(value, "iloc") and value.ndim == 2 and len(set(value.dtypes)) > 1:
+    if is_table(value) and (not hasattr(value, "iloc") or len(set(value.dtypes)) > 1):
         return _stack_columns(value, key)
-    if isinstance(value, np.ma.MaskedArray) and value.mask.any():
-        value = np.ma.filled(value.astype(float), np.nan)
+    value = _with_gaps(value)
     try:
         array = value if isinstance(value, np.memmap) else np.asarray(value)
     except jax.errors.TracerArrayConversionError:
@@ -97,17 +100,29 @@ def _as_array(value: Any, key: str) -> Any:
             f"{key!r} is a list whose rows differ in shape. Pad them to one shape; if they are "
             f"separate inputs, pass them as a tuple or a dict."
         ) from error
-    if array.dtype.kind in "OSUMmT":
+    if array.dtype.kind in "OSUMmT" or array.dtype.names:
         return _from_objects(array, key)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def _with_gaps(value: Any) -> Any:
+    """Put NaN or None where a value is masked, also in a list of rows, as NumPy would not."""
+    if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+        gap: Any = np.nan if value.dtype.kind in "biuf" else None
+        return np.where(value.mask, gap, value.data)
+    is_nested = isinstance(value, list | tuple) and any(
+        issubclass(kind, list | tuple | np.ma.MaskedArray) for kind in set(map(type, value))
+    )
+    return [_with_gaps(row) for row in value] if is_nested else value
+
+
 def _stack_columns(frame: Any, key: str) -> np.ndarray:
+    """Convert each column alone. Together they would take one type, and a date become a number."""
     columns = []
-    for name, series in frame.items():
+    for name, series in table_columns(frame):
         columns.append(_as_array(series, f"{key}/{name}"))
         check_integers(f"{key}/{name}", columns[-1])
-    return np.stack(columns, axis=1)
+    return np.column_stack(columns)
 
 
 def _from_objects(array: np.ndarray, key: str) -> np.ndarray:

@@ -1,58 +1,109 @@
-"""What pandas objects know about their values, and plain arrays would lose."""
+"""What the objects of pandas, polars, Arrow and xarray know, and plain arrays would lose.
+
+They are recognised by their attributes, so that none of those libraries is imported.
+"""
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxtrain.core.batch.checks import DataError, relocated
 from jaxtrain.core.pytrees import path_name
 
+_MARKS = ("iloc", "categories", "columns", "coords", "null_count")
+
 
 def frames_of(data: Any) -> dict[str, Any]:
-    """The frames, series and categoricals of a mapping or of ``(x, y)``, by their keys."""
+    """The frames, series and labelled arrays of a mapping or of ``(x, y)``, by their keys."""
     data = dict(zip("xy", data, strict=False)) if isinstance(data, tuple) else data
-    leaves = jax.tree.leaves_with_path(
-        dict(data) if isinstance(data, Mapping) else {}, is_leaf=lambda node: isinstance(node, list)
-    )
-    return {
-        path_name(path): leaf
-        for path, leaf in leaves
-        if hasattr(leaf, "iloc") or hasattr(leaf, "categories")
-    }
+    if not isinstance(data, Mapping) or all(type(a) is np.ndarray for a in data.values()):
+        return {}
+    leaves = jax.tree.leaves_with_path(dict(data), is_leaf=lambda node: isinstance(node, list))
+    return {path_name(path): a for path, a in leaves if any(hasattr(type(a), n) for n in _MARKS)}
+
+
+def is_table(value: Any) -> bool:
+    return hasattr(type(value), "columns")
+
+
+def column_names(frame: Any) -> list[Any]:
+    """Return the labels of the second of two axes, or none. Arrow's ``columns`` are its data."""
+    if is_table(frame):
+        return list(frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
+    return list(frame.indexes.get(frame.dims[1], ())) if len(dimensions(frame)) == 2 else []
+
+
+def table_columns(frame: Any) -> Iterable[tuple[Any, Any]]:
+    """Return the name and the values of each column. pandas lets two have one name."""
+    return frame.items() if hasattr(frame, "iloc") else [(n, frame[n]) for n in column_names(frame)]
+
+
+def dimensions(array: Any) -> tuple[Any, ...]:
+    return tuple(array.dims) if hasattr(type(array), "coords") else ()
 
 
 def without_rows(data: Any) -> dict[str, Any]:
-    """Return empty copies of the frames in ``data``, which keep their columns' names and types."""
-    return {key: frame.take([]) for key, frame in frames_of(data).items()}
+    """Return the frames in ``data`` without their rows, but with their columns' names."""
+    return {key: a.take([]) if hasattr(a, "iloc") else a[:0] for key, a in frames_of(data).items()}
 
 
 def check_pandas_alignment(data: Mapping[str, Any]) -> None:
-    """Refuse pandas objects whose indexes disagree, because rows are paired by position."""
-    indexed = [(key, a.index) for key, a in frames_of(data).items() if hasattr(a, "iloc")]
+    """Refuse objects whose indexes or named axes disagree, because they are paired by position."""
+    frames = frames_of(data)
+    for pair in itertools.combinations([(k, a) for k, a in frames.items() if dimensions(a)], 2):
+        _check_dimensions(*pair[0], *pair[1])
+    indexed = [(key, index) for key, a in frames.items() if (index := _row_index(a)) is not None]
     for (key, index), (other_key, other) in itertools.pairwise(indexed):
         if len(index) == len(other) and not index.equals(other):
-            is_reordered = index.nlevels == other.nlevels and index.isin(other).all()
             cause = (
                 "the same pandas index in different orders"
-                if is_reordered
+                if _is_reordered(index, other)
                 else "different pandas indexes"
             )
             raise ValueError(
                 f"{key!r} and {other_key!r} have {cause}. Align them with a.align(b, join='inner', "
-                f"axis=0), or pass one as .to_numpy() to pair the rows by position."
+                f"axis=0) or xarray.align, or pass one as .to_numpy() to pair the rows by position."
             )
+
+
+def _check_dimensions(key: str, array: Any, other_key: str, other: Any) -> None:
+    shared = [name for name in array.dims if name in other.dims]
+    rows_differ = array.dims[0] != other.dims[0] and {array.dims[0], other.dims[0]} & {*shared}
+    if rows_differ or shared != [name for name in other.dims if name in shared]:
+        raise ValueError(
+            f"{key!r} has the dimensions {array.dims} and {other_key!r} has {other.dims}, but they "
+            f"would be paired by position. Put them in one order with .transpose, rows first."
+        )
+    for name in {*shared} & {*array.indexes} & {*other.indexes} - {array.dims[0]}:
+        if _is_reordered(array.indexes[name], other.indexes[name]):
+            raise ValueError(
+                f"{key!r} and {other_key!r} have the coordinate {name!r} in different orders, but "
+                f"they would be paired by position. Align them with b.reindex_like(a)."
+            )
+
+
+def _row_index(frame: Any) -> Any:
+    if dimensions(frame):
+        return frame.indexes.get(frame.dims[0])
+    return frame.index if hasattr(frame, "iloc") else None
+
+
+def _is_reordered(index: Any, other: Any) -> bool:
+    is_alike = len(index) == len(other) and index.nlevels == other.nlevels
+    return is_alike and not index.equals(other) and index.isin(other).all()
 
 
 def check_categories(data: Any) -> None:
     """Refuse a categorical input, whose labels would count as quantities. 0 and 1 are safe."""
     found = []
     for key, frame in frames_of(data).items():
-        dtypes = frame.dtypes.items() if frame.ndim == 2 else [(_name(frame), frame.dtype)]
-        for name, dtype in dtypes if key.partition("/")[0] == "x" else ():
-            if dtype.name == "category" and not set(dtype.categories) <= {0, 1}:
+        columns = table_columns(frame) if is_table(frame) else [(_name(frame), frame)]
+        for name, column in columns if key.partition("/")[0] == "x" else ():
+            if not set(_categories(column)) <= {0, 1}:
                 found.append(repr(key) if name is None else f"the column {name!r} of {key!r}")
     if found:
         raise ValueError(
@@ -60,6 +111,15 @@ def check_categories(data: Any) -> None:
             f"treat their labels as quantities. Encode them with pandas.get_dummies. If they "
             f"really are quantities, or indices into an embedding, convert them with .astype(int)."
         )
+
+
+def _categories(column: Any) -> Iterable[Any]:
+    """Those of polars are always text, which is refused anyway."""
+    if hasattr(type(column), "type") and hasattr(
+        column.type, "index_type"
+    ):  # Arrow's dictionary type
+        return column.unique().to_pylist()
+    return getattr(getattr(column, "dtype", None), "categories", ())
 
 
 @contextlib.contextmanager
@@ -76,9 +136,9 @@ def naming_columns(data: Any, place: str = "") -> Iterator[None]:
 
 
 def _column_names(frame: Any, key: str) -> list[str]:
-    if hasattr(frame, "columns"):
-        return [str(name) for name in frame.columns]
-    return [] if _name(frame) in (None, key) else [str(_name(frame))]
+    if names := column_names(frame):
+        return [str(name) for name in names]
+    return [] if _name(frame) in (None, "", key) else [str(_name(frame))]
 
 
 def _name(series: Any) -> Any:

@@ -1,8 +1,13 @@
 """Frames that would be misread are refused, and a message names the column at fault."""
 
+import datetime
+
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
+import xarray as xr
 
 import jaxtrain as jt
 from tests import support as s
@@ -74,3 +79,63 @@ def test_the_frame_of_a_source_is_held_to_the_training_columns():
         s.fit(trainer, DATA, sources={"edge": {"x": FRAME.assign(area=np.nan)}})
     with pytest.raises(ValueError, match=r"source 'edge', 'x' has shape \[rows, 3\]"):
         s.fit(trainer, DATA, sources={"edge": {"x": np.ones((8, 3))}})
+
+
+TABLES = {"pandas": pd.DataFrame, "polars": pl.DataFrame, "arrow": pa.table}
+COLUMNS = {name: column.to_numpy() for name, column in FRAME.items()}
+
+
+@pytest.mark.parametrize("table", TABLES.values(), ids=TABLES)
+@pytest.mark.parametrize("as_data", [lambda x: (x, ONES), lambda x: [(x, ONES)]])
+def test_each_librarys_table_is_read_by_its_columns(table, as_data):
+    model = s.fit(PLAIN, as_data(table(COLUMNS)), valid=(FRAME, ONES), epochs=1).model
+    s.assert_close(model.params, 2 * DATA["x"].mean(0))
+    assert model.columns == (("x", ("age", "area")),)
+    with pytest.raises(ValueError, match=r"^'x' has the column 'area' where .* had 'age'"):
+        model(table(dict(reversed(COLUMNS.items()))))
+    for column, message in [
+        ([datetime.date(2024, 1, day) for day in range(1, 9)], "'x/area' at row 0 holds 2024-01"),
+        ([datetime.timedelta(day) for day in range(8)], "'x/area' at row 0 .* not a number"),
+        ([1, 2, 3, None, 5, 6, 7, 8], "'x' at row 3 holds nan in the column 'area'"),
+        ([2**40] * 8, "'x/area' at row 0 .* 32-bit"),
+    ]:
+        with pytest.raises(jt.DataError, match=message):
+            s.fit(PLAIN, as_data(table(COLUMNS | {"area": column})))
+
+
+def test_an_arrow_dictionary_is_a_categorical():
+    table = pa.table(COLUMNS | {"area": pa.array([10115, 80331] * 4).dictionary_encode()})
+    with pytest.raises(ValueError, match=r"categories in the column 'area' of 'x'"):
+        s.fit(PLAIN, [(table, ONES)])
+
+
+GRID = xr.DataArray(
+    np.random.default_rng(0).normal(size=(3, 3, 3)),
+    {"time": [1, 2, 3], "lat": [10, 20, 30], "lon": [4, 5, 6]},
+)
+COPIER = PLAIN.replace(model=jt.from_function(lambda w, x: w * x, 1.0))
+
+
+@pytest.mark.parametrize(
+    ("y", "message"),
+    [
+        (GRID.transpose("time", "lon", "lat"), r"dimensions.*\.transpose"),
+        (GRID.rename(time="later").transpose("lat", "later", "lon"), r"dimensions.*rows first"),
+        (GRID.sortby("lat", ascending=False), "coordinate 'lat' in different orders"),
+        (GRID.sortby("time", ascending=False), "index in different orders"),
+    ],
+)
+def test_named_axes_that_disagree_are_refused(y, message):
+    for data in ((GRID, y), [(GRID, y)]):
+        with pytest.raises(ValueError, match=message):
+            s.fit(COPIER, data)
+
+
+def test_named_axes_are_held_to_the_order_of_training():
+    result = s.fit(COPIER, xr.Dataset({"x": GRID, "y": GRID}), epochs=1)
+    assert result.history["train/task"] == [0]
+    with pytest.raises(ValueError, match=r"dimensions \('time', 'lon', 'lat'\) where the training"):
+        result.model(GRID.transpose("time", "lon", "lat"))
+    table = xr.DataArray(FRAME, dims=["row", "column"])
+    with pytest.raises(ValueError, match="the column 'area' where the training data had 'age'"):
+        s.fit(PLAIN, (table, ONES), valid=(table[:, ::-1], ONES))
