@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import optax
 import pytest
@@ -80,3 +81,54 @@ def test_other_statistics_for_a_trained_model_are_refused():
     model = s.fit(trainer, s.classes(), epochs=0).model
     with pytest.raises(ValueError, match="already carries"):
         trainer.replace(model=model, preprocess=jt.preprocess.normalize(mean=9, std=9))
+
+
+@pytest.mark.parametrize("shape", [(3, 32, 32), (13, 8, 8), (20, 8, 8), (3, 100), (28, 28)])
+def test_the_default_axis_is_refused_unless_the_channels_are_plainly_last(shape):
+    scales = np.geomspace(1, 100, shape[0]).reshape(-1, *[1] * (len(shape) - 1))
+    batch = {"x": np.random.default_rng(0).normal(size=(16, *shape)) * scales}
+    with pytest.raises(ValueError, match=r"cannot tell which axis.*axis=1"):
+        jt.preprocess.normalize().init(batch)
+    declared = jt.preprocess.normalize(axis=1)
+    scaled = np.asarray(declared.apply(declared.init(batch), batch)["x"])
+    s.assert_close(scaled.swapaxes(0, 1).reshape(shape[0], -1).std(1), np.ones(shape[0]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "given", "expected"),
+    [
+        ((100, 8), {}, (1, 1, 8)),
+        ((9, 9, 5), {}, (1, 1, 1, 5)),
+        ((2, 5), {"mean": np.zeros(5), "std": 1}, (1, 1, 5)),
+        ((3, 8, 8), {"mean": 0.5, "std": 2}, (1, 1, 1, 8)),
+    ],
+)
+def test_a_plain_layout_or_given_statistics_need_no_axis(shape, given, expected):
+    statistics = jt.preprocess.normalize(**given).init({"x": np.ones((4, *shape))})
+    assert statistics["mean"].shape == expected
+
+
+@pytest.mark.parametrize("form", ["arrays", "stream", "traced"])
+def test_a_weight_counts_as_that_many_rows(form):
+    weight, data = np.arange(48) // 16, s.classes(48)
+    data["x"][:, 3] = 0.1
+    data["x"][weight == 0] = 1e9
+    repeated, data = np.repeat(data["x"], weight, 0), data | {"weight": weight}
+    scaled = jt.preprocess.normalize()
+    if form == "traced":
+        statistics = jax.jit(scaled.init)(data)
+    else:  # the stream begins with a batch of a shape of its own, which has no weight at all
+        parts = [{key: a[part] for key, a in data.items()} for part in (slice(9), slice(9, None))]
+        rows = data if form == "arrays" else parts
+        statistics = s.fit(s.classifier(preprocess=scaled), rows, epochs=0).model.statistics
+    s.assert_close(statistics["mean"][0], repeated.mean(0))
+    s.assert_close(statistics["std"][0], np.append(repeated.std(0)[:3], 1))
+
+
+def test_a_model_is_not_unwrapped_without_its_preprocessing_unless_told():
+    data = s.classes()
+    model = s.fit(s.classifier(preprocess=jt.preprocess.normalize()), data, epochs=0).model
+    with pytest.raises(ValueError, match="drop_preprocess=True"):
+        model.unwrap()
+    x = model.preprocess_fn(model.statistics, {"x": data["x"]})["x"]
+    s.assert_close(s.logits_of(model.unwrap(drop_preprocess=True), x), model(data["x"]))

@@ -14,6 +14,7 @@ from jaxtrain.core.batch.columns import Columns, matching_columns
 from jaxtrain.core.batch.convert import as_array_tree
 from jaxtrain.core.batch.frames import check_pandas_alignment, naming_columns
 from jaxtrain.core.batch.rows import Batch
+from jaxtrain.core.half import is_half, with_inputs_in
 from jaxtrain.core.jaxprs import named_part
 from jaxtrain.core.promotion import users_call
 from jaxtrain.core.pytrees import (
@@ -108,6 +109,8 @@ class Model:
         row_keys: Which of ``"exposure"`` and ``"offset"`` the training data had. Data on which the
             model is scored must have them too.
         rules: What the model's own library does in training, which a wrapper fills in.
+        half_dtypes: During training, the path and the own type of each half-precision parameter.
+            ``params`` then holds a float32 master copy, which is rounded for each forward pass.
 
     >>> def apply(params, state, x, key, train):
     ...     hidden = jnp.tanh(x @ params["w"])
@@ -129,6 +132,7 @@ class Model:
     frozen: PyTree = None
     row_keys: tuple[str, ...] = dataclasses.field(default=(), metadata=STATIC)
     rules: Rules = dataclasses.field(default=Rules(), metadata=STATIC, repr=False)
+    half_dtypes: tuple[Any, ...] = dataclasses.field(default=(), metadata=STATIC, repr=False)
 
     def __call__(self, x: Any) -> PyTree:
         """Return the model's output for the batch of inputs ``x``, in evaluation mode."""
@@ -139,12 +143,20 @@ class Model:
             check_values({"x": x}, finite=())
         return self.forward(x, jax.random.key(0), train=False)[0]
 
-    def unwrap(self) -> Any:
+    def unwrap(self, *, drop_preprocess: bool = False) -> Any:
         """Return the kind of object that was wrapped, with this model's parameters and state.
 
-        The result does not include the preprocessing.
+        That object cannot hold the preprocessing. So a model that has some is refused, unless you
+        pass ``drop_preprocess=True`` and preprocess the object's inputs yourself.
         """
-        params = all_params(self)
+        if self.preprocess_fn and not drop_preprocess:
+            raise ValueError(
+                "This model has preprocessing, which the unwrapped object would lack, so it would "
+                "predict wrongly from raw inputs. Predict with model(x) or jt.export, which "
+                "include it. Or call unwrap(drop_preprocess=True), and give the result the inputs "
+                "model.preprocess_fn(model.statistics, {'x': x})['x']."
+            )
+        params = all_params(in_own_dtypes(self))
         return self.unwrap_fn(params, self.state) if self.unwrap_fn else params
 
     def freeze(self, select: Selector) -> Self:
@@ -192,18 +204,19 @@ class Model:
             x: A batch of inputs.
             key: The random key for dropout and any other randomness in the model.
             train: Whether the model is in training mode.
-            dtype: If given, the floating-point parameters and inputs are cast to this type.
+            dtype: If given, the floating-point type in which to compute.
             batch: The rest of the batch, for preprocessing that reads keys other than ``x``.
         """
-        params, x = all_params(self), as_inputs(self, x)
+        params, x = all_params(in_own_dtypes(self)), as_inputs(self, x)
         if self.preprocess_fn:
             x = preprocess_batch(self, (batch or {}) | {"x": x})["x"]
-        if dtype is not None:
-            params, x = cast_floats((params, x), dtype)
+        params = params if dtype is None else cast_floats(params, dtype)
         outer = _RUNNING.set(self)
         try:
             with named_part("model"):
-                result = users_call(self.apply, params, self.state, x, key, train)
+                result = with_inputs_in(
+                    dtype, lambda x: users_call(self.apply, params, self.state, x, key, train), x
+                )
         finally:
             _RUNNING.reset(outer)
         if not (isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], Mapping)):
@@ -216,6 +229,21 @@ class Model:
         if self.frozen is not None and not self.rules.holds_norms:
             state = _with_frozen_state(self, state)
         return output, state, dict(features)
+
+
+def with_masters(model: Model, params: PyTree) -> Model:
+    """Return ``model`` with ``params``, which are float32 where its own are in half precision."""
+    own = jax.tree.leaves_with_path(model.params)
+    half = tuple((path, leaf.dtype) for path, leaf in own if is_half(leaf))
+    return model.replace(params=params, half_dtypes=model.half_dtypes or half)
+
+
+def in_own_dtypes(model: Model) -> Model:
+    """Round any master copies to the types that the model was built with."""
+    if not (own := dict(model.half_dtypes)):
+        return model
+    params = jax.tree.map_with_path(lambda p, a: a.astype(own[p]) if p in own else a, model.params)
+    return model.replace(params=params, half_dtypes=())
 
 
 def as_inputs(model: Model, x: PyTree) -> PyTree:
@@ -302,12 +330,14 @@ def constrained(model: Model, params: PyTree) -> PyTree:
     if model.rules.constrain is None:
         return params
     whole = model.rules.constrain(all_params(model.replace(params=params)), model.state)
-    return jax.tree.map(
-        lambda old, new: None if old is None else new.astype(old.dtype),
-        params,
-        whole,
-        is_leaf=is_none,
-    )
+
+    def kept(old: jax.Array | None, new: jax.Array) -> jax.Array | None:
+        if old is None or new.dtype == old.dtype:
+            return None if old is None else new
+        # Where a constraint has merely rounded a master copy, keep its digits.
+        return jnp.where(new == old.astype(new.dtype), old, new.astype(old.dtype))
+
+    return jax.tree.map(kept, params, whole, is_leaf=is_none)
 
 
 def _is_float_array(leaf: Any) -> bool:

@@ -140,7 +140,7 @@ def test_bfloat16_computes_in_half_and_keeps_everything_else_in_float32():
     seen = set()
 
     def apply(params, x, train):
-        seen.update((train, a.dtype.name) for a in (x, params["w"]))
+        seen.update((train, a.dtype.name) for a in (x @ params["w"], params["w"]))
         return s.affine(params, x)
 
     data, model = s.classes(), jt.from_function(apply, s.linear().params)
