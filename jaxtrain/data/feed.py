@@ -109,6 +109,9 @@ class Feed(abc.ABC):
     ) -> Generator[Block, None, None]:
         """Yield the rest of a pass. Call ``check`` on any rows that ``preview`` did not show."""
 
+    def end_epoch(self, at: Position) -> None:  # noqa: B027
+        """Take note that training has used the last batch of an epoch."""
+
     def read_once(self) -> Iterator[Batches]:
         """Yield all rows, for statistics such as a mean. Raise ``EndlessError`` if it cannot."""
         with self.preview() as shown:

@@ -27,7 +27,7 @@ _BLOCK_SECONDS = 0.25  # a slow loader's blocks leave part full
 class Numbered(NamedTuple):
     number: int
     batch: Batch
-    loader_state: Any = None  # from before this batch was read
+    bookmark: Any = None  # the way back to this batch, or to one shortly before it
 
 
 @dataclasses.dataclass

@@ -40,7 +40,7 @@ class Position:
         )
 
     def closed(self) -> Self:
-        return dataclasses.replace(self, epoch_is_open=False, batches=0, bookmark=None)
+        return dataclasses.replace(self, epoch_is_open=False, batches=0)
 
 
 START = Position()

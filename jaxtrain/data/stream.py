@@ -1,8 +1,8 @@
 """Feed rows from any iterable of batches."""
 
-import base64
 import collections
 import contextlib
+import dataclasses
 import itertools
 import operator
 import threading
@@ -29,6 +29,7 @@ from jaxtrain.data.feed import (
     checksums_by_key,
     differing_keys,
 )
+from jaxtrain.data.loader import Loader
 from jaxtrain.data.packing import Numbered, Pack, Packs, pack
 from jaxtrain.data.position import START, Bookmark, Position
 from jaxtrain.data.prefetch import prefetch
@@ -36,6 +37,8 @@ from jaxtrain.data.stream_head import StreamHead, changes_in_any_order, changes_
 
 Item = tuple[Packs, Block]
 _HELD_BYTES, _HELD_BATCHES = 2**28, 10_000  # of a first pass that is read ahead
+_MARK_EVERY = 16  # batches between the positions that a loader is asked for, which takes time
+_END = object()
 _OWN_BATCHES = (
     "This data is read as a stream, which makes its own batches. Leave out batch_size and max_rows "
     "(for a quick trial, use max_steps), or pass arrays as (x, y)."
@@ -72,6 +75,11 @@ class StreamFeed(Feed):
         self._reordered: str | None = None  # the batch that has changed since an interruption
         self._ahead: list[Item] = []  # the start of the next pass, which has been read already
         self._rest: Generator[Item, None, None] | None = None  # the rest of that pass
+        self._loader = Loader(data, is_new_run=self.place == TRAINING and not self._is_resumed)
+        self._repeats = True  # whether its first epoch is the same in each pass
+        if self._is_resumed and not (self._is_list or self._is_used_up):  # before it is moved on
+            self._head, again = (StreamHead.of(self._first_epoch()) for _ in range(2))
+            self._repeats = again.batches == self._head.batches and not self._loader.has_hooks
 
     @staticmethod
     def accepts(data: Any) -> bool:
@@ -100,6 +108,9 @@ class StreamFeed(Feed):
                 if packs.last:
                     self.steps = packs.end
                 yield block
+
+    def end_epoch(self, at: Position) -> None:
+        self._loader.end(at.epoch - 1)
 
     def read_once(self) -> Iterator[Batches]:
         """What is read is kept for the first epoch while it is small, and else read again."""
@@ -136,8 +147,6 @@ class StreamFeed(Feed):
             return {"checksums": checksums_by_key([part.rows for part in self._listed()])}
         if self._is_used_up or not self._is_resumed:
             self._read_ahead(self.request.position)
-        elif not self._head.batches:
-            self._head = StreamHead.of(self._first_epoch())
         return self._head.as_json()
 
     def _own_changes(self, stored: Fingerprint) -> list[str] | None:
@@ -146,10 +155,8 @@ class StreamFeed(Feed):
             return (
                 None if then is None else differing_keys(then, self._own_fingerprint()["checksums"])
             )
-        changed = changes_in_head(stored, head := self._own_fingerprint())
-        if not changed or self._is_used_up:
-            return changed
-        if not changes_in_head(head, StreamHead.of(self._first_epoch()).as_json()):
+        changed = changes_in_head(stored, self._own_fingerprint())
+        if not changed or self._is_used_up or self._repeats:
             return changed
         # It shuffles anew in each pass, so the stored rows may be anywhere.
         return changes_in_any_order(
@@ -202,8 +209,12 @@ class StreamFeed(Feed):
         if self._ahead:
             return self._ahead
         self.close()
-        size = self.runtime.hosts.size
-        if at.bookmark and (shares := len(at.bookmark.get("processes", [0]))) != size:
+        shares = len(at.bookmark.get("processes", [0])) if at.bookmark else 0
+        is_shared_alike = shares == self.runtime.hosts.size
+        # Between epochs, a bookmark serves only to bring a resumed run's loader up to date.
+        if not at.batches and not (is_shared_alike and at.steps == self.request.position.steps):
+            at = dataclasses.replace(at, bookmark=None)
+        if at.bookmark and not is_shared_alike:
             raise ValueError(
                 f"The run stopped within an epoch of a stream that {shares} processes read. Finish "
                 f"that epoch with the same number of processes. After that, the number may change."
@@ -237,46 +248,58 @@ class StreamFeed(Feed):
             for packed in packs:
                 with self._locating(packed):
                     check_data(packed.rows, self.place, self.request.nan_keys)
-            mark = {
-                "batch": packs.first.first.number,
-                "checksum": _checksum(packs.first.rows),
-                "loader": _to_json(packs.first.first.loader_state),
-            }
-            yield packs, mark
+            yield packs, packs.first.first.bookmark
 
     def _read(self, at: Position, closed: threading.Event) -> Iterator[Numbered]:
         """Number the non-empty batches of a pass, and yield those not yet taken."""
-        epoch, done, bookmark = at.epochs_done + 1, at.batches, at.bookmark
-        if hasattr(self.data, "set_epoch"):
-            self.data.set_epoch(epoch - 1)
-        iterator: Any = iter(self.data)
-        saves_state = hasattr(iterator, "get_state") and hasattr(iterator, "set_state")
-        number = 0
-        if bookmark and bookmark["loader"] is not None and saves_state:
-            iterator.set_state(_from_json(bookmark["loader"]))
-            number = bookmark["batch"]
-        while not closed.is_set():
-            loader_state = iterator.get_state() if saves_state else None
-            try:
-                item = next(iterator)
-            except StopIteration:
-                break
-            batch = self._accept(item, number)
-            if row_count(batch) == 0:
-                continue
-            if epoch == 1 or self._is_used_up:
-                self._head.note(number, batch)
-            if (
-                bookmark
-                and number == bookmark["batch"]
-                and _checksum(batch) != bookmark["checksum"]
-            ):
-                self._reordered = self._batch_place(number)
-            if number >= done:
-                yield Numbered(number, batch, loader_state)
-            number += 1
+        epoch, done, bookmark = at.epochs_done, at.batches, at.bookmark if at.batches else None
+        if at.bookmark and not done:
+            self._finish_epoch(epoch - 1, at.bookmark)
+        mark: Bookmark = self._way_back(epoch, bookmark) if bookmark else {"loader": None}
+        number = 0 if mark["loader"] is None else mark["batch"]
+        with self._loader.opened(epoch, mark["loader"]) as iterator:
+            while not closed.is_set():
+                is_marked = number % _MARK_EVERY == 0
+                position = self._loader.position() if is_marked and self.place == TRAINING else None
+                if (batch := self._next(iterator, number)) is None:
+                    break
+                if epoch == 0 or self._is_used_up:
+                    self._head.note(number, batch)
+                if bookmark and number == bookmark["batch"] and not _is_at(bookmark, batch):
+                    self._reordered = self._batch_place(number)
+                if is_marked:
+                    own = {"batch": number, "checksum": _checksum(batch), "loader": position}
+                    mark = own | {"first": mark.get("first") if number else own}
+                if number >= done:
+                    yield Numbered(number, batch, mark)
+                number += 1
         if number <= done and not closed.is_set():
-            raise ValueError(self._ran_dry(epoch, number, done))
+            raise ValueError(self._ran_dry(epoch + 1, number, done))
+
+    def _next(self, iterator: Iterator[Any], number: int) -> Batch | None:
+        while (item := next(iterator, _END)) is not _END:  # a for loop might start it again
+            if row_count(batch := self._accept(item, number)):
+                return batch
+        return None
+
+    def _way_back(self, epoch: int, bookmark: Bookmark) -> Bookmark:
+        """Return the latest mark from which the loader gives the same batch as before.
+
+        A position need not hold everything: that of a Hugging Face data set leaves out the rows in
+        its shuffle buffer, which only a pass from the start of the epoch brings back.
+        """
+        if bookmark["loader"] is not None and (first := bookmark.get("first")):
+            for mark in (bookmark, first, first | {"loader": None}):
+                with self._loader.opened(epoch, mark["loader"]) as iterator:
+                    if (batch := self._next(iterator, mark["batch"])) and _is_at(mark, batch):
+                        return mark
+        return bookmark
+
+    def _finish_epoch(self, epoch: int, bookmark: Bookmark) -> None:
+        """Read the end of an epoch again, since the next order may follow from the state there."""
+        if self._loader.has_state_dict and bookmark["loader"] is not None:
+            with self._loader.opened(epoch, bookmark["loader"]) as iterator:
+                collections.deque(iterator, maxlen=0)
 
     def _accept(self, item: Any, number: int) -> Batch:
         try:
@@ -295,7 +318,7 @@ class StreamFeed(Feed):
             self._keys = sorted(batch)
             self._frames = without_rows(item)
             if self.place == TRAINING:
-                check_categories(self._frames)
+                check_categories(item)
         if sorted(batch) != self._keys:
             raise ValueError(
                 f"In {self._batch_place(number)}, the keys are {sorted(batch)}, but earlier "
@@ -334,14 +357,5 @@ def _checksum(batch: Batch) -> int:
     return checksum(take(batch, slice(1)))
 
 
-def _to_json(state: Any) -> Any:
-    """Grain's datasets describe their position with a dict, and its loaders with bytes."""
-    if state is None:
-        return None
-    return (
-        {"bytes": base64.b64encode(state).decode()} if isinstance(state, bytes) else {"json": state}
-    )
-
-
-def _from_json(state: Any) -> Any:
-    return base64.b64decode(state["bytes"]) if "bytes" in state else state["json"]
+def _is_at(mark: Bookmark, batch: Batch) -> bool:
+    return _checksum(batch) == mark["checksum"]

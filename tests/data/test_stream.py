@@ -1,5 +1,6 @@
 import threading
 import tracemalloc
+import types
 
 import grain
 import numpy as np
@@ -124,6 +125,137 @@ def test_grain_resumes_exactly_without_reading_from_the_start(tmp_path):
     read.clear()
     s.assert_same_run(s.fit(TRAINER, loader, epochs=1, run_dir=tmp_path), whole)
     assert len(read) < 1400
+
+
+def ordered(order):
+    return [{key: rows[part] for key, rows in DATA.items()} for part in order.reshape(-1, 2)]
+
+
+def order_of(epoch):
+    return np.random.default_rng(epoch).permutation(50)
+
+
+def by_epoch():
+    return Loader(lambda epoch: ordered(order_of(epoch)))
+
+
+class LikePyTorch:
+    def __init__(self, path):
+        holder, self.part = self, by_epoch()
+        for name in path[:-1]:
+            holder = vars(holder).setdefault(name, types.SimpleNamespace())
+        setattr(holder, path[-1], self.part)
+
+    def __iter__(self):
+        return iter(self.part)
+
+
+def like_keras(hook):
+    import keras
+
+    class Rows(keras.utils.PyDataset):
+        num_batches, epoch = 25, 0 if hook == "on_epoch_end" else -1
+
+        def __getitem__(self, number):
+            return ordered(order_of(self.epoch))[number]
+
+    setattr(Rows, hook, lambda self: setattr(self, "epoch", self.epoch + 1))
+    return Rows()
+
+
+class LikeTorchdata:
+    """Each order follows from the last, and a loaded state serves one pass."""
+
+    def __init__(self):
+        self.epoch, self.loaded, self.read = -1, None, 0
+
+    def __iter__(self):
+        self.epoch, self.number = self.loaded or (self.epoch + 1, 0)
+        self.loaded = None
+        return self._batches()
+
+    def _batches(self):
+        for batch in ordered(order_of(self.epoch))[self.number :]:
+            self.number, self.read = self.number + 1, self.read + 1
+            yield batch
+
+    def state_dict(self):
+        return {"generator": np.array([self.epoch], np.uint8), 0: (self.number, None)}
+
+    def load_state_dict(self, state):
+        self.loaded = int(state["generator"][0]), state[0][0]
+
+
+class LikeHuggingFace:
+    """A state loses the shuffle buffer, is stale until a batch is read, and stays loaded."""
+
+    __module__ = "datasets.iterable_dataset"
+
+    def __init__(self):
+        self.epoch, self.state, self.loaded = 0, {"epoch": 0, "taken": 0}, None
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        start = self.loaded["taken"] if self.loaded and self.loaded["epoch"] == self.epoch else 0
+        for number, batch in list(enumerate(ordered(order_of(self.epoch))))[start:]:
+            self.state = {"epoch": self.epoch, "taken": number + 3}
+            yield batch
+
+    def state_dict(self):
+        return dict(self.state)
+
+    def load_state_dict(self, state):
+        self.loaded = state
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: LikePyTorch(["sampler"]),
+        lambda: LikePyTorch(["batch_sampler", "sampler"]),
+        lambda: LikePyTorch(["dataset"]),
+        lambda: like_keras("on_epoch_end"),
+        lambda: like_keras("on_epoch_begin"),
+        LikeTorchdata,
+        LikeHuggingFace,
+    ],
+)
+def test_each_librarys_loader_moves_on_and_resumes_exactly(make, tmp_path, monkeypatch):
+    """It stops within the first epoch, between epochs and within a later one."""
+    monkeypatch.setattr("jaxtrain.data.packing.SAMPLE_ROWS", 34)  # a second block from batch 17
+    expected = s.fit(TRAINER, by_epoch(), epochs=4)
+    s.assert_same_run(s.fit(TRAINER, make(), epochs=4), expected)
+    for steps, loader in zip([20, 50, 70], [make(), make(), make()], strict=True):
+        s.fit(TRAINER, loader, epochs=4, max_steps=steps, run_dir=tmp_path)
+    s.assert_same_run(s.fit(TRAINER, loader, epochs=4, run_dir=tmp_path), expected)
+
+
+def test_a_loader_with_a_state_dict_does_not_read_its_epoch_again(tmp_path):
+    class Long(LikeTorchdata):
+        def _batches(self):
+            while self.number < 1500:
+                self.number, self.read = self.number + 1, self.read + 1
+                yield {key: np.roll(rows, self.number, 0)[:8] for key, rows in DATA.items()}
+
+    s.fit(TRAINER, Long(), epochs=1, max_steps=1450, run_dir=tmp_path)
+    resumed = s.fit(TRAINER, loader := Long(), epochs=1, run_dir=tmp_path)
+    s.assert_same_run(resumed, s.fit(TRAINER, Long(), epochs=1))
+    assert loader.read < 400
+
+
+def test_keras_hooks_are_called_once_an_epoch_although_the_rows_are_read_beforehand():
+    loader, scaled = like_keras("on_epoch_end"), jt.preprocess.normalize()
+    s.fit(s.classifier(preprocess=scaled), loader, valid=loader, epochs=3)
+    assert loader.epoch == 3
+
+
+def test_a_loader_whose_state_cannot_be_stored_is_read_again(tmp_path):
+    loader = by_epoch()
+    loader.state_dict, loader.load_state_dict = lambda: {"file": object()}, None
+    s.fit(TRAINER, loader, max_steps=30, run_dir=tmp_path)
+    s.assert_same_run(s.fit(TRAINER, loader, run_dir=tmp_path), s.fit(TRAINER, by_epoch()))
 
 
 def test_a_memory_map_trains_like_an_array_without_being_loaded(tmp_path):

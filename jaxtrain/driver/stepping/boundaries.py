@@ -66,7 +66,9 @@ def boundaries(
                     block = training.feed.revised(block)
                     state, position, chunk = training.take(state, position, block, start, most)
                     start += len(chunk.batches)
-                    position = position.closed() if chunk.ends_epoch else position
+                    if chunk.ends_epoch:
+                        position = position.closed()
+                        training.feed.end_epoch(position)
                     step = int(state.step)
                     state, position, most, augment = yield Boundary(
                         training, state, step, position, chunk
