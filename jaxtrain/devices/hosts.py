@@ -7,7 +7,7 @@ work that can fail in one process alone and the next computation that needs them
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -62,6 +62,22 @@ class Hosts(NamedTuple):
                 raise PeerError(f"Process {rank} failed with {message['error']}")
         return [message["value"] for message in messages]
 
+    def decided(self, decide: Callable[[], T]) -> T:
+        """Return the JSON value of ``decide``, which only the first process calls.
+
+        Shared folders cache what they have seen, so processes that each looked could disagree.
+        """
+        if self.size == 1:
+            return decide()
+        from jax.experimental import multihost_utils
+
+        text = json.dumps(decide()).encode() if self.leads else b""
+        length = self.exchange(len(text))[0]
+        padded = text.ljust(max(_SHORT, 2 ** length.bit_length()))  # few shapes, few compilations
+        with jax.set_mesh(None):  # not an exchange, which would hold a copy for each process
+            sent = multihost_utils.broadcast_one_to_all(np.frombuffer(padded, np.uint8))
+        return json.loads(np.asarray(sent, np.uint8).tobytes())
+
     def require_same(self, facts: dict[str, Any], repair: str) -> None:
         first, *others = self.exchange(facts)
         for rank, other in enumerate(others, start=1):
@@ -78,8 +94,7 @@ class Hosts(NamedTuple):
             yield
             self.exchange()
         except BaseException as error:
-            # The second kind is what a broken connection raises.
-            if self.size > 1 and not isinstance(error, PeerError | jax.errors.JaxRuntimeError):
+            if self.size > 1 and not _is_known_to_all(error):
                 with contextlib.suppress(jax.errors.JaxRuntimeError):
                     _all_messages({"error": f"{type(error).__name__}: {error}"[:2000]})
             raise
@@ -118,6 +133,9 @@ class Hosts(NamedTuple):
         )
 
 
+ALONE = Hosts()
+
+
 def stacked(array: np.ndarray) -> np.ndarray:
     """``[processes, ...]``. It travels as bytes, since JAX would narrow 64-bit numbers."""
     from jax.experimental import multihost_utils
@@ -125,6 +143,12 @@ def stacked(array: np.ndarray) -> np.ndarray:
     with jax.set_mesh(None):
         raw = multihost_utils.process_allgather(np.frombuffer(array.tobytes(), np.uint8))
     return raw.view(array.dtype).reshape(len(raw), *array.shape)
+
+
+def _is_known_to_all(error: BaseException | None) -> bool:
+    """Whether it comes from another process's error, or from a broken connection."""
+    kinds = PeerError | jax.errors.JaxRuntimeError
+    return error is not None and (isinstance(error, kinds) or _is_known_to_all(error.__cause__))
 
 
 def _all_messages(message: dict[str, Any]) -> list[dict[str, Any]]:

@@ -5,11 +5,11 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from jaxtrain.driver.load import load_history
 from jaxtrain.report import page
-from jaxtrain.store.files import local_path
+from jaxtrain.store.files import locate
+from jaxtrain.store.location import Location
 from jaxtrain.study import manifest
 
 _DEPTH = 3  # how many folders down runs are looked for
@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "directories",
         nargs="+",
         metavar="RUN_DIR",
-        help="a run, a study, or a folder that holds runs",
+        help="a run, a study, or a folder that holds runs, local or under gs://",
     )
     report.add_argument(
         "-o", "--output", default="report.html", help="the page to write (report.html)"
@@ -35,12 +35,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # This reads files only, and must not take an accelerator's memory from a run in progress.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     try:
-        print(page.write(given.output, _page([local_path(path) for path in given.directories])))
+        print(page.write(given.output, _page([locate(path) for path in given.directories])))
     except (ValueError, OSError, ImportError) as error:
         parser.exit(1, f"jaxtrain: {error}\n")
 
 
-def _page(named: list[Path]) -> str:
+def _page(named: list[Location]) -> str:
     found = list(dict.fromkeys(path for each in named for path in _found_in(each)))
     studies = [path for path in found if _is_study(path)]
     runs = [path for path in found if path not in studies]
@@ -58,24 +58,24 @@ def _page(named: list[Path]) -> str:
             file=sys.stderr,
         )
     page.check_run_count(len(runs))
-    names = [path.resolve().name for path in runs]
+    names = [path.absolute(follow_links=True).name for path in runs]
     names = names if len(set(names)) == len(names) else list(map(str, runs))
     return page.of_runs(dict(zip(names, map(load_history, runs), strict=True)))
 
 
-def _found_in(folder: Path) -> list[Path]:
+def _found_in(folder: Location) -> list[Location]:
     """The runs and studies under a folder. If there are none, loading it will say so."""
     return list(_search(folder, _DEPTH)) or [folder]
 
 
-def _search(folder: Path, depth: int) -> Iterator[Path]:
-    if (folder / "run.json").exists() or _is_study(folder):
+def _search(folder: Location, depth: int) -> Iterator[Location]:
+    if (folder / "run.json").is_file() or _is_study(folder):
         yield folder
     elif depth:
-        for inner in sorted(folder.glob("[!.]*/")):
+        for inner in (path for path in folder.children() if path.name[0] != "."):
             with contextlib.suppress(PermissionError):
                 yield from _search(inner, depth - 1)
 
 
-def _is_study(folder: Path) -> bool:
-    return (folder / manifest.NAME).exists()
+def _is_study(folder: Location) -> bool:
+    return (folder / manifest.NAME).is_file()

@@ -86,8 +86,8 @@ def fit(
             before goes on exactly. An optimizer, an average, a term or a rule for mu that it
             defines differently starts afresh, and so do their schedules. ``epochs``, ``max_steps``
             and the history count from this point.
-        run_dir: A directory in which to save the history and checkpoints. If it already holds a
-            checkpoint, the run resumes from there.
+        run_dir: A directory or a ``gs://`` URL, in which to save the history and checkpoints. If it
+            already holds a checkpoint, the run resumes from there.
         checkpoint_every: If given, save a checkpoint in ``run_dir`` at intervals of this many
             steps.
         checkpoint_seconds: Also save a checkpoint when the last one is this many seconds old.

@@ -13,6 +13,7 @@ from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.model import Model, Preprocess, all_params, left_out
 from jaxtrain.core.pytrees import PyTree, as_arrays, cast_like, named_leaves, widen
 from jaxtrain.core.step.stages import model_of
+from jaxtrain.devices.hosts import ALONE, Hosts
 from jaxtrain.devices.placement import Placement
 from jaxtrain.driver.result import StopReason, Table, as_table
 from jaxtrain.store.checkpoint import Checkpoint
@@ -104,13 +105,23 @@ def load(
             )
         fitted = as_preprocess(preprocess, like)
         like = like.replace(preprocess_fn=fitted and fitted.apply)
-    run, _ = read_run(RunDirectory(run_dir), like)
+    with (hosts := readers(like)).failing_together():
+        run, _ = read_run(RunDirectory(run_dir, hosts), like)
     for name, facts in run.setup["extensions"].items():
         if like is not None and "opened_by" in facts:
             raise RunDirectoryError(
                 f"The model in {run_dir} also has {name}. Open it with {facts['opened_by']}."
             )
     return run
+
+
+def readers(like: Trainer | Model | None) -> Hosts:
+    """Return the processes that must load together, because ``like`` is split among them."""
+    arrays = jax.tree.leaves(_model_of(like)) if isinstance(like, Trainer | Model) else []
+    split = (a for a in arrays if isinstance(a, jax.Array) and not a.is_fully_replicated)
+    if all(array.is_fully_addressable for array in split):
+        return ALONE
+    return Hosts(jax.process_count(), jax.process_index())
 
 
 def load_history(run_dir: str | os.PathLike[str]) -> SavedRun:
@@ -138,16 +149,16 @@ def restore_model(
 
 def _opened(directory: RunDirectory) -> tuple[SavedRun, Checkpoint]:
     begun = directory.setup() is not None
-    if (directory.path / "study.json").exists():
+    if not begun and (directory.path / "study.json").is_file():
         raise RunDirectoryError(
             f"{directory.path} holds a study, which jt.sweep saved. Repeat that call, which "
             f"trains nothing if it had finished, or load one of its runs from the folder 'members'."
         )
     if not begun:
-        inside = next(directory.path.glob("*/run.json"), None)
+        inside = next((p for p in directory.path.children() if (p / "run.json").is_file()), None)
         repair = "Pass the run_dir that was given to fit."
         if inside:
-            repair = f"Pass one of the runs inside it, such as {inside.parent}."
+            repair = f"Pass one of the runs inside it, such as {inside}."
         raise RunDirectoryError(f"{directory.path} holds no run of its own. {repair}")
     saved = directory.latest()
     outcome: dict[str, Any] = saved.record["outcome"]

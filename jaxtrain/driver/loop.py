@@ -123,6 +123,8 @@ def _after_steps(run: Run, now: Boundary) -> Boundary:
     _append(run, "history", now, row)
     run.history.close_epoch()
     predictions = run.validator.predictions(now.model) if values else {}
+    if run.checkpoints and run.callbacks.need_each_epoch:  # one of them may read the run
+        run.checkpoints.show_rows()
     return run.callbacks.end_epoch(now, functools.partial(_amend, run), predictions=predictions)
 
 
@@ -148,6 +150,8 @@ def _end(run: Run, now: Boundary, reason: StopReason) -> Result:
     _save(run, now, reason, final)
     _append(run, "validations", now, values)
     _append(run, "history", now, row)
+    if run.checkpoints:
+        run.checkpoints.directory.flush()
     now = run.callbacks.call("on_train_end", now, run.history.latest())
     if run.checkpoints:
         run.checkpoints.directory.wait()

@@ -217,7 +217,7 @@ def _checkpoints(
 ) -> Checkpoints | None:
     if options.run_dir is None:
         return None
-    directory = RunDirectory(options.run_dir, runtime.splits_among_hosts)
+    directory = RunDirectory(options.run_dir, runtime.hosts, runtime.splits_among_hosts)
     if runtime.hosts.leads:
         stack.enter_context(directory.locked())
     seconds = math.inf if options.checkpoint_seconds is None else options.checkpoint_seconds

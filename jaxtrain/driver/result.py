@@ -90,7 +90,7 @@ class Result(Generic[M]):
     def report(self, path: str | os.PathLike[str]) -> Path:
         """Write a self-contained HTML page about the run to the file ``path``, and return that.
 
-        It needs the ``report`` extra.
+        It needs the ``report`` extra. ``path`` may be a ``gs://`` URL.
         """
         return page.write(path, page.of_runs({Path(path).stem: self}))
 

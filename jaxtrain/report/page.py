@@ -12,7 +12,7 @@ from jaxtrain.report import sections, tables
 from jaxtrain.report.charts import COLOURS, colour
 from jaxtrain.report.sections import Shown
 from jaxtrain.store.directory import versions
-from jaxtrain.store.files import local_path, write_whole
+from jaxtrain.store.files import locate
 
 MAX_RUNS = 200
 _MEMBERS_DRAWN = 10
@@ -36,10 +36,12 @@ figcaption { font-weight: 600; overflow-wrap: anywhere; }
 
 
 def write(path: str | os.PathLike[str], page: str) -> Path:
-    path = local_path(path)
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise ValueError(f"The report is a web page, but {path} is not. End its name with .html.")
-    return write_whole(path, page.encode(errors="replace"))
+    file = locate(path)
+    if file.path.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"The report is a web page, but {file} is not. End its name with .html.")
+    file.require_reachable()
+    file.write(page.encode(errors="replace"))
+    return file.as_path()
 
 
 def check_run_count(runs: int) -> None:

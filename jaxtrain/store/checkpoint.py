@@ -10,10 +10,10 @@ import hashlib
 import json
 import math
 import os
-import shutil
 import threading
+import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -31,10 +31,11 @@ from jaxtrain.core.pytrees import (
     shapes_of,
 )
 from jaxtrain.devices.checksums import array_checksums
-from jaxtrain.devices.hosts import Hosts
+from jaxtrain.devices.hosts import ALONE, Hosts, PeerError
 from jaxtrain.store import items
 from jaxtrain.store.errors import RunDirectoryError
 from jaxtrain.store.files import write_json
+from jaxtrain.store.location import Location
 from jaxtrain.store.migrations import (
     evaluated_arrays,
     upgraded_array,
@@ -48,6 +49,15 @@ _OUTCOME = "outcome.json"
 _SHARING = threading.Lock()  # a study's members store one base
 # What Orbax and TensorStore say of a file that is missing, cut short or garbled.
 _EVIDENCE = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE", "Invalid JSON")
+_STALE_SECONDS = 90.0  # by default, NFS believes for up to 60 that a file is missing
+_GONE = "A run that is still training removes its old checkpoints, so try again."
+
+
+class Repairs(NamedTuple):
+    """What to advise if a checkpoint is damaged, and if its frozen arrays are damaged or gone."""
+
+    own: str
+    frozen: str = "Restore that folder from a copy."
 
 
 class Entry(NamedTuple):
@@ -65,12 +75,13 @@ class Entry(NamedTuple):
 class Checkpoint(NamedTuple):
     """Arrays are read and verified when they are asked for."""
 
-    path: Path
+    path: Location
     entries: dict[str, Entry]
     record: dict[str, Any]
-    repair: str  # ends the message if it is damaged
+    repairs: Repairs
     format: int = FORMAT
     derived: Mapping[str, np.ndarray] = MappingProxyType({})  # by a migration, by their items
+    hosts: Hosts = ALONE  # that read it together
 
     def under(self, prefix: str) -> dict[str, np.ndarray]:
         """The arrays of one subtree, by their paths within it."""
@@ -136,6 +147,21 @@ class Checkpoint(NamedTuple):
                 )
         return self._replace(entries=entries, derived=derived, format=FORMAT)
 
+    def lacks_frozen(self) -> bool:
+        """Whether a folder of frozen arrays that it refers to is gone."""
+
+        def is_gone(folder: str) -> bool:
+            self._holder(folder).require_reachable()
+            return not items.is_committed(self._holder(folder))
+
+        folders = {entry.folder for entry in self.entries.values()} - {"."}
+        return self.hosts.decided(lambda: any(map(is_gone, folders)))
+
+    def _holder(self, folder: str) -> Location:
+        """The run may have been opened through a link, such as one to a study's best member."""
+        named, real = self.path / folder, self.path.absolute(follow_links=True) / folder
+        return real if real != named and not named.names() and real.names() else named
+
     def _entries(self, prefix: str) -> dict[str, Entry]:
         return {
             name[len(prefix) + 1 :]: entry
@@ -150,12 +176,15 @@ class Checkpoint(NamedTuple):
         found |= {n: self.derived[e.item] for n, e in entries.items() if e.item in self.derived}
         for folder in sorted({entry.folder for entry in entries.values()}):
             here = {n: e for n, e in entries.items() if e.folder == folder and n not in found}
-            path = Path(os.path.normpath(self.path / folder))
+            if not here:
+                continue
+            path = self._holder(folder)
             wanted = {
                 e.item: shardings.get(n) if e.offset is None else None for n, e in here.items()
             }
-            with _reading(path, self.repair if folder == "." else "Restore it from a copy."):
-                stored = items.read(path, wanted) if wanted else {}
+            with _reading(path, self.repairs, folder != ".", self.hosts):
+                _await_commit(path, self.hosts)
+                stored = items.read(path, wanted)
                 for name, entry in here.items():
                     found[name] = _unpacked(stored[entry.item], entry)
                     if _checksum(found[name], entry.is_byte_sum) != entry.checksum:
@@ -164,18 +193,18 @@ class Checkpoint(NamedTuple):
 
 
 def write(
-    path: Path,
+    path: Location,
     tree: PyTree,
     record: Mapping[str, Any],
     frozen: Mapping[int, Entry] | None = None,
-    together: bool = False,
-) -> Checkpoint:
-    """Write a checkpoint, and read its index back. ``frozen`` is from ``write_once``.
+    hosts: Hosts = ALONE,
+) -> list[Entry]:
+    """Write a checkpoint, read its index back, and return its entries.
 
-    If arrays are split among processes, all of them call this, with ``together``.
+    ``frozen`` is from ``write_once``. All of ``hosts`` call this, and write their own shards.
     """
     known, stored, small, listing = dict(frozen or {}), dict[str, Any](), bytearray(), []
-    for name, leaf in named_leaves(tree).items():
+    for name, leaf in (leaves := named_leaves(tree)).items():
         if id(leaf) not in known:  # the best model may be the live one
             # Orbax copies a NumPy array first, but takes no JAX array of one process of several.
             split = _is_split(leaf)
@@ -191,20 +220,15 @@ def write(
         listing.append([name, *known[id(leaf)]])
     text = json.dumps({"format": FORMAT, "arrays": listing, "record": record}).encode()
     stored["index"] = np.frombuffer(zlib.crc32(text).to_bytes(4, "little") + text, np.uint8)
-    items.write(
-        path, stored | ({"small": np.frombuffer(small, np.uint8)} if small else {}), together
-    )
-    try:
-        return read(path, "")
-    except RunDirectoryError as error:
-        shutil.rmtree(path, ignore_errors=True)
-        raise OSError(
-            f"what was written cannot be read back: {error.__cause__ or error}"
-        ) from error
+    stored |= {"small": np.frombuffer(small, np.uint8)} if small else {}
+    hosts.decided(path.require_reachable)
+    items.write(path, stored, together=hosts.size > 1)
+    hosts.decided(lambda: _read_back(path))
+    return [known[id(leaf)] for leaf in leaves.values()]
 
 
 def write_once(
-    folder: Path, beside: Path, arrays: list[Any], together: bool = False
+    folder: Location, beside: Location, arrays: Sequence[Any], hosts: Hosts = ALONE
 ) -> dict[int, Entry]:
     """Store arrays in ``folder`` under a name made from their values, unless they are there.
 
@@ -214,31 +238,36 @@ def write_once(
         return {}
     contents = [(a.dtype.name, a.shape, _checksum(a)) for a in arrays]
     path = folder / hashlib.blake2s(repr(contents).encode(), digest_size=8).hexdigest()
+
+    def listing() -> list[list[Any]] | None:
+        """Clear away what is unfinished or damaged, since the arrays are at hand."""
+        try:
+            return upgraded_listing(_index(path, Repairs(""), is_frozen=True))
+        except RunDirectoryError as error:
+            if not _shows_damage(error.__cause__):
+                raise
+        items.remove(path)
+        return None
+
     with _SHARING:
-        if items.is_committed(path):
-            stored = read(path, "Restore it from a copy.")
-        else:
-            if jax.process_index() == 0 or not together:
-                shutil.rmtree(path, ignore_errors=True)
-            stored = write(path, arrays, {}, together=together)
-    entries = stored.entries.values()
-    place = Path(os.path.relpath(path, beside / "any")).as_posix()
+        found = hosts.decided(listing)
+        entries = [Entry(*e) for _, *e in found] if found else write(path, arrays, {}, hosts=hosts)
+    place = Path(os.path.relpath(path.path, (beside / "any").path)).as_posix()
     return {id(a): e._replace(folder=place) for a, e in zip(arrays, entries, strict=True)}
 
 
-def read(path: Path, repair: str) -> Checkpoint:
-    with _reading(path, repair):
-        if not items.is_committed(path):
-            raise _Mismatch("it has no commit marker")
-        raw = items.read(path, {"index": None})["index"].tobytes()
-        if zlib.crc32(raw[4:]).to_bytes(4, "little") != raw[:4]:
-            raise _Mismatch("its index fails its checksum")
-    index = json.loads(raw[4:])
-    check_format(index["format"], path)
+def read(path: Location, repairs: Repairs, hosts: Hosts = ALONE) -> Checkpoint:
+    """All of ``hosts`` call this, and get the index as the first of them reads it."""
+
+    def amended() -> dict[str, Any]:
+        index = _index(path, repairs)
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # it is not essential
+            index["record"]["outcome"] |= json.loads((path / _OUTCOME).read())
+        return index
+
+    index = hosts.decided(amended)
     entries = {name: Entry(*rest) for name, *rest in upgraded_listing(index)}
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # a run resumes without it
-        index["record"]["outcome"] |= json.loads((path / _OUTCOME).read_bytes())
-    return Checkpoint(path, entries, index["record"], repair, index["format"])
+    return Checkpoint(path, entries, index["record"], repairs, index["format"], hosts=hosts)
 
 
 def upgraded(saved: Checkpoint, setup: Mapping[str, Any]) -> Checkpoint:
@@ -251,12 +280,12 @@ def upgraded(saved: Checkpoint, setup: Mapping[str, Any]) -> Checkpoint:
     return saved._replace(record=record, entries=saved.entries | entries, derived=derived)
 
 
-def amend_outcome(saved: Checkpoint, changes: Mapping[str, Any]) -> None:
+def amend_outcome(path: Location, changes: Mapping[str, Any]) -> None:
     """Change how a checkpoint says that its run ended, without writing its arrays again."""
-    write_json(saved.path / _OUTCOME, changes)
+    write_json(path / _OUTCOME, changes)
 
 
-def check_format(version: int, path: Path) -> None:
+def check_format(version: int, path: Location) -> None:
     if version > FORMAT:
         raise RunDirectoryError(
             f"{path} has format version {version}, newer than the {FORMAT} that this jaxtrain "
@@ -268,27 +297,67 @@ class _Mismatch(Exception):
     """Evidence of damage that we found ourselves."""
 
 
+def _index(path: Location, repairs: Repairs, is_frozen: bool = False) -> dict[str, Any]:
+    with _reading(path, repairs, is_frozen):
+        _await_commit(path, ALONE)
+        raw = items.read(path, {"index": None})["index"].tobytes()
+        if zlib.crc32(raw[4:]).to_bytes(4, "little") != raw[:4]:
+            raise _Mismatch("its index fails its checksum")
+    index = json.loads(raw[4:])
+    check_format(index["format"], path)
+    return index
+
+
+def _read_back(path: Location) -> None:
+    try:
+        _index(path, Repairs(""))
+    except RunDirectoryError as error:
+        with contextlib.suppress(OSError):
+            items.remove(path)
+        raise OSError(
+            f"what was written cannot be read back: {error.__cause__ or error}"
+        ) from error
+
+
+def _await_commit(path: Location, hosts: Hosts) -> None:
+    """The first process says whether the folder is whole. The others wait until they see it too."""
+    if not hosts.decided(lambda: items.is_committed(path)):
+        raise _Mismatch("it has no commit marker")
+    deadline = time.monotonic() + _STALE_SECONDS
+    while not hosts.leads and not items.is_committed(path):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"it did not appear there within {_STALE_SECONDS:.0f} seconds")
+        time.sleep(0.2)
+
+
 @contextlib.contextmanager
-def _reading(path: Path, repair: str) -> Iterator[None]:
-    """Call it damage only on evidence: the advice that follows is to delete."""
+def _reading(
+    path: Location, repairs: Repairs, is_frozen: bool, hosts: Hosts = ALONE
+) -> Iterator[None]:
+    """Call it damage only on evidence, and in the first process: the advice is to delete."""
     try:
         yield
-    except MemoryError:
+    except (MemoryError, PeerError):
         raise
     except Exception as error:
         cause = str(error).partition("\n")[0][:200]
-        if not path.exists():
+        if not hosts.leads:
             message = (
-                "is gone. A run that is still training removes its old checkpoints, so try again."
+                f"could not be read by process {hosts.rank} ({cause}). Unless process 0 finds it "
+                f"damaged, keep it: put run_dir on storage that all processes share, and try again."
             )
-        elif _shows_damage(error):
-            message = f"is damaged ({cause}). {repair}"
-        else:
+        elif not _shows_damage(error):
             message = (
                 f"could not be read ({cause}). Nothing shows that it is damaged, so keep it: "
                 f"check the permissions and the storage, and try again."
             )
-        raise RunDirectoryError(f"The checkpoint {path} {message}") from error
+        elif path.names():
+            message = f"is damaged ({cause}). {repairs.frozen if is_frozen else repairs.own}"
+        else:
+            path.require_reachable()
+            message = f"is gone. {repairs.frozen if is_frozen else _GONE}"
+        what = "folder of frozen arrays" if is_frozen else "checkpoint"
+        raise RunDirectoryError(f"The {what} {path} {message}") from error
 
 
 def _shows_damage(error: BaseException | None) -> bool:
@@ -316,7 +385,7 @@ def _is_split(leaf: Any) -> bool:
 def _checksum(array: Any, is_byte_sum: bool = False) -> int:
     if not is_byte_sum:
         return array_checksums([array])[0]
-    hosts, parts = Hosts(), [array]
+    hosts, parts = ALONE, [array]
     if _is_split(array):
         hosts = Hosts(jax.process_count(), jax.process_index())
         parts = [shard.data for shard in array.addressable_shards if shard.replica_id == 0]

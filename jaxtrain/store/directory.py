@@ -8,107 +8,77 @@
 
 ``run.json`` appears once the first checkpoint is whole. So a directory without it holds no
 training, and one with it but without a checkpoint is damaged.
+
+Of several processes, only the first looks at what exists, and only it removes anything.
 """
 
 import contextlib
-import errno
 import importlib
 import json
 import os
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import jax
-
-from jaxtrain.core.errors import warn
 from jaxtrain.core.pytrees import PyTree
+from jaxtrain.devices.hosts import ALONE, Hosts
 from jaxtrain.store import checkpoint, items
-from jaxtrain.store.checkpoint import FORMAT, Checkpoint, Entry
+from jaxtrain.store.checkpoint import FORMAT, Checkpoint, Entry, Repairs
 from jaxtrain.store.errors import RunDirectoryError
-from jaxtrain.store.files import local_path, write_json, writing
+from jaxtrain.store.files import locate, write_json, writing
 from jaxtrain.store.journal import Journal, Row
+from jaxtrain.store.lock import locked
 
 TABLES = ("history", "validations")
 _KEPT = 2
+_FROZEN_REPAIR = (
+    "Restore it from a copy, and keep a study's members beside its folder 'frozen'. Or delete what "
+    "is left of it and repeat the call that trained the run, which stores those arrays again."
+)
 
 
 class RunDirectory:
-    """Reads a run directory. Writing needs ``with directory.locked():``."""
+    """Reads a run directory. Writing needs ``with directory.locked():``, and then ``begin``."""
 
-    def __init__(self, path: str | os.PathLike[str], together: bool = False) -> None:
-        """``together`` says that every process takes part in a save, each with its shards."""
-        self._together = together
-        self.path = local_path(path).absolute()
+    def __init__(
+        self, path: str | os.PathLike[str], hosts: Hosts = ALONE, together: bool = False
+    ) -> None:
+        """All of ``hosts`` read it. With ``together`` each writes its shards in a save."""
+        self._hosts, self._savers = hosts, hosts if together else ALONE
+        self.path = locate(path).absolute()
         items.import_orbax()
-        self.journals = {name: Journal(self.path / f"{name}.jsonl") for name in TABLES}
+        self.journals = {name: Journal(self.path, name) for name in TABLES}
         self._manifest, self._checkpoints = self.path / "run.json", self.path / "checkpoints"
         self._marker = self._checkpoints / ".jaxtrain"  # says whose the files are, before run.json
-        is_member = (
-            self.path.parent.name == "members" and (self.path.parents[1] / "study.json").exists()
-        )
-        self._frozen_folder = (self.path.parents[1] if is_member else self.path) / "frozen"
+        self._kept: list[int] = []  # the numbers of the checkpoints, once the run has begun
         self._frozen: tuple[Sequence[Any], dict[int, Entry]] | None = None
+        self._require_lock: Callable[[], None] = lambda: None
         self._saver = ThreadPoolExecutor(1, "jaxtrain-save")
         self._pending: Future[None] | None = None
 
     @contextlib.contextmanager
     def locked(self) -> Iterator["RunDirectory"]:
-        """The operating system frees the lock when its process dies, however it dies."""
-        import filelock
-
         if self.path.is_file():
             raise RunDirectoryError(f"run_dir {self.path} is a file. Name a directory.")
-        if (self.path / "study.json").exists():
+        if (self.path / "study.json").is_file():
             raise RunDirectoryError(
                 f"{self.path} holds a study, which jt.sweep saved. Give this run another run_dir."
             )
-        self.path.mkdir(parents=True, exist_ok=True)
-        held: Any = contextlib.nullcontext()
-        try:
-            lock = filelock.FileLock(self.path / "lock", fallback_to_soft=False)
-            held = lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise RunDirectoryError(
-                f"{self.path} is locked: another process is using it. Wait for that run to end, "
-                f"or use another run_dir."
-            ) from None
-        except OSError as error:  # a plain file for a lock would outlive its owner's machine
-            if error.errno != errno.ENOSYS:
-                raise
-            warn(f"The file system of {self.path} has no locks. Let only one run use it at a time.")
-        with held, self._saver:
+        with locked(self.path) as self._require_lock, self._saver:
             yield self
 
     def setup(self) -> dict[str, Any] | None:
         """The set-up that the run began with, or None if no run has begun here."""
-        if not self._manifest.exists():
-            if any(self._numbers()):
-                raise RunDirectoryError(
-                    f"{self.path} holds checkpoints but no run.json, so it is damaged or is not a "
-                    f"jaxtrain run. Restore that file, or use another run_dir."
-                )
-            return None
-        try:
-            manifest = json.loads(self._manifest.read_bytes())
-            checkpoint.check_format(manifest["format"], self.path)
-            return dict(manifest["setup"])
-        except RunDirectoryError:
-            raise
-        except (ValueError, KeyError, TypeError) as error:
-            raise RunDirectoryError(
-                f"{self._manifest} is damaged or is not from jaxtrain ({error}). Restore it, or "
-                f"use another run_dir."
-            ) from error
+        manifest = self._hosts.decided(self._read_manifest)
+        return manifest and manifest["setup"]
 
     def versions(self) -> dict[str, str]:
         """Of the libraries that the run began with."""
-        return dict(json.loads(self._manifest.read_bytes()).get("versions", {}))
+        return dict((self._hosts.decided(self._read_manifest) or {}).get("versions", {}))
 
     def latest(self) -> Checkpoint:
         """The last checkpoint whose save was completed."""
-        numbers = [n for n in self._numbers() if items.is_committed(self._checkpoints / str(n))]
+        numbers = self._hosts.decided(self._committed)
         repair = "Restore it from a copy, or use another run_dir."
         if not numbers:
             raise RunDirectoryError(
@@ -117,48 +87,54 @@ class RunDirectory:
             )
         if len(numbers) > 1:
             repair = f"Delete it to resume from the one before, {numbers[-2]}."
-        saved = checkpoint.read(self._checkpoints / str(numbers[-1]), repair)
+        path = self._checkpoints / str(numbers[-1])
+        saved = checkpoint.read(path, Repairs(repair, _FROZEN_REPAIR), self._hosts)
         return saved if saved.format == FORMAT else checkpoint.upgraded(saved, self.setup() or {})
 
     def tables(self, saved: Checkpoint, beyond: bool = False) -> dict[str, list[Row]]:
         """The rows as of a checkpoint; with ``beyond``, also those written since."""
-        marks = saved.record["journals"]
-        return {name: each.read(marks[name], beyond=beyond) for name, each in self.journals.items()}
+        marks, journals = saved.record["journals"], self.journals.items()
+        return self._hosts.decided(
+            lambda: {name: each.read(marks[name], beyond=beyond) for name, each in journals}
+        )
 
     def begin(self, saved: Checkpoint | None) -> None:
         """Clear away what was written after ``saved``, once the run is known to be the same."""
-        folders = [self._checkpoints / str(number) for number in self._numbers()]
-        foreign = [folder for folder in folders if not items.looks_written(folder)]
-        if saved is None and not self._marker.exists():
-            tables = [j.path for j in self.journals.values() if j.path.exists()]
-            foreign = [path for path in tables if path.stat().st_size] + folders
-            foreign += self._checkpoints.glob(items.DRAFTS)
-        if foreign:
-            raise RunDirectoryError(
-                f"{foreign[0]} is not from a jaxtrain run. Move it, or use another run_dir."
-            )
-        with writing(self.path):
-            self._checkpoints.mkdir(exist_ok=True)
-            if saved is None:
-                self._marker.touch()
-            for name, journal in self.journals.items():
-                journal.rewind(saved.record["journals"][name] if saved else [0, 0])
-            later = [f for f in folders if saved is None or int(f.name) > int(saved.path.name)]
-            for path in [*self._checkpoints.glob(items.DRAFTS), *later]:
-                shutil.rmtree(path)
+        self._kept = self._hosts.decided(lambda: self._cleared(saved))
 
-    def save(
-        self,
-        tree: PyTree,
-        frozen: Sequence[Any],
-        record: Mapping[str, Any],
-        setup: Mapping[str, Any],
-    ) -> None:
+    def flush(self) -> None:
+        """Write the rows that wait in the journals."""
+        with writing(self.path):
+            self._require_lock()
+            for journal in self.journals.values():
+                journal.flush()
+
+    def save(self, tree: PyTree, frozen: Sequence[Any], record: Mapping[str, Any]) -> None:
         """Start a save and return. ``frozen`` lists the arrays of ``tree`` to store only once."""
         self.wait()
-        marks = {name: journal.mark() for name, journal in self.journals.items()}
+        self.flush()
+        marks = {name: journal.mark for name, journal in self.journals.items()}
         record = json.loads(json.dumps({**record, "journals": marks}))
-        self._pending = self._saver.submit(self._save, tree, frozen, record, setup)
+        self._pending = self._saver.submit(self._save, tree, frozen, record)
+
+    def store_frozen(self, frozen: Sequence[Any]) -> dict[int, Entry]:
+        """An array that a callback later puts in a frozen one's place goes into each checkpoint."""
+        if self._frozen is None:
+            study = self.path.parent.parent
+            is_member = self.path.parent.name == "members" and self._savers.decided(
+                (study / "study.json").is_file
+            )
+            places = (study if is_member else self.path) / "frozen", self._checkpoints
+            with writing(self.path):
+                self._frozen = frozen, checkpoint.write_once(*places, frozen, self._savers)
+        return self._frozen[1]
+
+    def amend_outcome(self, changes: Mapping[str, Any]) -> None:
+        """Change how the last checkpoint says that the run ended."""
+        self.wait()
+        self.flush()
+        with writing(self.path):
+            checkpoint.amend_outcome(self._checkpoints / str(self._kept[-1]), changes)
 
     def wait(self, block: bool = True) -> None:
         """Raise the failure of the save in progress, if it has failed."""
@@ -166,33 +142,75 @@ class RunDirectory:
             pending, self._pending = self._pending, None
             pending.result()
 
-    def _save(
-        self,
-        tree: PyTree,
-        frozen: Sequence[Any],
-        record: Mapping[str, Any],
-        setup: Mapping[str, Any],
-    ) -> None:
-        """An array that a callback puts in a frozen one's place goes into each checkpoint."""
-        leads, earlier = not self._together or jax.process_index() == 0, self._numbers()
-        with writing(self.path):
-            for journal in self.journals.values() if leads else ():
-                journal.sync()
-            if self._frozen is None:
-                places = self._frozen_folder, self._checkpoints
-                self._frozen = frozen, checkpoint.write_once(*places, list(frozen), self._together)
-            path = self._checkpoints / str(max(earlier, default=-1) + 1)
-            checkpoint.write(path, tree, record, self._frozen[1], self._together)
-            if leads and not self._manifest.exists():
-                write_json(
-                    self._manifest, {"format": FORMAT, "setup": setup, "versions": versions()}
+    def _read_manifest(self) -> dict[str, Any] | None:
+        if not self._manifest.is_file():
+            if any(self._numbers()):
+                raise RunDirectoryError(
+                    f"{self.path} holds checkpoints but no run.json, so it is damaged or is not a "
+                    f"jaxtrain run. Restore that file, or use another run_dir."
                 )
-                self._marker.unlink()
-            for number in earlier[: 1 - _KEPT] if leads else ():
-                shutil.rmtree(self._checkpoints / str(number))
+            self.path.require_reachable()
+            return None
+        try:
+            manifest = json.loads(self._manifest.read())
+            checkpoint.check_format(manifest["format"], self.path)
+            return manifest | {"setup": dict(manifest["setup"])}
+        except RunDirectoryError:
+            raise
+        except (ValueError, KeyError, TypeError) as error:
+            raise RunDirectoryError(
+                f"{self._manifest} is damaged or is not from jaxtrain ({error}). Restore it, or "
+                f"use another run_dir."
+            ) from error
+
+    def _cleared(self, saved: Checkpoint | None) -> list[int]:
+        """Do the work of ``begin``, and return the numbers of the checkpoints that are left."""
+        inside = list(self._checkpoints.children())
+        folders = [path for path in inside if path.name.isdecimal()]
+        drafts = [path for path in inside if items.DRAFT in path.name]
+        foreign = [folder for folder in folders if not items.looks_written(folder)]
+        if saved is None and self._marker not in inside:
+            foreign = [j.file for j in self.journals.values() if j.file.content()]
+            foreign += folders + drafts
+        if foreign:
+            raise RunDirectoryError(
+                f"{foreign[0]} is not from a jaxtrain run. Move it, or use another run_dir."
+            )
+        last = int(saved.path.name) if saved else -1
+        with writing(self.path):
+            self._require_lock()
+            if saved is None:
+                self._marker.write(b"")
+            for name, journal in self.journals.items():
+                journal.rewind(saved.record["journals"][name] if saved else [0, 0])
+            for path in drafts + [folder for folder in folders if int(folder.name) > last]:
+                items.remove(path)
+        return sorted(int(folder.name) for folder in folders if int(folder.name) <= last)
+
+    def _save(self, tree: PyTree, frozen: Sequence[Any], record: Mapping[str, Any]) -> None:
+        earlier, number = self._kept, max(self._kept, default=-1) + 1
+        with writing(self.path):
+            for journal in self.journals.values() if self._savers.leads else ():
+                journal.sync()
+            path = self._checkpoints / str(number)
+            checkpoint.write(path, tree, record, self.store_frozen(frozen), self._savers)
+            self._kept = [*earlier, number][-_KEPT:]
+            if not self._savers.leads:
+                return
+            self._require_lock()
+            if not earlier:
+                head = {"format": FORMAT, "setup": record["experiment"]["setup"]}
+                write_json(self._manifest, head | {"versions": versions()})
+                self._marker.remove()
+            for old in earlier[: 1 - _KEPT]:
+                items.remove(self._checkpoints / str(old))
 
     def _numbers(self) -> list[int]:
-        return sorted(int(p.name) for p in self._checkpoints.glob("*") if p.name.isdecimal())
+        return sorted(int(name) for name in self._checkpoints.names() if name.isdecimal())
+
+    def _committed(self) -> list[int]:
+        self._checkpoints.require_reachable()
+        return [n for n in self._numbers() if items.is_committed(self._checkpoints / str(n))]
 
 
 def versions() -> dict[str, str]:

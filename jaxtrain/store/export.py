@@ -17,7 +17,7 @@ from jaxtrain.core.batch.rows import scattered, with_row_axis
 from jaxtrain.core.model import Model
 from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.pytrees import PyTree, is_float, named_leaves
-from jaxtrain.store.files import local_path, write_whole
+from jaxtrain.store.files import locate
 
 MAX_BYTES = 2**31 - 2**26  # a FlatBuffer holds 2 GiB, and the program needs some of that
 _TRIAL_ROWS = 8
@@ -62,7 +62,7 @@ def export(
             f"The model has {size} bytes, but an export holds at most {MAX_BYTES}. Keep its run "
             f"directory instead, and read the model with jt.load."
         )
-    path = local_path(path)
+    file = locate(path)
     frames = matching_columns({"x": x}, model.columns)
     columns = {key: names for key, names in frames if key.partition("/")[0] == "x"}
     x = jax.device_put(scattered(as_batch({"x": x}), _TRIAL_ROWS)["x"])
@@ -79,7 +79,8 @@ def export(
     exported = jax.export.export(jax.jit(jax.vmap(of_row)), platforms=platforms)(shapes)
     # The function's name is the one free text that JAX stores, and gives back without jaxtrain.
     exported = dataclasses.replace(exported, fun_name=json.dumps({"columns": columns}))
-    return write_whole(path, bytes(exported.serialize()))
+    file.write(bytes(exported.serialize()))
+    return file.as_path()
 
 
 @standard_promotion()

@@ -1,47 +1,48 @@
-"""The paths that users name, and files that are written whole or not at all."""
+"""Turn the paths that users name into locations, and failed writes into one kind of error."""
 
 import contextlib
 import json
 import os
 import re
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxtrain.store.bucket import Bucket
 from jaxtrain.store.errors import RunDirectoryError, SaveError
+from jaxtrain.store.local import Local
+from jaxtrain.store.location import Location
 
 
-def local_path(path: str | os.PathLike[str]) -> Path:
-    """With ``~`` expanded. A URL is refused, also after ``Path`` has dropped one of its slashes."""
-    if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(path)) or "://" in os.fspath(path):
+def locate(path: str | os.PathLike[str]) -> Location:
+    """Return a local path with ``~`` expanded, or a place in a bucket. It touches neither."""
+    text = os.fspath(path)
+    if text.startswith("gs://"):
+        return Bucket.of(text)
+    if text.startswith("gs:/"):
         raise ValueError(
-            f"{os.fspath(path)!r} is a URL, and jaxtrain writes to a local or mounted path. Mount "
-            f"the bucket, or write to a local folder and copy that."
+            f"{text!r} is a URL from which pathlib has dropped a slash. Pass a string, as in "
+            f"'gs://{text[4:]}'."
         )
-    return Path(path).expanduser()
+    if text.startswith("s3:/"):
+        raise ValueError(
+            f"{text!r} is a URL in S3, where Orbax cannot commit a checkpoint: it would rename a "
+            f"folder, which S3 does not do atomically. Use gs://, or a local folder that you copy."
+        )
+    if re.match(r"[A-Za-z][\w+.-]+:/", text) or "://" in text:
+        raise ValueError(
+            f"{text!r} is a URL, and jaxtrain writes only to gs:// and to local or mounted paths. "
+            f"Write to a local folder, and copy that."
+        )
+    return Local(Path(text).expanduser())
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_whole(path, json.dumps(value, indent=1).encode())
-
-
-def write_whole(path: Path, content: bytes) -> Path:
-    """A reader finds the old file or the new one, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        return draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def write_json(file: Location, value: Any) -> None:
+    file.write(json.dumps(value, indent=1).encode())
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Location) -> Iterator[None]:
     """Turn the failure of a write under ``path`` into a ``SaveError``."""
     try:
         yield

@@ -1,18 +1,18 @@
 """A folder of named arrays, written and read by Orbax. All Orbax calls are here."""
 
 import contextlib
-import glob
 import importlib
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-DRAFTS = "*.orbax-checkpoint-tmp*"
+from jaxtrain.store.location import Location
+
+DRAFT = ".orbax-checkpoint-tmp"  # in the name of a local folder that is still being written
+_MARKER = "commit_success.txt"
 
 _ORBAX = threading.Lock()  # it numbers its operations globally, and two at once get mixed up
 _IN_FLIGHT_BYTES = 2**26  # what is being written is a copy, so write little at a time
@@ -27,32 +27,39 @@ def import_orbax() -> None:
     importlib.import_module("orbax.checkpoint")
 
 
-def is_committed(path: Path) -> bool:
-    """A mounted bucket renames a folder file by file, so its name alone proves nothing."""
-    try:
-        return bool((path / "commit_success.txt").stat())
-    except (FileNotFoundError, NotADirectoryError):
-        return False
+def is_committed(path: Location) -> bool:
+    """A bucket's folder fills file by file, so its name alone proves nothing."""
+    return (path / _MARKER).is_file()
 
 
-def looks_written(path: Path) -> bool:
+def looks_written(path: Location) -> bool:
     """Whether this is a folder from ``write``, or what a kill has left of one."""
-    names = {each.name for each in path.iterdir()} if path.is_dir() else {path.name}
-    return not names or bool(names & {"state", "_CHECKPOINT_METADATA", "commit_success.txt"})
+    names = set(path.names())
+    return bool(names & {"state", "_CHECKPOINT_METADATA", _MARKER}) if names else not path.is_file()
 
 
-def write(path: Path, items: Mapping[str, Any], together: bool) -> None:
+def remove(path: Location) -> None:
+    """The marker goes first, so that what a kill leaves does not count as a checkpoint."""
+    is_link = (
+        path.absolute(follow_links=True) != path.parent.absolute(follow_links=True) / path.name
+    )
+    if not is_link:
+        (path / _MARKER).remove()
+    path.remove()
+
+
+def write(path: Location, items: Mapping[str, Any], together: bool) -> None:
     """With ``together`` every process calls this, and writes its own shards."""
     import orbax.checkpoint as ocp
 
-    path.parent.mkdir(parents=True, exist_ok=True)
     arguments = ocp.args.Composite(state=ocp.args.PyTreeSave(dict(items)))
     in_flight = max(_IN_FLIGHT_BYTES, *(2 + item.nbytes for item in items.values()))
-    with _checkpointer(together, in_flight) as checkpointer, _plain(path) as plain:
-        checkpointer.save(plain, arguments)
+    with _checkpointer(together, in_flight) as checkpointer, path.for_orbax() as plain:
+        # Orbax refuses a folder that any process sees, even in a stale listing.
+        checkpointer.save(plain, arguments, **{"force": True} if together else {})
 
 
-def read(path: Path, shardings: Mapping[str, jax.sharding.Sharding | None]) -> dict[str, Any]:
+def read(path: Location, shardings: Mapping[str, jax.sharding.Sharding | None]) -> dict[str, Any]:
     """The named items: each with its sharding, of which only this process's shards are read."""
     import orbax.checkpoint as ocp
 
@@ -61,20 +68,8 @@ def read(path: Path, shardings: Mapping[str, jax.sharding.Sharding | None]) -> d
         for name, each in shardings.items()
     }
     wanted = ocp.args.PyTreeRestore(dict.fromkeys(how, 0), restore_args=how, partial_restore=True)
-    with _checkpointer() as checkpointer, _plain(path) as plain:
+    with _checkpointer() as checkpointer, path.for_orbax() as plain:
         return checkpointer.restore(plain, ocp.args.Composite(state=wanted))["state"]
-
-
-@contextlib.contextmanager
-def _plain(path: Path) -> Iterator[Path]:
-    """Orbax takes a folder's path for a glob pattern, and so loses a save under ``mlp_[64]``."""
-    path = path.absolute()
-    if glob.escape(str(path)) == str(path):
-        yield path
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "link").symlink_to(path.parent)
-        yield Path(folder, "link", path.name)
 
 
 @contextlib.contextmanager

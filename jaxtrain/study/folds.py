@@ -27,7 +27,6 @@ from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.start import build_state
 from jaxtrain.setup.unread import is_looked_up
 from jaxtrain.setup.validation import validation_place, validation_sets
-from jaxtrain.store.files import local_path
 from jaxtrain.study import manifest
 from jaxtrain.study.inner import with_inner_rows
 from jaxtrain.study.splits import as_splits, cuts_a_group, first_rows

@@ -8,6 +8,7 @@ from typing import Any
 from jaxtrain.driver.load import load_history
 from jaxtrain.store.errors import RunDirectoryError
 from jaxtrain.store.files import write_json
+from jaxtrain.store.location import Location
 from jaxtrain.study.results import Member, Study
 
 NAME = "study.json"
@@ -16,7 +17,7 @@ NAME = "study.json"
 FORMAT = 3
 
 
-def member_path(directory: Path, member: Member) -> Path:
+def member_path(directory: Location, member: Member) -> Location:
     """By the point, seed and fold alone, so that a study may grow or come in another order."""
     point = {k: float(v) if type(v) is int else v for k, v in member.point.items()}
     try:
@@ -32,19 +33,21 @@ def member_path(directory: Path, member: Member) -> Path:
     return directory / "members" / f"{digest}-{member.seed}{fold}"
 
 
-def has_runs(directory: Path) -> bool:
+def has_runs(directory: Location) -> bool:
     """Whether it holds a study of which some member has been saved."""
-    return (directory / NAME).exists() and any(directory.glob("members/*/run.json"))
+    runs = (directory / "members").children()
+    return (directory / NAME).is_file() and any((run / "run.json").is_file() for run in runs)
 
 
-def format_of(directory: Path) -> int:
+def format_of(directory: Location) -> int:
     """Return the format of the study that a call would continue, or else the present one."""
     return _opened(directory)["format"] if has_runs(directory) else FORMAT
 
 
-def begin(directory: Path, members: list[Member]) -> None:
+def begin(directory: Location, members: list[Member]) -> None:
     """Check the call against a stored study, whose list stays until no member can refuse it."""
-    if (directory / "run.json").exists():
+    directory.require_reachable()
+    if (directory / "run.json").is_file():
         raise RunDirectoryError(f"{directory} holds a single run. Give the study another run_dir.")
     if has_runs(directory):
         _require_same_folds(directory, _opened(directory).get("folds", []), _checksums(members))
@@ -52,7 +55,7 @@ def begin(directory: Path, members: list[Member]) -> None:
         write(directory, members)
 
 
-def write(directory: Path, members: list[Member]) -> None:
+def write(directory: Location, members: list[Member]) -> None:
     paths, folds = [member_path(directory, member).name for member in members], _checksums(members)
     listed = [
         {"point": m.point, "seed": m.seed, "path": path, "error": m.error and str(m.error)}
@@ -63,12 +66,12 @@ def write(directory: Path, members: list[Member]) -> None:
     write_json(directory / NAME, head | {"members": listed})
 
 
-def read(directory: Path) -> Study:
+def read(directory: Location) -> Study:
     """Each result is a ``SavedRun`` without its parameters, and each error its message."""
     members = []
     for entry in _opened(directory)["members"]:
         path = directory / "members" / Path(entry["path"]).name
-        result = load_history(path) if (path / "run.json").exists() else None
+        result = load_history(path) if (path / "run.json").is_file() else None
         point, seed, fold = entry["point"], entry["seed"], entry.get("fold")
         members.append(Member(point, seed, None, result, entry["error"], fold=fold))
     return Study(members)
@@ -78,7 +81,7 @@ def _checksums(members: list[Member]) -> list[int]:
     return [split.checksum() for split in dict.fromkeys(m.split for m in members) if split]
 
 
-def _require_same_folds(directory: Path, then: list[int], now: list[int]) -> None:
+def _require_same_folds(directory: Location, then: list[int], now: list[int]) -> None:
     """Or a saved model would be scored on rows that it was trained on."""
     if then == now:
         return
@@ -91,9 +94,9 @@ def _require_same_folds(directory: Path, then: list[int], now: list[int]) -> Non
     )
 
 
-def _opened(directory: Path) -> dict[str, Any]:
+def _opened(directory: Location) -> dict[str, Any]:
     try:
-        manifest = json.loads((directory / NAME).read_bytes())
+        manifest = json.loads((directory / NAME).read())
         version, members = int(manifest["format"]), list(manifest["members"])
     except (ValueError, KeyError, TypeError) as error:
         raise RunDirectoryError(

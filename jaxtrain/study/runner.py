@@ -18,7 +18,7 @@ from jaxtrain.driver.options import Options
 from jaxtrain.driver.phases import run_phases
 from jaxtrain.driver.progress import Progress, format_values
 from jaxtrain.driver.stepping.nonfinite import NonFiniteError
-from jaxtrain.store.files import local_path
+from jaxtrain.store.files import locate
 from jaxtrain.study import manifest
 from jaxtrain.study.family import Family, MemberPrograms
 from jaxtrain.study.folds import Folds
@@ -51,7 +51,7 @@ class Runner:
     ) -> None:
         self.members, self._train, self._options, self._stop = members, train, options, interrupt
         self._folds = folds
-        self._directory = None if options.run_dir is None else local_path(options.run_dir)
+        self._directory = None if options.run_dir is None else locate(options.run_dir)
         self._progress, self._done = Progress(options.progress, 0, None), itertools.count(1)
         shared = {} if callable(options.callbacks) else by_name(options.callbacks)
         for name, callback in shared.items():

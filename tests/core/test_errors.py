@@ -1,10 +1,7 @@
 """Each of the eight warnings points at the user's call, also from the threads of a sweep."""
 
 import contextlib
-import errno
-import fcntl
 import linecache
-import os
 
 import jax.numpy as jnp
 import numpy as np
@@ -54,15 +51,6 @@ def test_a_resumed_loader_in_another_order(tmp_path):
     jt.fit(TRAINER, shuffling, run_dir=tmp_path, max_steps=25, **OPTIONS)
     with warns_at("jt.fit(", "not what it was"):
         jt.fit(TRAINER, shuffling, run_dir=tmp_path, **OPTIONS)
-
-
-def test_a_file_system_without_locks(train, tmp_path, monkeypatch):
-    def unsupported(*arguments):
-        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-
-    monkeypatch.setattr(fcntl, "flock", unsupported)
-    with warns_at(TRAINING, "has no locks"):
-        train(TRAINER, DATA, run_dir=tmp_path)
 
 
 def test_rounding_that_limits_levenberg_marquardt(train):

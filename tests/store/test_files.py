@@ -1,14 +1,17 @@
 """Every file that the library writes: nothing of the user's is lost, and no save is feigned."""
 
 import errno
-import fcntl
-import os
-from pathlib import Path
+import json
+import shutil
+import time
 
+import numpy as np
+import optax
 import pytest
 from orbax.checkpoint import Checkpointer
 
 import jaxtrain as jt
+from jaxtrain.store.local import Local
 from tests import support as s
 
 DATA, TRAINER = s.classes(), s.classifier()
@@ -30,24 +33,19 @@ WRITERS = {
     "run_dir": fit,
     "csv_log": lambda path: fit(callbacks=[jt.callbacks.csv_log(path)]),
     "snapshots": lambda path: fit(epochs=1, callbacks=[jt.callbacks.snapshots(path)]),
+    "tensorboard": lambda path: fit(callbacks=[jt.callbacks.tensorboard(path)]),
     "report": lambda path: fit().report(path),
     "export": lambda path: jt.export(TRAINER.model, DATA["x"], path),
     "sweep": lambda path: jt.sweep(lambda key: TRAINER, DATA, key=s.KEY, epochs=0, run_dir=path),
 }
 
 
-@pytest.mark.parametrize("name", [*WRITERS, "tensorboard"])
-def test_a_tilde_is_the_home_folder_and_a_url_makes_no_local_folder(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_tilde_is_the_home_folder(name, tmp_path, monkeypatch):
     (work := tmp_path / "work").mkdir()
     monkeypatch.chdir(work)
     monkeypatch.setenv("HOME", str(tmp_path))
-    if name == "tensorboard":  # which takes URLs itself
-        fit(callbacks=[jt.callbacks.tensorboard("~/out.html")])
-    else:
-        WRITERS[name]("~/out.html")
-        for url in ("gs://bucket/out.html", Path("gs://bucket/out.html")):
-            with pytest.raises(ValueError, match="is a URL"):
-                WRITERS[name](url)
+    WRITERS[name]("~/out.html")
     assert (tmp_path / "out.html").exists()
     assert not list(work.iterdir())
 
@@ -120,16 +118,6 @@ def test_a_failed_read_is_not_called_damage(tmp_path, monkeypatch):
     assert "Delete" not in str(caught.value)
 
 
-def test_without_locks_a_dead_owner_does_not_hold_the_directory(tmp_path, monkeypatch):
-    def unsupported(*arguments):
-        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-
-    monkeypatch.setattr(fcntl, "flock", unsupported)
-    (tmp_path / "lock").write_text("4242\nanother-machine\n")
-    with pytest.warns(jt.TrainingWarning, match="has no locks"):
-        assert fit(tmp_path).stop_reason == "epochs"
-
-
 def test_resuming_removes_no_folder_of_the_users_and_no_snapshot_of_another_run(tmp_path):
     fit(epochs=1, callbacks=[jt.callbacks.snapshots(tmp_path / "other")])
     fit(tmp_path / "run", epochs=1)
@@ -139,3 +127,80 @@ def test_resuming_removes_no_folder_of_the_users_and_no_snapshot_of_another_run(
     with pytest.raises(jt.RunDirectoryError, match="2026 is not from"):
         fit(tmp_path / "run")
     assert notes.exists()
+
+
+def test_names_and_values_that_json_makes_awkward_survive_in_the_tables(tmp_path):
+    def add(event):
+        event.logs['a}, {"b'] = [np.nan, np.inf, -np.inf][event.epoch - 1]
+
+    result = fit(tmp_path, callbacks=[jt.Callback(on_epoch_end=add)])
+    np.testing.assert_equal(jt.load(tmp_path).history, result.history)
+    rows = map(json.loads, (tmp_path / "history.jsonl").read_text().splitlines())
+    assert [row['a}, {"b'] for row in rows] == [None, "inf", "-inf"]
+
+
+def test_many_short_epochs_take_few_writes(tmp_path, monkeypatch):
+    def append(file, content, size, append=Local.append):
+        rows.append(content.count(b"\n"))
+        return append(file, content, size)
+
+    rows, began = [], time.perf_counter()
+    monkeypatch.setattr(Local, "append", append)
+    s.fit(s.towards_ten(optax.sgd(0.1)), s.ONE_ROW, epochs=2000, run_dir=tmp_path)
+    assert sum(rows) == 2000
+    assert len(rows) <= 2 + time.perf_counter() - began
+
+
+BASE = np.arange(2**15, dtype=np.float32)
+TUNER = s.towards_ten(optax.sgd(0.25)).replace(
+    model=jt.from_function(lambda p, x: p["w"] + p["base"][0] + x, {"base": BASE, "w": 0.0}).freeze(
+        lambda path, array: path == "base"
+    )
+)
+
+
+def tune(run_dir, epochs=1):
+    return s.fit(TUNER, s.ONE_ROW, run_dir=run_dir, epochs=epochs)
+
+
+@pytest.mark.parametrize("harm", ["gone", "index", "values"])
+def test_the_advice_for_damaged_frozen_arrays_repairs_a_finished_run(harm, tmp_path):
+    tune(tmp_path)
+    (folder,) = (tmp_path / "frozen").iterdir()
+    if harm == "gone":
+        shutil.rmtree(tmp_path / "frozen")
+    elif harm == "index":
+        (folder / "state/_METADATA").write_text("{")
+    else:
+        file = max(folder.rglob("d/*"), key=lambda path: path.stat().st_size)
+        file.write_bytes(file.read_bytes().replace(BASE[100:200].tobytes(), bytes(400)))
+    advice = f"frozen arrays .* is {'gone' if harm == 'gone' else 'damaged'}.*repeat the call"
+    with pytest.raises(jt.RunDirectoryError, match=advice):
+        jt.load(tmp_path)
+    shutil.rmtree(folder, ignore_errors=True)
+    tune(tmp_path)
+    np.testing.assert_array_equal(jt.load(tmp_path).params["base"], BASE)
+
+
+def test_frozen_arrays_may_lie_behind_a_link_and_a_broken_one_is_named(tmp_path):
+    run, disk = tmp_path / "run", tmp_path / "disk"
+    run.mkdir()
+    (run / "frozen").symlink_to(disk)
+    broken = "frozen is a link to .*disk, which does not exist"
+    with pytest.raises(jt.RunDirectoryError, match=broken):
+        tune(run)
+    disk.mkdir()
+    tune(run)
+    disk.rename(tmp_path / "away")
+    for use in (jt.load, lambda path: tune(path, 2)):
+        with pytest.raises(jt.RunDirectoryError, match=broken):
+            use(run)
+    (tmp_path / "away").rename(disk)
+    assert tune(run, 2).model.params["w"] == 7.5
+    np.testing.assert_array_equal(jt.load(run).params["base"], BASE)
+
+
+def test_a_link_to_a_member_finds_the_frozen_arrays_of_its_study(tmp_path):
+    jt.sweep(lambda key: TUNER, s.ONE_ROW, key=s.KEY, epochs=1, run_dir=tmp_path / "study")
+    (tmp_path / "best").symlink_to(next((tmp_path / "study/members").iterdir()))
+    np.testing.assert_array_equal(jt.load(tmp_path / "best").params["base"], BASE)

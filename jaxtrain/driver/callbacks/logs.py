@@ -17,7 +17,8 @@ from jaxtrain.core.factories import factory
 from jaxtrain.core.pytrees import PyTree, named_leaves, widen
 from jaxtrain.driver.callbacks.events import Callback, Event, Traits
 from jaxtrain.driver.progress import format_values
-from jaxtrain.store.files import local_path, write_whole, writing
+from jaxtrain.store.files import locate, writing
+from jaxtrain.store.local import Local
 
 Magnitudes = dict[str, dict[str, float]]
 
@@ -107,11 +108,16 @@ def csv_log(path: str | os.PathLike[str]) -> Callback:
 
     >>> callbacks = [jt.callbacks.csv_log("runs/history.csv")]
     """
-    file, written = local_path(path), list[dict[str, str]]()
+    if not isinstance(place := locate(path), Local):
+        raise ValueError(
+            f"{place} is a URL, and csv_log appends each row, which a bucket cannot. Log to a "
+            f"local file, or read the history with jt.load(run_dir)."
+        )
+    file, written = place.path, list[dict[str, str]]()
     last: dict[str, int] = {}  # the step of the last row written, and its place in the file
 
     def append(cells: list[Any], event: Event) -> None:
-        with writing(file), file.open("a", newline="", encoding="utf-8") as stream:
+        with writing(place), file.open("a", newline="", encoding="utf-8") as stream:
             csv.writer(stream).writerow(cells)
         event.memory["bytes"] = file.stat().st_size
 
@@ -138,7 +144,7 @@ def csv_log(path: str | os.PathLike[str]) -> Callback:
 
     def on_epoch_end(event: Event) -> None:
         row = {_heading(name): event.logs[name] for name in event.columns}
-        with writing(file):
+        with writing(place):
             file.touch()
             if (last.get("step"), last.get("end")) == (event.step, file.stat().st_size):
                 os.truncate(file, last.pop("start"))  # the row has gained a column
@@ -177,7 +183,7 @@ def _widened(file: Path, names: list[str]) -> list[str]:
         return header
     rows, text = list(_rows_of(file.read_bytes()))[1:], io.StringIO(newline="")
     csv.writer(text).writerows([header + more, *(row + ["nan"] * len(more) for row in rows)])
-    write_whole(file.resolve(), text.getvalue().encode())
+    Local(file.resolve()).write(text.getvalue().encode())
     return header + more
 
 
@@ -207,7 +213,7 @@ def tensorboard(directory: str | os.PathLike[str], every: int | None = None) -> 
         ) from error
     writers: list[FileWriter] = []
     steps: dict[str, int] = {}  # at which each tag was last written
-    place = str(directory if "://" in str(directory) else local_path(directory))  # it takes URLs
+    place = str(directory if "://" in str(directory) else locate(directory))  # it takes URLs
 
     def close(event: Event) -> None:
         while writers:

@@ -1,8 +1,7 @@
 """Save the model every so many epochs, and load those snapshots."""
 
 import os
-import shutil
-from pathlib import Path
+import re
 
 import jax
 
@@ -11,9 +10,10 @@ from jaxtrain.core.factories import factory
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import is_large
 from jaxtrain.driver.callbacks.events import Callback, Event, Traits
-from jaxtrain.driver.load import restore_model
+from jaxtrain.driver.load import readers, restore_model
 from jaxtrain.store import checkpoint, items
-from jaxtrain.store.files import local_path, writing
+from jaxtrain.store.files import locate, writing
+from jaxtrain.store.location import Location
 from jaxtrain.trainer import Trainer
 
 
@@ -33,13 +33,13 @@ def snapshots(
     check_count("every_epochs", every_epochs)
     if keep is not None:
         check_count("keep", keep)
-    folder = local_path(directory)
+    folder = locate(directory)
     items.import_orbax()
 
     def on_train_begin(event: Event) -> None:
         is_own = event.resumed and event.memory.get("folder", folder.name) == folder.name
         event.memory["folder"] = folder.name
-        if not is_own and any(p.name[6:].isdecimal() for p in folder.glob("epoch-*")):
+        if not is_own and _snapshot_paths(folder):
             raise ValueError(f"{directory} holds another run's snapshots. Choose a new directory.")
 
     def on_epoch_end(event: Event) -> None:
@@ -54,14 +54,15 @@ def snapshots(
         }
         base = [leaf for leaf in jax.tree.leaves(model.frozen) if is_large(leaf)]
         with writing(folder):
-            if path.exists():  # a resumed run has come to it again, perhaps with other settings
-                shutil.rmtree(path)
+            items.remove(path)  # a resumed run may come to it again, perhaps with other settings
             checkpoint.write(
                 path, model, facts, checkpoint.write_once(folder / "frozen", folder, base)
             )
-            ended = [old for epoch, old in _snapshot_paths(folder).items() if epoch <= event.epoch]
+            ended = [
+                old for number, old in _snapshot_paths(folder).items() if number <= event.epoch
+            ]
             for old in ended[:-keep] if keep else ():
-                shutil.rmtree(old)
+                items.remove(old)
 
     return Callback(
         on_train_begin=on_train_begin,
@@ -86,17 +87,22 @@ def load_snapshots(directory: str | os.PathLike[str], like: Trainer | Model) -> 
     >>> list(jt.callbacks.load_snapshots("runs/ensemble", trainer))
     [2, 3]
     """
-    models = {}
-    for epoch, path in _snapshot_paths(directory).items():
-        saved = checkpoint.read(path, "Delete it to load the others.")
-        places = ("params", "state", "statistics", "frozen")
-        models[epoch] = restore_model(saved, places, like, saved.record)
+    models, folder, hosts = {}, locate(directory), readers(like)
+
+    def whole() -> list[int]:
+        return [n for n, path in _snapshot_paths(folder).items() if items.is_committed(path)]
+
+    repairs = checkpoint.Repairs("Delete it to load the others.")
+    with hosts.failing_together():
+        for epoch in hosts.decided(whole):
+            saved = checkpoint.read(folder / f"epoch-{epoch}", repairs, hosts)
+            places = ("params", "state", "statistics", "frozen")
+            models[epoch] = restore_model(saved, places, like, saved.record)
     if not models:
         raise ValueError(f"{directory} holds no snapshots. Pass the directory given to snapshots.")
     return models
 
 
-def _snapshot_paths(directory: str | os.PathLike[str]) -> dict[int, Path]:
-    found = {p.name.removeprefix("epoch-"): p for p in local_path(directory).glob("epoch-*")}
-    whole = [(int(n), p) for n, p in found.items() if n.isdecimal() and items.is_committed(p)]
-    return dict(sorted(whole))
+def _snapshot_paths(folder: Location) -> dict[int, Location]:
+    found = (re.fullmatch(r"epoch-(\d+)", name) for name in folder.names())
+    return {epoch: folder / f"epoch-{epoch}" for epoch in sorted(int(n[1]) for n in found if n)}

@@ -16,16 +16,17 @@ from jaxtrain.driver.extensions.base import Extension
 from jaxtrain.driver.resuming.experiment import Experiment
 from jaxtrain.driver.resuming.resume import Resumed
 from jaxtrain.driver.stepping.boundaries import Boundary
-from jaxtrain.store.checkpoint import Checkpoint, amend_outcome
+from jaxtrain.store.checkpoint import Checkpoint
 from jaxtrain.store.directory import RunDirectory
 from jaxtrain.store.files import writing
 from jaxtrain.store.journal import Row
 
 EXTENSIONS = "interludes"  # their name in the format
+_SHOW_SECONDS = 1.0
 
 
 class Checkpoints:
-    """Keeps a run in a run directory. Every process reads it; the first locks and writes it."""
+    """Keeps a run in a run directory. The first process locks it, and decides what it holds."""
 
     def __init__(
         self, directory: RunDirectory, runtime: Runtime, steps: int | None, seconds: float
@@ -34,15 +35,10 @@ class Checkpoints:
         self.directory, self.every_steps, self._every_seconds = directory, steps, seconds
         self._described: dict[str, Any] = {}  # the experiment and its changes, for every record
         self._last_record, self._last_time = "", time.perf_counter()
+        self._lacks_frozen, self._shown = False, 0.0
 
     def latest(self) -> Checkpoint | None:
-        saved = self.directory.latest() if self.directory.setup() is not None else None
-        steps = saved and saved.record["position"]["steps"]
-        self._runtime.hosts.require_same(
-            {f"the step saved in {self.directory.path.name}": steps},
-            "Put run_dir on a file system that they share.",
-        )
-        return saved
+        return self.directory.latest() if self.directory.setup() is not None else None
 
     def begin(
         self, saved: Checkpoint | None, experiment: Experiment, start: Resumed
@@ -53,30 +49,36 @@ class Checkpoints:
         self._writes &= not start.only_reads
         self._last_record = _untimed(saved.record) if saved and not start.applies_changes else ""
         tables = self.directory.tables(saved) if saved else {}
-        self._runtime.hosts.exchange()
-        if self._writes:
+        self._lacks_frozen = saved is not None and saved.lacks_frozen()
+        if not start.only_reads:
             self.directory.begin(saved)
         return tables
 
     def append(self, table: str, row: Row) -> None:
         if self._writes:
-            with writing(self.directory.path):
-                self.directory.journals[table].append(row)
+            self.directory.journals[table].waiting.append(row)
 
     def replace_last(self, table: str, row: Row) -> None:
         if self._writes:
             with writing(self.directory.path):
                 self.directory.journals[table].replace_last(row)
+            self.show_rows()
+
+    def show_rows(self) -> None:
+        """Let readers see the latest rows. In a bucket, those wait for the next save."""
+        if self.directory.path.appends_in_place:
+            self.directory.flush()
+        self._shown = time.perf_counter()
 
     def note_error(self, message: str) -> None:
         """The run has failed where it cannot be saved, so its last checkpoint stands."""
         if self._writes:
-            self.directory.wait()
-            with writing(self.directory.path):
-                amend_outcome(self.directory.latest(), {"stop_reason": "error", "error": message})
+            self.directory.amend_outcome({"stop_reason": "error", "error": message})
 
     def is_due(self, step: int) -> bool:
         self.directory.wait(block=False)
+        if time.perf_counter() - self._shown >= _SHOW_SECONDS:
+            self.show_rows()
         on_step = self.every_steps is not None and step % self.every_steps == 0
         late = time.perf_counter() - self._last_time >= self._every_seconds
         return any(self._runtime.hosts.exchange(on_step or late))
@@ -90,6 +92,8 @@ class Checkpoints:
         outcome: dict[str, Any],
     ) -> None:
         """``more`` holds the JSON values of the run's other parts."""
+        if self._lacks_frozen and (self._runtime.hosts.leads or self._runtime.splits_among_hosts):
+            self.directory.store_frozen(_frozen(now))  # also for a run that has nothing to save
         if self._only_reads:
             return
         notes = {each.name: each.notes for each in extensions if each.notes}
@@ -106,9 +110,7 @@ class Checkpoints:
     def _write(self, now: Boundary, tree: PyTree, record: dict[str, Any]) -> None:
         """In the background, unless that would take a copy of a large state or of shards."""
         training, runtime = now.training, self._runtime
-        frozen = list(
-            {id(a): a for a in training.constant_arrays(now.state) if is_large(a)}.values()
-        )
+        frozen = _frozen(now)
         is_split = bool(runtime.placement.split)
         waits = runtime.splits_among_hosts or (
             training.donates and (is_split or runtime.placement.platform == "cpu")
@@ -116,8 +118,13 @@ class Checkpoints:
         if not waits and (training.donates or runtime.hosts.size > 1):
             tree = _on_host(tree, frozen)
         if self._writes or runtime.splits_among_hosts:
-            self.directory.save(tree, frozen, record, record["experiment"]["setup"])
+            self.directory.save(tree, frozen, record)
             self.directory.wait(block=waits)
+
+
+def _frozen(now: Boundary) -> list[jax.Array]:
+    constant = now.training.constant_arrays(now.state)
+    return list({id(array): array for array in constant if is_large(array)}.values())
 
 
 def _on_host(tree: PyTree, frozen: list[jax.Array]) -> PyTree:

@@ -7,7 +7,6 @@ unless the call is shown to be another. Anything else is refused, unless changes
 import dataclasses
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +24,7 @@ from jaxtrain.driver.stepping.training import Training
 from jaxtrain.store.checkpoint import Checkpoint
 from jaxtrain.store.directory import RunDirectory
 from jaxtrain.store.errors import RunDirectoryError
+from jaxtrain.store.location import Location
 
 _MOST_REPLAY_SECONDS = 60
 
@@ -166,7 +166,7 @@ def _repeats(
     )
 
 
-def _refusal(path: Path, found: list[Difference], more: str) -> RunDirectoryError:
+def _refusal(path: Location, found: list[Difference], more: str) -> RunDirectoryError:
     return RunDirectoryError(
         f"The set-up has changed: the run in {path} differs from this call in {_listed(found)}. "
         f"Change it back, or use another run_dir for another experiment. {more} To read the run, "
