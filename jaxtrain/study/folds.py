@@ -27,6 +27,7 @@ from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.start import build_state
 from jaxtrain.setup.unread import is_looked_up
 from jaxtrain.setup.validation import validation_place, validation_sets
+from jaxtrain.store.files import locate
 from jaxtrain.study import manifest
 from jaxtrain.study.inner import with_inner_rows
 from jaxtrain.study.splits import as_splits, cuts_a_group, first_rows
@@ -71,7 +72,7 @@ class Folds:
         self.rows = jax.tree.map(np.asanyarray, as_batch(self._given))
         check_categories(self._given)
         self.splits = as_splits(folds, self._given, self.rows, options.key)
-        directory = options.run_dir and local_path(options.run_dir)
+        directory = options.run_dir and locate(options.run_dir)
         is_old = bool(directory and manifest.format_of(directory) == 2)
         if inner or (inner is None and not is_old and reads_validation(options.stop)):
             self.splits = with_inner_rows(self.splits, inner, folds, self.rows, options.key, is_old)
