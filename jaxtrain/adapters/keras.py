@@ -142,19 +142,23 @@ class _Keras(Adapter):
                 for part, flag in zip(parts, self.trainable, strict=True)
             ]
             halved = [
-                (layer, layer.dtype_policy)
+                (layer, layer.dtype_policy, layer.autocast)
                 for layer in self.layers
                 if half and layer.dtype_policy.name in ("float32", "float64", "mixed_float16")
             ]
             try:
                 keras_copies.set_trainable(parts, flags)
-                for layer, _ in halved:
+                for layer, _, autocast in halved:
                     layer.dtype_policy = "mixed_bfloat16"
+                    # An input may hold ids, so only a layer that computes with weights rounds it.
+                    layer.autocast = (
+                        autocast and bool(layer.weights) and not hasattr(layer, "layers")
+                    )
                 yield
             finally:
                 keras_copies.set_trainable(parts, before)
-                for layer, policy in halved:
-                    layer.dtype_policy = policy
+                for layer, policy, autocast in halved:
+                    layer.dtype_policy, layer.autocast = policy, autocast
 
     def _check_training(self, half: bool) -> None:
         import keras

@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.core.batch.checks import DataError, located, require_rows
+from jaxtrain.core.batch.columns import as_columns, matching_columns
+from jaxtrain.core.batch.convert import as_array_tree
+from jaxtrain.core.batch.frames import column_names, is_table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Schema:
     @classmethod
     def of(cls, x: Any) -> Schema:
         if not hasattr(x, "iloc"):
-            return cls(None, [None] * _numbers(x).shape[1])
+            return cls([*map(str, column_names(x))] or None, [None] * _numbers(x).shape[1])
         columns = _columns(x)
         return cls(
             list(columns),
@@ -55,6 +58,7 @@ class Schema:
     def _by_position(self, x: Any, place: str) -> np.ndarray:
         if "c" in self.kinds:
             raise TypeError(f"The trees read categories, so pass {place} as a pandas DataFrame.")
+        matching_columns({"x": x}, as_columns([("x", self.names or ())]))
         table = _numbers(x)
         if table.shape[1] != len(self.kinds):
             raise ValueError(
@@ -120,6 +124,7 @@ def _amounts(key: str, column: Any) -> np.ndarray:
 
 
 def _numbers(x: Any) -> np.ndarray:
+    x = as_array_tree(x, "x") if is_table(x) and not hasattr(x, "iloc") else x
     try:
         with np.errstate(over="ignore"):
             table = np.ma.filled(np.ma.asarray(x).astype(np.float32), np.nan)

@@ -157,6 +157,22 @@ def test_bfloat16_reaches_every_product_of_training_and_none_of_evaluation():
         assert products(jax.make_jaxpr(trainer.eval_step)(state, DATA)) == {"float32"}
 
 
+def test_bfloat16_keeps_the_ids_in_a_float_column():
+    class ByID(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.first = keras.layers.Lambda(lambda x: x[:, 0])
+            self.table = keras.layers.Embedding(1008, 1, embeddings_initializer="zeros")
+
+        def call(self, x):
+            return self.table(self.first(x))
+
+    x, net = np.arange(1000.0, 1008.0)[:, None], ByID()
+    net(x)
+    (table,) = s.fit(trainer_of(net, precision="bfloat16"), (x, np.ones(8)), epochs=1).model.params
+    assert np.flatnonzero(table).tolist() == list(range(1000, 1008))
+
+
 def test_a_mask_on_the_output_must_reach_the_task():
     net = keras.Sequential(
         [keras.Input([3], dtype="int32"), layers.Embedding(4, 2, mask_zero=True)]

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
+import polars as pl
 import pytest
 import xgboost
 
@@ -229,3 +230,12 @@ def test_a_stiff_gap_between_groups_is_not_overshot_and_dann_trains():
     history = boost(PLAIN.replace(objective=objective), data, Trees(), epochs=15).history
     assert max(history["train/loss"][1:]) < history["train/loss"][0]
     assert max(history["train/gap"]) < 0.01
+
+
+def test_a_polars_table_keeps_its_names_and_its_dates_are_no_numbers():
+    x = pl.DataFrame({"age": [1.0, None, 3.0, 4.0], "area": [0, 1, 0, 1]})
+    model = boost(PLAIN, (x, np.arange(4)), Trees(columns=1), epochs=1).model
+    with pytest.raises(ValueError, match="column 'area' where the training data had 'age'"):
+        model(x["area", "age"])
+    with pytest.raises(jt.DataError, match="'x/area' at row 0 holds 1970-01-01"):
+        model(x.cast({"area": pl.Date}))

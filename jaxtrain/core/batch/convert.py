@@ -18,6 +18,7 @@ from jaxtrain.core.batch import groups
 from jaxtrain.core.batch.checks import DataError, check_integers
 from jaxtrain.core.batch.frames import (
     check_pandas_alignment,
+    decoded,
     is_table,
     naming_columns,
     table_columns,
@@ -57,7 +58,9 @@ def as_batch(data: Any, sources: Collection[str] = ()) -> Batch:
     own = {key: value for key, value in data.items() if key not in sources and value is not None}
     check_pandas_alignment(own)
     with naming_columns(own):
-        codes = {"group": groups.encode(_with_gaps(own["group"]))} if "group" in own else {}
+        codes = (
+            {"group": groups.encode(_with_gaps(decoded(own["group"])))} if "group" in own else {}
+        )
         batch = {key: as_array_tree(value, key) for key, value in (own | codes).items()}
     _check_lengths(batch)
     for key in ONE_PER_ROW:
@@ -88,9 +91,9 @@ def _is_list(value: Any) -> bool:
 def _as_array(value: Any, key: str) -> Any:
     if isinstance(value, jax.Array):
         return value
+    value = value if type(value) is np.ndarray else _with_gaps(decoded(value))
     if is_table(value) and (not hasattr(value, "iloc") or len(set(value.dtypes)) > 1):
         return _stack_columns(value, key)
-    value = _with_gaps(value)
     try:
         array = value if isinstance(value, np.memmap) else np.asarray(value)
     except jax.errors.TracerArrayConversionError:

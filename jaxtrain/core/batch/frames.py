@@ -113,11 +113,21 @@ def check_categories(data: Any) -> None:
         )
 
 
+def decoded(column: Any) -> Any:
+    """Unpack what NumPy misreads: a gap in an Arrow dictionary, or a date in a polars struct."""
+    if _is_dictionary(column):
+        return column.cast(column.type.value_type)
+    is_struct = type(getattr(column, "dtype", None)).__name__ == "Struct"
+    return column.struct.unnest() if is_struct else column
+
+
+def _is_dictionary(column: Any) -> bool:
+    return hasattr(type(column), "null_count") and hasattr(getattr(column, "type", 0), "index_type")
+
+
 def _categories(column: Any) -> Iterable[Any]:
     """Those of polars are always text, which is refused anyway."""
-    if hasattr(type(column), "type") and hasattr(
-        column.type, "index_type"
-    ):  # Arrow's dictionary type
+    if _is_dictionary(column):
         return column.unique().to_pylist()
     return getattr(getattr(column, "dtype", None), "categories", ())
 

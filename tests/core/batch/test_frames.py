@@ -109,6 +109,15 @@ def test_an_arrow_dictionary_is_a_categorical():
         s.fit(PLAIN, [(table, ONES)])
 
 
+def test_a_packed_column_hides_no_gap_and_no_date():
+    y = pa.table({"y": pa.array([0, None, 1, 1] * 2).dictionary_encode()})["y"]
+    with pytest.raises(jt.DataError, match="'y' at row 1 holds nan"):
+        s.fit(PLAIN, (FRAME, y))
+    x = pl.DataFrame({"age": ONES, "area": [datetime.date(2024, 1, 1)] * 8}).to_struct()
+    with pytest.raises(jt.DataError, match="'x/area' at row 0 holds 2024-01-01"):
+        s.fit(PLAIN, (x, ONES))
+
+
 GRID = xr.DataArray(
     np.random.default_rng(0).normal(size=(3, 3, 3)),
     {"time": [1, 2, 3], "lat": [10, 20, 30], "lon": [4, 5, 6]},
