@@ -89,3 +89,12 @@ def test_dice_is_reported_over_the_whole_data_set_at_any_batch_size():
     columns = [history[name][0] for name in ("train/dice", "valid/dice", "valid/task")]
     own_loop = jax.jit(trainer.eval_step)(trainer.init(s.KEY, data), data)
     s.assert_close([*columns, own_loop.metrics["dice"], own_loop.loss], [expected] * 5)
+
+
+def test_sequences_of_several_lengths_are_not_taken_for_labels():
+    trainer = measuring(**masked_metrics(["recall"], -1))
+    batches = [(np.array([[1.0, -1, 1]]), [[1, 1, -1]]), (np.ones((1, 2)), [[1, 1]])]
+    with pytest.raises(ValueError, match=r"the shape \[rows, positions, 1\]"):
+        jt.evaluate(trainer, IDENTITY, batches)
+    batches = [(x[..., None], y) for x, y in batches]
+    assert jt.evaluate(trainer, IDENTITY, batches)["recall"] == 3 / 4

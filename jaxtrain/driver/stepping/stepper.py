@@ -175,7 +175,13 @@ def _step(
     step = programs.compiled(_changes, step=body.step)
     changes, log = step(filled(rest[0], changing), rest[1], batch)
     changes = [old if new is None else new for new, old in zip(changes, changing, strict=True)]
-    return _placed(programs.placement, rest[0], changes), as_row(log)
+    if (row := as_row(log)).shape != body.row.shape:
+        raise ValueError(
+            "A metric gives more numbers for one batch than for another, so they cannot be added "
+            "up. Make its shape independent of the batch's. Under a mask, an output [rows, n] is "
+            "read as n labels; for a sequence, give it the shape [rows, positions, 1]."
+        )
+    return _placed(programs.placement, rest[0], changes), row
 
 
 def _changes(
