@@ -2,7 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Collection, Iterator, Mapping
+import textwrap
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -114,24 +115,39 @@ def check(
 
     backward = paths.backward_programs(trial)
     reached = paths.reach(trial, backward)
+    inexact = [inexact] if isinstance(inexact, str) else inexact
     found += [
         *paths.without_a_path(trial, reached),
         *magnitudes.unsound(table, reached),
         *magnitudes.drowning(trial, table),
-        *paths.untrained(trial, reached),
-        *differences.disagreements(
-            trial, reached, [inexact] if isinstance(inexact, str) else inexact
-        ),
-        *behaviour.rows_and_keys(trial),
-        *behaviour.group_codes(trial),
+        *_tried("which parameters move", lambda: paths.untrained(trial, reached)),
+        *_tried("the gradients", lambda: differences.disagreements(trial, reached, inexact)),
+        *_tried("whether rows affect each other", lambda: behaviour.rows_and_keys(trial)),
+        *_tried("how 'group' is read", lambda: behaviour.group_codes(trial)),
         *unread_arrays(trial, start.checks, options.reweight),
-        *behaviour.squashed_output(trial),
+        *_tried("the model's output", lambda: behaviour.squashed_output(trial)),
         *paths.slow_pooling(backward),
         *memory.too_much(sizes),
     ]
     shown = ("value", "mu", "share", "cosine")
     terms = {name: {kind: row[kind] for kind in shown} for name, row in table.items()}
     return Checkup(sorted(found, key=lambda finding: _LEVELS.index(finding.level)), terms, sizes)
+
+
+def _tried(what: str, test: Callable[[], Iterable[Finding]]) -> list[Finding]:
+    """Run a test that changes the rows or the parameters, which a sound model may refuse.
+
+    A differential equation's solver does, if the rows are its times and are no longer in order.
+    """
+    try:
+        return list(test())
+    except Exception as error:
+        cause = f"{type(error).__name__}: {textwrap.shorten(str(error), 200)}"
+        message = (
+            f"The check could not test {what}, because the model or a term fails on the "
+            f"altered rows or parameters of that test ({cause})."
+        )
+        return [Finding("note", "not_tested", None, message)]
 
 
 def _trial_batch(sets: Datasets, start: Start) -> Batch:

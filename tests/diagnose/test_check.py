@@ -3,6 +3,7 @@
 import importlib
 import sys
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -202,3 +203,18 @@ def test_nothing_fires_on_the_examples(script):
     """`scripts/tools/check_examples.py` does this for all of them, on their real data."""
     for name, (trainer, data, options) in script("check_examples").without_files():
         assert kinds(jt.check(trainer, data, **options)) == [], name
+
+
+def test_a_model_that_refuses_altered_rows_is_still_checked():
+    """Diffrax refuses times that are out of order in this way."""
+
+    def apply(rate, times):
+        return jnp.exp(rate * eqx.error_if(times, (jnp.diff(times) < 0).any(), "Out of order."))
+
+    times = np.linspace(0, 1, 16)
+    trainer = s.regressor().replace(model=jt.from_function(apply, 0.5))
+    checkup = jt.check(trainer, (times, times))
+    assert [finding.kind for finding in checkup.findings] == ["not_tested"]
+    assert checkup.terms["task"]["value"] == pytest.approx(
+        np.mean((np.exp(times / 2) - times) ** 2)
+    )
