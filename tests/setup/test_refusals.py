@@ -174,9 +174,10 @@ def test_a_sorted_stream_is_measured_whole(kind, held, monkeypatch):
             s.fit(NORMALISED, stream, epochs=1)
         return
     result = s.fit(NORMALISED, stream, epochs=1)
+    repeated = np.repeat(SORTED, weight.astype(int), 0)
     s.assert_close(
         result.model.statistics,
-        {"mean": SORTED.mean(0, float)[None], "std": SORTED.std(0, float)[None]},
+        {"mean": repeated.mean(0, float)[None], "std": repeated.std(0, float)[None]},
     )
     assert (result.state.mean_weight, result.state.step) == (5, 128)
     assert getattr(stream, "passes", 0) <= (1 if held else 2)

@@ -56,7 +56,8 @@ def as_batch(data: Any, sources: Collection[str] = ()) -> Batch:
     """Convert every value. The keys in ``sources`` hold batches of their own."""
     data = as_mapping(data)
     own = {key: value for key, value in data.items() if key not in sources and value is not None}
-    check_pandas_alignment(own)
+    if not all(type(value) is np.ndarray for value in own.values()):
+        check_pandas_alignment(own)
     with naming_columns(own):
         codes = (
             {"group": groups.encode(_with_gaps(decoded(own["group"])))} if "group" in own else {}
