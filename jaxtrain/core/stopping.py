@@ -47,7 +47,7 @@ class EarlyStopping:
     """Stop training when a value no longer improves, and keep the best model.
 
     The rule is that of Keras's callback, except that NaN never counts as the best value.
-    In ``fit``, epochs in which a schedule from ``jt.mu`` has not yet ended are ignored.
+    In ``fit``, epochs in which the schedule of a weight is still warming up are ignored.
 
     Attributes:
         monitor: A column of the history, or a function of a dict of the columns. The default is

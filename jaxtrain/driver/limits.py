@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from jaxtrain.core.state import TrainState
 from jaxtrain.core.terms.objective import Objective
 
 
@@ -26,19 +27,23 @@ class TargetReport(NamedTuple):
     met: bool
 
 
-def reports(objective: Objective, row: Mapping[str, float]) -> dict[str, TargetReport]:
+def reports(
+    objective: Objective, state: TrainState, row: Mapping[str, float]
+) -> dict[str, TargetReport]:
     found = {}
-    for name, controller in objective.controllers.items():
-        if controller.limit is not None:
-            limit, tolerance = map(float, controller.limit)
-            value = row.get(f"train/{name}", math.nan)
-            found[name] = TargetReport(limit, value, value <= limit + tolerance * abs(limit))
+    for name, rule in objective.controllers.items():
+        if rule.limit is not None:
+            limit, tolerance = map(float, rule.limit)
+            value, unit = row.get(f"train/{name}", math.nan), abs(limit)
+            if rule.limit_unit and not limit:
+                unit = float(rule.limit_unit(state.controllers[name].memory))
+            found[name] = TargetReport(limit, value, value <= limit + tolerance * unit)
     return found
 
 
-def violation(objective: Objective, row: Mapping[str, float]) -> float:
+def violation(targets: Mapping[str, TargetReport]) -> float:
     """The summed relative excess of the terms that miss their limits."""
-    missed = [report for report in reports(objective, row).values() if not report.met]
+    missed = [report for report in targets.values() if not report.met]
     total = sum(((r.value - r.limit) / (abs(r.limit) or 1) for r in missed), 0.0)
     return math.inf if math.isnan(total) else total
 

@@ -176,8 +176,8 @@ def _measure(run: Run, now: Boundary) -> Row:
 
 def _judge(run: Run, stopper: Stopper, now: Boundary, values: Row) -> None:
     if stopper.monitor in values:
-        violation = limits.violation(now.programs.trainer.objective, run.history.means())
-        if stopper.judge(now, values, violation) and stopper is run.stopper:
+        targets = limits.reports(now.programs.trainer.objective, now.state, run.history.means())
+        if stopper.judge(now, values, limits.violation(targets)) and stopper is run.stopper:
             for extension in run.extensions:
                 extension.on_best(now.step)
 
@@ -272,6 +272,6 @@ def _result(
         stop_reason=reason,
         stop_message=run.callbacks.stop_message or "",
         predictions=predictions,
-        targets=limits.reports(now.programs.trainer.objective, chosen),
+        targets=limits.reports(now.programs.trainer.objective, now.state, chosen),
         setup=run.setup,
     )

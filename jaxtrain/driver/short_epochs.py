@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxtrain.core.arguments import MAX_COUNT
 from jaxtrain.core.state import TrainState
-from jaxtrain.core.terms.objective import has_warm_up, weights_are_final
+from jaxtrain.core.terms.objective import weights_are_final
 from jaxtrain.driver import limits
 from jaxtrain.driver.result import Table
 from jaxtrain.driver.run import Run
@@ -166,13 +166,13 @@ class ShortEpochs:
         stopper, objective, best = self._run.stopper, now.programs.trainer.objective, None
         if stopper.monitor is None:
             return len(rows), None
-        warms_up, has_limits = has_warm_up(objective), bool(limits.reports(objective, {}))
+        warms_up = not weights_are_final(objective, begun.state)
         for number, row in enumerate(rows):
             if warms_up:
                 state, step = begun.epochs.judged_state(begun.record, number), np.int32(row["step"])
                 if not weights_are_final(objective, dataclasses.replace(state, step=step)):  # type: ignore[arg-type]
                     continue
-            violation = limits.violation(objective, row) if has_limits else 0.0
+            violation = limits.violation(limits.reports(objective, begun.record.state, row))
             if stopper.observe(row, int(row["epoch"]), violation):
                 best = number
             if stopper.in_extra_epochs:  # or stopped

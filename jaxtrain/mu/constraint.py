@@ -70,6 +70,7 @@ def target(
 
     Args:
         tolerance: The term settles about the limit, so it counts as met up to this share above.
+            For a limit of 0, it is a share of the untrained term, or of 1 if that is 0.
         rate: How far log mu moves in a step when the term is twice the limit.
         every: Steps between measurements of the task's and the term's gradient norms, whose ratio
             keeps mu in a useful range. A measurement costs two extra gradient computations.
@@ -167,5 +168,6 @@ def target(
         periodic=measure,
         every=every,
         limit=(limit, tolerance),
+        limit_unit=lambda memory: memory.unit,
         settings={"target": limit, "rate": rate, "every": every},
     )

@@ -98,6 +98,7 @@ def after_plateau(
             return False
         return inner.has_settled is None or inner.has_settled(memory.inner, steps - memory.since)
 
+    unit = inner.limit_unit
     return dataclasses.replace(
         inner,
         init=init,
@@ -107,6 +108,7 @@ def after_plateau(
         settings={**inner.settings, "after_plateau": every, "plateau_tolerance": tolerance},
         feedback=True,
         has_settled=has_settled,
+        limit_unit=(lambda memory: unit(memory.inner)) if unit else None,
         constant=None,
     )
 

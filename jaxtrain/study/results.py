@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
@@ -15,12 +16,18 @@ from jaxtrain.core.batch.rows import take
 from jaxtrain.core.errors import warn
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import PyTree
+from jaxtrain.core.step.lookups import Lookups
+from jaxtrain.core.stopping import EarlyStopping
+from jaxtrain.core.terms.objective import term_on_a_source
+from jaxtrain.driver import limits
 from jaxtrain.driver.evaluation.predict import predict
 from jaxtrain.driver.result import StopReason
 from jaxtrain.report import page, tables
 from jaxtrain.study.family import MODEL_ARRAYS
 from jaxtrain.study.points import Point, describe
+from jaxtrain.study.ranking import require_comparable
 from jaxtrain.study.splits import Split
+from jaxtrain.trainer import Trainer
 
 _NOT_RESULTS = {"step", "seconds", "train_seconds", "skipped", "learning_rate", "damping"}
 
@@ -91,6 +98,7 @@ class Study:
 
     members: list[Member]
     _x: PyTree = None  # the inputs that the folds divide
+    _stop: EarlyStopping | None = None  # as the call gave it
 
     def table(self) -> dict[str, list[Any]]:
         """A dict of columns with one row for each point, as ``pandas.DataFrame`` takes.
@@ -129,22 +137,35 @@ class Study:
         """The point with the best mean of the history column ``monitor``, over seeds and folds.
 
         The default is what early stopping watched on validation data, or else ``valid/task``. With
-        an inner split, that column is read on the folds' own rows. A point with a failed member
-        loses to any point without one.
+        an inner split, that is read on the folds' own rows. If a term has data of its own
+        (``on=``), the task alone does not say which model is best, and you must give a monitor. A
+        score that is not the same function at every point, such as a loss whose power is swept, is
+        refused.
+
+        A point with a failed member loses to any point without one. Next, as in early stopping, a
+        point whose members meet the limits of ``jt.mu.target`` beats any other, and among those
+        that miss them, the closest is best.
         """
+        table, groups = self.table(), list(self.groups.values())
         if monitor is None:
-            monitor, mode = self._default_monitor()
-        mode = mode or ("min" if monitor.endswith("/task") else None)
+            watched, mode = self._default_monitor()
+        else:
+            watched, mode = monitor, mode or ("min" if monitor.endswith("/task") else None)
         check_choice("mode", mode, ("min", "max"))
-        table, sign = self.table(), 1 if mode == "min" else -1
-        means = self._means(table, monitor)
-        ranks = [(table["failed"][n] > 0, sign * m, n) for n, m in enumerate(means) if m == m]
+        means = self._computed(watched) if callable(watched) else self._means(table, watched)
+        ranks = [
+            (failed > 0, _violation(group), mean if mode == "min" else -mean, row)
+            for row, (group, failed, mean) in enumerate(
+                zip(groups, table["failed"], means, strict=True)
+            )
+            if not math.isnan(mean)
+        ]
         if not ranks:
             repair = "Choose another monitor."
             if not any(table["seeds"]):
                 repair = "Each lacks a fold: see the members' .error, or repeat a stopped sweep."
-            raise ValueError(f"{monitor!r} is NaN at every point. {repair}")
-        return dict(list(self.groups.values())[min(ranks)[2]][0].point)
+            raise ValueError(f"{watched!r} is NaN at every point. {repair}")
+        return dict(groups[min(ranks)[-1]][0].point)
 
     def front(self, term: str, on: str | None = None) -> dict[str, list[Any]]:
         """The Pareto front: the rows of ``table`` that no other beats in both task and ``term``.
@@ -257,20 +278,50 @@ class Study:
         check_choice("point", point, [group[0].point for group in groups])
         return [member for member in self.members if member.point == point]
 
-    def _default_monitor(self) -> tuple[str, Any]:
+    def _default_monitor(self) -> tuple[Any, Any]:
+        stop, objectives = self._stop, [each.objective for each in self._trainers.values()]
+        if stop and callable(stop.monitor):
+            return stop.monitor, stop.mode
         if self.sets == ["train"]:
             raise ValueError("This study had no valid= data. Pass some, or name a monitor.")
-        setup = next(member.result.setup for member in self.members if member.result)
-        monitor, mode = setup["monitor"] or "train/", setup["mode"]
-        if self._has_folds and monitor.startswith("inner/"):
-            monitor = monitor.replace("inner/", "valid/", 1)
-        return (f"{self.sets[0]}/task", "min") if monitor.startswith("train/") else (monitor, mode)
+        if stop and isinstance(stop.monitor, str) and not stop.monitor.startswith("train/"):
+            return self._on_folds(stop.monitor), stop.mode
+        for name in filter(None, map(term_on_a_source, objectives)):
+            raise ValueError(
+                f"The term {name!r} has data of its own, so the task alone does not say which "
+                f"point is best: one that ignores that term may have the lowest task. Name a "
+                f"column, as in study.best('{self.sets[0]}/task') if that is what counts."
+            )
+        return f"{self.sets[0]}/task", "min"
+
+    def _on_folds(self, column: str) -> str:
+        return re.sub("^inner/", "valid/", column) if self._has_folds else column
+
+    def _computed(self, monitor: Callable[[dict[str, float]], float]) -> list[float]:
+        """Return each point's mean of a function of the columns, as ``table`` would."""
+        read = set[str | None]()
+
+        def value(member: Member) -> float:
+            row = member.values
+            return monitor(Lookups({name: row[self._on_folds(name)] for name in row}, read))
+
+        folds = map(_by_fold, self.groups.values())
+        means = [_mean([_mean([value(m) for m in f if m.finished]) for f in own]) for own in folds]
+        for column in sorted(filter(None, read)):
+            require_comparable(column, self._trainers)
+        return means
+
+    @property
+    def _trainers(self) -> dict[str, Trainer]:
+        """One for each point, from the same seed."""
+        return {point: own[0].trainer for point, own in self.groups.items() if own[0].trainer}
 
     def _means(self, table: dict[str, list[Any]], column: str) -> list[float]:
         if not any(member.finished for member in self.members):
             raise ValueError("No member of this study finished. See their .error.")
         names = [name.removesuffix(" mean") for name in table if name.endswith(" mean")]
         check_choice("The column", column, names)
+        require_comparable(column, self._trainers)
         return table[f"{column} mean"]
 
 
@@ -291,6 +342,10 @@ def _models(members: list[Member]) -> list[Model]:
         )
         for member in members
     ]
+
+
+def _violation(members: list[Member]) -> float:
+    return _mean([limits.violation(m.result.targets) for m in members if m.finished])
 
 
 def _mean(values: list[float]) -> float:

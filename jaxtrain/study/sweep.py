@@ -123,7 +123,7 @@ def sweep(
             runner.run([([job], None) for job in jobs], runtimes * width)
         else:
             runner.run(list(_in_lockstep(jobs, width, folded)), runtimes)
-    return Study(runner.members, folded.rows["x"] if folded else None)
+    return Study(runner.members, folded.rows["x"] if folded else None, fit_options.get("stop"))
 
 
 def _jobs(

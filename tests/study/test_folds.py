@@ -125,7 +125,7 @@ def test_early_stopping_watches_the_inner_rows_and_the_table_the_fold(monitor):
     assert [member.result.best_epoch for member in study.members] == [4, 2]
     ends = 10 - 10 * np.array([0.8**4, 0.6**2])  # the nearest to 6
     s.assert_close(study.table()["valid/task mean"], list((ends - 2) ** 2))
-    assert study._default_monitor()[0] == ("stop/monitor" if callable(monitor) else "valid/task")
+    assert study.best() == {"lr": 0.1}
     with pytest.warns(jt.TrainingWarning, match="10 of 13 rows are in no fold"):
         np.testing.assert_allclose(study.out_of_fold(), [np.nan] * 10 + [ends[0]] * 3, 1e-5)
 

@@ -1,11 +1,13 @@
 """The protocol by which a term's weight, mu, is set."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxtrain.core.arguments import check_count, check_number
 from jaxtrain.core.factories import factory
@@ -15,6 +17,8 @@ from jaxtrain.core.pytrees import PyTree, Scalar
 Schedule: TypeAlias = Callable[[jax.Array], Scalar]
 NormFn: TypeAlias = Callable[[str], jax.Array]
 T = TypeVar("T")
+
+_LONGEST_WARM_UP = 2**22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +30,23 @@ class Ramp:
 
     def __call__(self, step: jax.Array) -> Scalar:
         return self.schedule(step)
+
+
+def warm_up_steps(schedule: Any) -> Scalar:
+    """Return after how many steps a schedule's warm-up is over.
+
+    Unless it declares that, it is when the weight first comes within 1% of its largest size. So a
+    cycle has its first rise for a warm-up. A decay has none, and nor has a rise that never ends.
+    """
+    if isinstance(schedule, Ramp):
+        return schedule.steps
+    steps = np.unique(np.geomspace(1, 4 * _LONGEST_WARM_UP, 2**16).astype(np.int32)) - 1
+    weights = jax.jit(lambda steps: jax.lax.map(lambda n: users_call(schedule, n), steps))(steps)
+    sizes = np.abs(np.asarray(weights, float))
+    peak, later = sizes[steps < _LONGEST_WARM_UP].max(), sizes[steps >= _LONGEST_WARM_UP]
+    if not later.max() <= 1.01 * peak < np.inf or later.max() > later.min() >= peak:
+        return 0
+    return int(steps[np.argmax(sizes >= 0.99 * peak)]) + 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,6 +106,8 @@ class Controller:
         limit: A pair ``(limit, tolerance)``, if the controller aims to keep its term at or below a
             limit. The tolerance is a fraction of the limit. ``result.targets`` and early stopping
             use the pair to decide whether the limit was met.
+        limit_unit: For a limit of 0, a function of the memory that returns the size of which the
+            tolerance is a fraction.
         resets_optimizer: A function of the old and the new mu that returns a boolean scalar. When
             it is true, the optimizer's state is initialised again.
         settings: The numbers that configure the rule, by name. If they change, ``fit(state=)``
@@ -110,6 +133,7 @@ class Controller:
     periodic: UpdateFn | None = None
     every: int = 1
     limit: tuple[Scalar, Scalar] | None = None
+    limit_unit: Callable[[PyTree], Scalar] | None = None
     resets_optimizer: Callable[[jax.Array, jax.Array], jax.Array] | None = None
     settings: Mapping[str, Scalar] = dataclasses.field(default_factory=dict)
     feedback: bool = True
@@ -146,11 +170,12 @@ def as_controller(name: str, mu: Scalar | Schedule | Controller) -> Controller:
     if isinstance(mu, Controller):
         return mu
     if callable(mu):
+        warm_up = functools.cache(lambda: warm_up_steps(mu))
         return Controller(
             init=lambda signals: (users_call(mu, signals.step), None),
             update=lambda _mu, _memory, signals: (users_call(mu, signals.step), None),
             feedback=False,
-            has_settled=(lambda _, steps: steps >= mu.steps) if isinstance(mu, Ramp) else None,
+            has_settled=lambda _, steps: steps >= warm_up(),
         )
     check_number(f"mu of {name!r}", mu)
     return Controller(lambda signals: (mu, None), hold, settings={"constant": mu}, constant=mu)

@@ -7,11 +7,11 @@ from typing import Literal, Self
 
 from jaxtrain.core.arguments import accepts, check_choice, check_name, check_number
 from jaxtrain.core.batch.rows import KNOWN_KEYS
-from jaxtrain.core.immutable import FrozenDict
+from jaxtrain.core.immutable import FrozenDict, cached
 from jaxtrain.core.pytrees import PyTree, Scalar, is_traced
 from jaxtrain.core.state import TrainState, own_step
 from jaxtrain.core.terms.context import Context
-from jaxtrain.core.terms.controller import Controller, Ramp, Schedule, as_controller
+from jaxtrain.core.terms.controller import Controller, Schedule, as_controller, warm_up_steps
 from jaxtrain.core.terms.shared import Let, Teacher, state_name
 from jaxtrain.core.terms.term import Scorer, Term, TermFn, as_term
 
@@ -136,23 +136,24 @@ def is_switched_off(objective: Objective, name: str) -> bool:
     return constant_weight(objective, name) == 0
 
 
+def term_on_a_source(objective: Objective) -> str | None:
+    """Return a term with data of its own, beside which the task alone cannot choose a model."""
+    apart = (name for name, term in objective.terms.items() if term.view.source)
+    return next((name for name in apart if not is_switched_off(objective, name)), None)
+
+
 def constant_weight(objective: Objective, name: str) -> float | None:
     """Return a term's weight if it was given as a number that is known before tracing."""
     weight = objective.task_weight if name == "task" else objective.controllers[name].constant
     return None if weight is None or callable(weight) or is_traced(weight) else float(weight)
 
 
-def has_warm_up(objective: Objective) -> bool:
-    """Whether ``weights_are_final`` can be false."""
-    rules = objective.controllers.values()
-    return isinstance(objective.task_weight, Ramp) or any(rule.has_settled for rule in rules)
-
-
 def weights_are_final(objective: Objective, state: TrainState) -> bool:
-    """Whether every built-in schedule of a weight had ended by the step that led to ``state``."""
-    weight = objective.task_weight
-    if isinstance(weight, Ramp) and own_step(state, "task") < weight.steps:
-        return False
+    """Whether the warm-up of every weight had ended by the step that led to ``state``."""
+    if callable(objective.task_weight):
+        steps = cached(objective, "warm-up", lambda own: warm_up_steps(own.task_weight))
+        if own_step(state, "task") < steps:
+            return False
     return all(
         each.has_settled(state.controllers[name].memory, own_step(state, name))
         for name, each in objective.controllers.items()

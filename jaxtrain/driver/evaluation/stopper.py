@@ -16,7 +16,7 @@ from jaxtrain.core.stopping import (
     first_stopping_state,
     next_stopping_state,
 )
-from jaxtrain.core.terms.objective import Objective, is_switched_off, weights_are_final
+from jaxtrain.core.terms.objective import Objective, term_on_a_source, weights_are_final
 from jaxtrain.driver.stepping.boundaries import Boundary
 
 COMPUTED = "stop/monitor"
@@ -43,17 +43,12 @@ class Stopper:
                 "mode='max' would maximise the task's loss. Name a monitor for which higher is "
                 "better, such as monitor='valid/accuracy'."
             )
-        apart = [
-            n
-            for n, t in objective.terms.items()
-            if t.view.source and not is_switched_off(objective, n)
-        ]
-        if stop.monitor is None and apart:
+        if stop.monitor is None and (apart := term_on_a_source(objective)):
             raise ValueError(
-                f"The term {apart[0]!r} has data of its own, so the task alone does not say which "
+                f"The term {apart!r} has data of its own, so the task alone does not say which "
                 f"model is best: one that ignores that term may have the lowest task. Give "
                 f"EarlyStopping a monitor, such as 'valid/task' if that is what counts, or lambda "
-                f"logs: logs['train/task'] + logs['train/{apart[0]}'], with mode='min'."
+                f"logs: logs['train/task'] + logs['train/{apart}'], with mode='min'."
             )
         if callable(stop.monitor):
             self._fn, self.monitor, self.columns = stop.monitor, COMPUTED, (COMPUTED,)

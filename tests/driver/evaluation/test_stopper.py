@@ -90,6 +90,9 @@ def receding(task_weight=1.0, mu=0.0, epochs=30):
         (1.0, 1),
         (jt.mu.warmup(1.0, 5), 5),
         (jt.mu.resetting(jt.mu.warmup(1.0, 5)), 5),
+        (optax.linear_schedule(0, 3.0, 5), 6),
+        (lambda step: jnp.where(step < 4, 0.0, -2.0), 5),
+        (jt.mu.after_plateau(optax.linear_schedule(0, 1.0, 2), every=2, tolerance=0.1), 9),
         (jt.mu.anneal(2.0, at_step=5), 6),
         (jt.mu.after_plateau(1.0, every=2, tolerance=0.1), 7),
         (jt.mu.after_plateau(jt.mu.warmup(1.0, 3), every=2, tolerance=0.1), 9),
@@ -107,6 +110,25 @@ def test_nor_do_those_before_the_weight_of_the_task_is_final():
     result = receding(task_weight=jt.mu.warmup(1.0, 4))
     assert (result.best_epoch, result.history["epoch"][-1]) == (4, 6)
     s.assert_close(result.model.params, 10 - 10 * np.prod(1 - np.arange(1, 5) / 8))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "best"),
+    [
+        (lambda step: (step % 4 + 1) / 4, 4),
+        (optax.warmup_cosine_decay_schedule(0.1, 1.0, 3, 1000), 4),
+        (lambda step: 1 - 0.5 ** (step + 1), 7),  # the first that is over 0.99
+        (optax.cosine_decay_schedule(1.0, 1000), 1),
+        (lambda step: 0.1 + 0.01 * step, 1),
+        (lambda step: (step + 1) / (step + 100), 1),
+        (lambda step: 0.1 + 0.1 * step * (step % 2), 1),
+        (optax.exponential_decay(0.1, 1, 1.1), 1),
+    ],
+)
+@pytest.mark.usefixtures("standard_dtypes")
+def test_the_warm_up_of_any_schedule_ends_at_its_peak_if_it_has_one(schedule, best):
+    result = receding(task_weight=schedule)
+    assert (result.best_epoch, result.history["epoch"][-1]) == (best, best + 2)
 
 
 def test_a_run_that_ends_within_the_warm_up_has_no_best_epoch_and_returns_its_last_model():

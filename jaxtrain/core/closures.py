@@ -1,0 +1,135 @@
+"""Checksums of Python functions, from their code and the values that they refer to.
+
+They stand in for the digests of a traced program where there is none to compare, as for a callback.
+Equal checksums mean the same code and constants, whichever process built the function. What lies
+within another library's objects is not seen, apart from the arrays of a pytree.
+"""
+
+import collections
+import contextlib
+import enum
+import functools
+import inspect
+import itertools
+import numbers
+import sys
+import types
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from jaxtrain.core.pytrees import checksum
+
+_MOST_ENTRIES = 10_000  # that are read of one container
+_Parts: TypeAlias = list[tuple[str, Any]]  # each with its name, if it is a variable or attribute
+
+
+class Contents(NamedTuple):
+    """What some functions are made of.
+
+    Attributes:
+        checksums: One for each function and each of its variables, by a path of names.
+        words: The names and the strings that the functions use.
+    """
+
+    checksums: dict[str, int]
+    words: set[str]
+
+
+def contents_of(roots: Mapping[str, Any]) -> Contents:
+    """Follow these values, and all that they refer to."""
+    found, seen = Contents({}, set()), dict[tuple[int, int], Any]()
+    todo = collections.deque((place, "", root) for place, root in roots.items())
+    while todo:
+        place, name, value = todo.popleft()
+        text, parts = _opened(value, found.words, is_variable=bool(name))
+        entry = place.partition("*")[0]  # all that is in a container has the container's entry
+        found.checksums[entry] = zlib.crc32(ascii(text).encode(), found.checksums.get(entry, 0))
+        if parts and (mark := (id(value), len(found.words))) not in seen:
+            seen[mark] = value
+            for name, part in parts:  # functions first, since they say which attributes are read
+                add = todo.appendleft if inspect.isroutine(part) else todo.append
+                add((f"{place}/{name}" if name else f"{entry}*", name, part))
+    return found
+
+
+def _opened(value: Any, words: set[str], is_variable: bool) -> tuple[Any, _Parts]:
+    """Return what describes a value itself, and the values that it holds."""
+    if isinstance(value, numbers.Real | np.bool_):
+        return float(value), []
+    if isinstance(value, str | bytes | complex | range | slice | enum.Enum | None):
+        words.update([value] if is_variable and isinstance(value, str) else [])
+        return value, []
+    if isinstance(value, np.ndarray | jax.Array):
+        is_readable = value.dtype != object and not getattr(value, "is_deleted", bool)()
+        return (value.shape, is_readable and checksum(value)), []
+    if isinstance(value, types.FunctionType):
+        return _function(value, words)
+    if isinstance(value, types.MethodType):
+        return "method", [("method", value.__func__), ("self", value.__self__)]
+    if isinstance(value, functools.partial):
+        return "partial", [("func", value.func), ("args", value.args), *value.keywords.items()]
+    if isinstance(value, dict):
+        named = [(key, value[key]) for key in value if is_variable and key in words]
+        return "dict", named or _unnamed(value.items())
+    if isinstance(value, list | tuple | set | frozenset):
+        return len(value), _unnamed(value if hasattr(value, "index") else sorted(value, key=repr))
+    return _object(value, words)
+
+
+def _function(function: types.FunctionType, words: set[str]) -> tuple[Any, _Parts]:
+    """A library's function is known by its name and its closure."""
+    code, cells = function.__code__, function.__closure__ or ()
+    parts: _Parts = [("defaults", (function.__defaults__, function.__kwdefaults__))]
+    for name, cell in zip(code.co_freevars, cells, strict=True):
+        with contextlib.suppress(ValueError):  # it has not been assigned yet
+            parts.append((name, cell.cell_contents))
+    if _is_library(function.__globals__.get("__name__")):
+        return code.co_qualname, parts
+    text = list(_code(code))
+    used = [each for each in text if isinstance(each, str)]
+    words.update(used)
+    scope = function.__globals__
+    return text, parts + [(name, scope[name]) for name in dict.fromkeys(used) if name in scope]
+
+
+def _code(code: types.CodeType) -> Iterator[Any]:
+    yield from (code.co_code, *code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _code(constant)
+        else:
+            yield sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
+
+
+def _object(value: Any, words: set[str]) -> tuple[Any, _Parts]:
+    """Of a user's object, class or module, take the attributes that the code names, or else all."""
+    kind = value if isinstance(value, type | types.ModuleType) else type(value)
+    module, own = getattr(kind, "__module__", kind.__name__), getattr(value, "__dict__", {})
+    if wrapped := own.get("__wrapped__"):
+        return "wrapper", [("wrapped", wrapped)]
+    if kind is not value and module.startswith("jaxtrain."):
+        return kind.__name__, _unnamed(own.values())
+    parts: _Parts = []
+    if not _is_library(module) or kind.__name__.endswith("Namespace"):
+        for name in sorted({*words, "__call__"}):
+            part = inspect.getattr_static(value, name, None)
+            if inspect.isfunction(part) and name not in own:
+                part = types.MethodType(part, value)
+            parts += [] if part is None else [(name, part)]
+        parts = parts or ([] if kind is value else list(own.items()))
+    leaves = [leaf for leaf in jax.tree.leaves(value) if isinstance(leaf, np.ndarray | jax.Array)]
+    return kind.__name__, parts + _unnamed(leaves)
+
+
+def _unnamed(values: Any) -> _Parts:
+    return [("", value) for value in itertools.islice(values, _MOST_ENTRIES)]
+
+
+def _is_library(module: str | None) -> bool:
+    package = (module or "").partition(".")[0]
+    path = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package in ("jaxtrain", *sys.stdlib_module_names) or "-packages" in path
