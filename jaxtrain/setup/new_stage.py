@@ -16,11 +16,11 @@ import jax.numpy as jnp
 from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.batch.whole import holds_whole
 from jaxtrain.core.digests import digest_of
+from jaxtrain.core.errors import warn
 from jaxtrain.core.model import blanked
 from jaxtrain.core.pytrees import PyTree, conform, same_layout, shapes_of
 from jaxtrain.core.state import Definitions, TrainState, live_model
 from jaxtrain.core.step.optax_adapter.adapter import OptaxSolver, as_solver
-from jaxtrain.core.step.solver import Solver
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.controller import Controller, Signals
 from jaxtrain.core.terms.objective import Objective, constant_weight, teachers_of
@@ -39,7 +39,7 @@ def continued_state(
     fresh = fresh.replace(definitions=_definitions(programs, fresh, inputs.sample))
     if previous is None:
         return fresh
-    same = _defined_as_before(programs.stages.solver, fresh, previous)
+    same = _defined_as_before(programs, fresh, previous)
     if "optimizer" not in same:  # it starts from the earlier one's result
         solver = as_solver(previous.definitions and previous.definitions.objects.get("optimizer"))
         point = solver.evaluation_params(previous.params, previous.opt_state)
@@ -54,7 +54,7 @@ def continued_state(
     return _carried_over(programs.trainer.objective, fresh, previous, same)
 
 
-def _defined_as_before(solver: Solver, fresh: TrainState, previous: TrainState) -> set[str]:
+def _defined_as_before(programs: Programs, fresh: TrainState, previous: TrainState) -> set[str]:
     """Return the names of the parts that go on."""
     assert fresh.definitions is not None
     now, then = fresh.definitions, previous.definitions or fresh.definitions
@@ -65,10 +65,20 @@ def _defined_as_before(solver: Solver, fresh: TrainState, previous: TrainState) 
         for name in identical | equal
         if same_layout(*(_arrays_of(name, state) for state in (previous, fresh)))
     }
-    # Whoever builds a schedule again after it has run out does not mean to train at a rate of 0.
-    if "optimizer" in same - identical and solver.is_spent(previous):
-        same.remove("optimizer")
+    if "optimizer" not in same or not programs.compiled(_is_spent)(previous):
+        return same
+    if "optimizer" not in identical:  # whoever builds a schedule again does not mean a rate of 0
+        return same - {"optimizer"}
+    warn(
+        "The optimizer goes on from state=, where its learning rate has fallen to 0 for good, so "
+        "it will not change the parameters. To start the schedule again, build the optimizer anew, "
+        "as in trainer.replace(optimizer=optax.adam(schedule))."
+    )
     return same
+
+
+def _is_spent(stages: Stages, state: TrainState) -> bool | jax.Array:
+    return stages.solver.is_spent(state)
 
 
 def _arrays_of(part: str, state: TrainState) -> PyTree:

@@ -12,6 +12,8 @@ from jaxtrain.core.pytrees import is_traced
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.solver import Solver
 from jaxtrain.core.step.stages import Stages
+from jaxtrain.core.terms.controller import hold
+from jaxtrain.core.terms.objective import Objective
 from jaxtrain.data.draws import Draws
 from jaxtrain.data.feed import Batches, Feed
 from jaxtrain.data.sources import SourceFeed, drawn_sources, source_place
@@ -57,6 +59,9 @@ def build_state(programs: Programs, data: Datasets, options: SetupOptions) -> St
     weight = (
         survey.mean_weight(model, previous) if options.mean_weight is None else options.mean_weight
     )
+    is_stream = not (feed.rows or feed.draw or holds_whole(rows))
+    if is_stream and feed.reads_whole and _keeps_a_measurement(programs.trainer.objective):
+        rows = survey.sample_of_all(rows)  # the first batches of a sorted stream are not typical
     inputs = state_inputs(
         checks,
         options.key,
@@ -95,6 +100,12 @@ def refuse_unfit_run(programs: Programs, data: Datasets, start: Start) -> None:
         rows, size = source.whole(), source.batch_size
         parts = iter([Batches(rows, size or row_count(rows))])
         refuse_lone_groups(programs.scorers, model, parts, bool(size), source_place(name), name)
+
+
+def _keeps_a_measurement(objective: Objective) -> bool:
+    """Whether a rule for mu never corrects what it measures at the start."""
+    rules = (rule for rule in objective.controllers.values() if rule.constant is None)
+    return any(rule.team or (rule.update is hold and not rule.periodic) for rule in rules)
 
 
 def _refuse_solver_faults(programs: Programs, state: TrainState, batch: Batch) -> None:

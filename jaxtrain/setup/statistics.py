@@ -2,14 +2,14 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sized
 
 import jax
 import numpy as np
 
 from jaxtrain.core.batch.checks import check_some_weight, located
 from jaxtrain.core.batch.convert import require_input
-from jaxtrain.core.batch.rows import Batch, chunks, row_count, sample, take
+from jaxtrain.core.batch.rows import Batch, chunks, row_count, sample, sample_size, take
 from jaxtrain.core.batch.whole import holds_whole, unpacked
 from jaxtrain.core.model import Model, Preprocess, Statistics
 from jaxtrain.core.promotion import as_float
@@ -19,6 +19,7 @@ from jaxtrain.data.feed import EndlessError, Feed
 from jaxtrain.setup.term_checks import preprocessed
 
 MAX_JOINED_BYTES = 2**31
+_UNSIZED_BATCHES, _UNSIZED_BYTES = 10_000, 2**28  # that are sampled of a stream without a length
 
 
 class Survey:
@@ -64,6 +65,27 @@ class Survey:
         if self._feed.reads_whole:
             check_some_weight(total / count, self._feed.place)
         return total / count or 1.0
+
+    def sample_of_all(self, first: Batch) -> Batch:
+        """Draw rows evenly from all batches of a stream that are shaped like the rows ``first``.
+
+        A stream without a length may have no end, so only its start is read.
+        """
+        kept, ranks, generator = take(first, slice(0)), np.zeros(0), np.random.default_rng(0)
+        batches = size = 0
+        with contextlib.suppress(EndlessError):
+            for rows, batch_size in self._feed.read_once():
+                if same_layout(shapes_of(rows, 1), shapes_of(first, 1)):
+                    kept = jax.tree.map(lambda *arrays: np.concatenate(arrays), kept, rows)
+                    ranks = np.append(ranks, generator.random(row_count(rows)))
+                    chosen = np.argsort(ranks)[: sample_size(first)]
+                    kept, ranks = take(kept, chosen), ranks[chosen]
+                batches += row_count(rows) // batch_size
+                size += sum(leaf.nbytes for leaf in jax.tree.leaves(rows))
+                is_enough = batches >= _UNSIZED_BATCHES or size >= _UNSIZED_BYTES
+                if is_enough and not isinstance(self._feed.data, Sized):
+                    break
+        return kept
 
     def _rows(self, model: Model | None = None) -> Generator[Batch, None, None]:
         total, count = 0.0, 0

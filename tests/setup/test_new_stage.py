@@ -35,7 +35,8 @@ def test_a_new_schedule_starts_at_its_beginning(peak):
 
 def test_the_same_trainer_goes_on_even_at_the_end_of_its_schedule():
     trainer = towards_ten(optax.sgd(optax.cosine_decay_schedule(0.01, 30)))
-    second = stage(trainer, stage(trainer, epochs=30).state, 5)
+    with pytest.warns(jt.TrainingWarning, match="fallen to 0 for good.*build the optimizer anew"):
+        second = stage(trainer, stage(trainer, epochs=30).state, 5)
     s.assert_close(second.model.params, descended(0, cosine(0.01)))
 
 

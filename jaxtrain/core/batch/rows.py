@@ -63,9 +63,13 @@ def split_sources(batch: Batch, sources: Collection[str]) -> tuple[Batch, dict[s
 
 
 def sample(batch: Batch) -> Batch:
-    """The rows on which a first state is measured: fewer if rows are large."""
-    size = _rows_at_once(_inputs(batch))
-    return scattered(batch, min(SAMPLE_ROWS, max(_LEAST_SAMPLE_ROWS, size)))
+    """The rows on which a first state is measured."""
+    return scattered(batch, sample_size(batch))
+
+
+def sample_size(batch: Batch) -> int:
+    """The most rows in a sample: fewer if rows are large."""
+    return min(SAMPLE_ROWS, max(_LEAST_SAMPLE_ROWS, _rows_at_once(_inputs(batch))))
 
 
 def chunks(batch: Batch) -> Iterator[tuple[int, Batch]]:

@@ -137,7 +137,7 @@ class Solver(abc.ABC):
         numbers = [each for each in jax.tree.leaves(vars(self)) if isinstance(each, int | float)]
         return self.init(params), numbers, zlib.crc32(type(self).__qualname__.encode()) / 2
 
-    def is_spent(self, state: TrainState) -> bool:
+    def is_spent(self, state: TrainState) -> bool | jax.Array:
         """Whether it would never move the parameters again, as after the end of a schedule."""
         return False
 

@@ -71,7 +71,7 @@ class OptaxSolver(Solver):
     def definition(self, params: PyTree, opt_state: PyTree) -> PyTree:
         return self.init(params), stand_in_update(self.optimizer, params, opt_state)
 
-    def is_spent(self, state: TrainState) -> bool:
+    def is_spent(self, state: TrainState) -> bool | jax.Array:
         """Whether the learning rate is 0 now, and still is far in the future."""
 
         def far(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
@@ -82,9 +82,8 @@ class OptaxSolver(Solver):
             new = stand_in_update(self.optimizer, state.params, old)[1]
             return list(learning_rates(self.optimizer, old, new, jnp.ones(())).values())
 
-        own = state.opt_state
-        found = jax.jit(lambda own: rates(own) + rates(jax.tree.map_with_path(far, own)))(own)
-        return bool(found) and not any(found)
+        found = rates(state.opt_state) + rates(jax.tree.map_with_path(far, state.opt_state))
+        return bool(found) and ~jnp.array([rate != 0 for rate in found]).any()
 
 
 def as_solver(optimizer: Any) -> Solver:
