@@ -139,6 +139,14 @@ class Feed(abc.ABC):
             return None
         return differing_keys(stored["checksums"], self.fingerprint()["checksums"])
 
+    def pass_sum(self) -> Sequence[Any] | None:
+        """Return JSON values that sum up what has been read, if the fingerprint covers less."""
+        return None
+
+    def gives_again(self, stored: Sequence[Any]) -> bool:
+        """Whether a stored ``pass_sum`` fits this data. It uses up a pass."""
+        return True
+
     def in_order(self) -> Self:
         """Return a feed that gives each row once, unshuffled."""
         return self

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import operator
 import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, ClassVar
 
 import numpy as np
@@ -33,11 +33,12 @@ from jaxtrain.data.loader import Loader
 from jaxtrain.data.packing import Numbered, Pack, Packs, pack
 from jaxtrain.data.position import START, Bookmark, Position
 from jaxtrain.data.prefetch import prefetch
-from jaxtrain.data.stream_head import StreamHead, changes_in_any_order, changes_in_head
+from jaxtrain.data.stream_head import PassSum, StreamHead, changes_in_any_order, changes_in_head
 
 Item = tuple[Packs, Block]
 _HELD_BYTES, _HELD_BATCHES = 2**28, 10_000  # of a first pass that is read ahead
 _MARK_EVERY = 16  # batches between the positions that a loader is asked for, which takes time
+_MOST_AHEAD = 8192  # more batches than are ever read ahead of training
 _END = object()
 _OWN_BATCHES = (
     "This data is read as a stream, which makes its own batches. Leave out batch_size and max_rows "
@@ -71,7 +72,10 @@ class StreamFeed(Feed):
         self.reads_whole = not self._is_resumed or (self._is_list and self.runtime.hosts.size == 1)
         self._frames: Any = {}  # of the first batch, without their rows
         self._keys: list[str] | None = None
-        self._head = StreamHead()
+        self._head, self._length = StreamHead(), 0
+        self._widest = PassSum()
+        self._sums = collections.deque[PassSum](maxlen=_MOST_AHEAD)  # after each latest batch
+        self._takes_sums, self._is_recorded = not self._is_list, False
         self._reordered: str | None = None  # the batch that has changed since an interruption
         self._ahead: list[Item] = []  # the start of the next pass, which has been read already
         self._rest: Generator[Item, None, None] | None = None  # the rest of that pass
@@ -95,6 +99,7 @@ class StreamFeed(Feed):
     def blocks(
         self, at: Position = START, check: CheckFn | None = None
     ) -> Generator[Block, None, None]:
+        self._takes_sums &= self._is_recorded
         ahead, rest = collections.deque(self._read_ahead(at)), self._rest
         self._ahead, self._rest = [], None
         assert rest is not None
@@ -136,7 +141,20 @@ class StreamFeed(Feed):
         return not packs.last or packs.end > 1
 
     def fingerprint(self) -> Fingerprint:
-        return self._own_fingerprint()
+        self._is_recorded = True
+        return self._own_fingerprint() | {"length": self._length if self._repeats else 0}
+
+    def pass_sum(self) -> PassSum | None:
+        return self._widest if self._widest.batches else None
+
+    def gives_again(self, stored: Sequence[Any]) -> bool:
+        then = PassSum(*stored)
+        if self._is_used_up and self.place != TRAINING:
+            return True  # its one pass may be needed yet
+        if (now := self._summed_like(then)) == then:
+            return True
+        # One that drops other rows in each pass can be known only by its length and its first rows.
+        return now[:3] == then[:3] and not self._is_used_up and self._summed_like(then) != now
 
     def changes_since(self, stored: Fingerprint) -> list[str] | None:
         return self._own_changes(stored)
@@ -155,7 +173,9 @@ class StreamFeed(Feed):
             return (
                 None if then is None else differing_keys(then, self._own_fingerprint()["checksums"])
             )
-        changed = changes_in_head(stored, self._own_fingerprint())
+        changed = changes_in_head(stored, head := self._own_fingerprint())
+        if changed and not (self._is_resumed or self._is_used_up):  # as for validation data
+            self._repeats = not changes_in_head(head, StreamHead.of(self._first_epoch()).as_json())
         if not changed or self._is_used_up or self._repeats:
             return changed
         # It shuffles anew in each pass, so the stored rows may be anywhere.
@@ -167,6 +187,19 @@ class StreamFeed(Feed):
         if self._rest is not None:
             self._rest.close()
         self._ahead, self._rest = [], None
+
+    def _summed_like(self, then: PassSum) -> PassSum:
+        """Read the same pass as far as ``then`` did, and return its sum."""
+        if not self._is_used_up:
+            self.close()
+            self._sums.clear()
+        self._widest, at = PassSum(), Position(epoch=then.epoch)
+        with contextlib.closing(self._rest or self._read(at, threading.Event())) as reading:
+            for _ in reading:
+                if self._widest.batches > then.batches:
+                    break
+        latest = [each._replace(epoch=then.epoch) for each in list(self._sums)]
+        return then if then in latest else latest[-1]
 
     def _listed(self) -> Iterator[Batches]:
         """Yield a list's batches, up to one that cannot be read. A pass reports that one."""
@@ -250,18 +283,26 @@ class StreamFeed(Feed):
                     check_data(packed.rows, self.place, self.request.nan_keys)
             yield packs, packs.first.first.bookmark
 
-    def _read(self, at: Position, closed: threading.Event) -> Iterator[Numbered]:
+    def _read(self, at: Position, closed: threading.Event) -> Generator[Numbered, None, None]:
         """Number the non-empty batches of a pass, and yield those not yet taken."""
         epoch, done, bookmark = at.epochs_done, at.batches, at.bookmark if at.batches else None
         if at.bookmark and not done:
             self._finish_epoch(epoch - 1, at.bookmark)
         mark: Bookmark = self._way_back(epoch, bookmark) if bookmark else {"loader": None}
         number = 0 if mark["loader"] is None else mark["batch"]
+        summed = None if number or self._widest.has_ended else PassSum(epoch=epoch)
         with self._loader.opened(epoch, mark["loader"]) as iterator:
+            if epoch == 0 and isinstance(self.data, Sized):
+                self._length = operator.length_hint(self.data)
             while not closed.is_set():
                 is_marked = number % _MARK_EVERY == 0
                 position = self._loader.position() if is_marked and self.place == TRAINING else None
-                if (batch := self._next(iterator, number)) is None:
+                batch = self._next(iterator, number)
+                if summed and self._takes_sums:
+                    summed = summed.after(batch) if batch else summed._replace(has_ended=True)
+                    self._widest = max(self._widest, summed)
+                    self._sums.append(summed)
+                if batch is None:
                     break
                 if epoch == 0 or self._is_used_up:
                     self._head.note(number, batch)

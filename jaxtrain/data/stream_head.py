@@ -1,8 +1,8 @@
-"""Recognise a loader by its first batches, since reading all of it would cost an epoch."""
+"""Recognise a loader by its first batches, and where that is not enough, by a sum over a pass."""
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ from jaxtrain.core.pytrees import checksum
 from jaxtrain.data.feed import Fingerprint, checksums_by_key, differing_keys
 
 _BATCHES, _ROWS = 8, 64
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
 _ROWS_TO_FIND = 8  # of the stored ones, in a loader that shuffles
 
 
@@ -36,6 +37,28 @@ class StreamHead:
 
     def as_json(self) -> Fingerprint:
         return {"first_batches": list(self.batches), "first_rows": list(self.rows)}
+
+
+class PassSum(NamedTuple):
+    """A checksum of the rows that a pass has given so far, which does not depend on their order.
+
+    Of two, the greater is the one that covers more.
+    """
+
+    has_ended: bool = False
+    batches: int = 0
+    epoch: int = 0
+    total: int = 0
+
+    def after(self, batch: Batch) -> "PassSum":
+        rows = np.zeros(row_count(batch), np.uint64)
+        for leaf in jax.tree.leaves(batch):
+            data = np.ascontiguousarray(leaf).reshape(len(rows), -1).view(np.uint8)
+            words = data if data.shape[1] % 4 else data.view(np.uint32)
+            rows = (rows + words.sum(1, np.uint64)) * _MIXER
+            rows ^= rows >> 29  # or values could move between rows unnoticed
+        total = (self.total + int(rows.sum())) % 2**64
+        return PassSum(False, self.batches + 1, self.epoch, total)
 
 
 def changes_in_head(then: Fingerprint, now: Fingerprint) -> list[str] | None:

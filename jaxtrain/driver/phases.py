@@ -18,7 +18,7 @@ from jaxtrain.data.position import START, Position
 from jaxtrain.devices.runtime import Runtime
 from jaxtrain.driver import loop
 from jaxtrain.driver.callbacks.dispatch import Callbacks
-from jaxtrain.driver.callbacks.events import by_name
+from jaxtrain.driver.callbacks.events import by_name, may_steer
 from jaxtrain.driver.evaluation.evaluator import measured_columns
 from jaxtrain.driver.evaluation.stopper import Stopper
 from jaxtrain.driver.evaluation.validation import Validator
@@ -35,7 +35,13 @@ from jaxtrain.driver.progress import Progress
 from jaxtrain.driver.result import Result
 from jaxtrain.driver.resuming.checkpoints import EXTENSIONS, Checkpoints
 from jaxtrain.driver.resuming.differences import differences
-from jaxtrain.driver.resuming.experiment import call_setup, data_setup, experiment_of, named_feeds
+from jaxtrain.driver.resuming.experiment import (
+    call_setup,
+    data_setup,
+    experiment_of,
+    named_feeds,
+    to_be_saved,
+)
 from jaxtrain.driver.resuming.resume import Resumed, resumed
 from jaxtrain.driver.run import Budget, Run
 from jaxtrain.driver.stepping.boundaries import boundaries
@@ -70,7 +76,7 @@ def run_phases(
         else functools.partial(_replay, programs, train, options, runtime, interrupt)
     )
     trainer, sets = programs.trainer, list(validation_sets(options.valid))
-    extensions = _extensions(trainer, options, extensions)
+    extensions = extensions_of(trainer, options, extensions)
     with runtime.hosts.failing_together(), contextlib.ExitStack() as stack:
         options = _on_devices(programs, options, runtime, stack)
         stopper = Stopper(options.stop, trainer.objective, sets, options.stop_on)
@@ -89,7 +95,7 @@ def run_phases(
         refuse_unfit_run(programs, data, start)
         training = Training.of(programs, data, start, options)
         validator = Validator(options.valid, data, programs, start)
-        columns = _columns(training, start.state, data.valid, extensions, stopper)
+        columns = table_columns(training, start.state, data.valid, extensions, stopper)
         setup |= data_setup(data, start)
 
         # 3. Resume, if the run directory holds this experiment.
@@ -106,13 +112,17 @@ def run_phases(
                     saved,
                     checkpoints.directory,
                     found,
+                    named_feeds(data),
                     start.state,
                     training,
                     stopper,
                     options,
                     replay,
                 )
-            tables = checkpoints.begin(saved, experiment, begin)
+            record = to_be_saved(experiment, stored, begin.applies_changes, data, training, options)
+            tables = checkpoints.begin(saved, record, begin)
+        if begin.state.schedule_starts.keys() != start.state.schedule_starts.keys():
+            training = Training.of(programs, data, start._replace(state=begin.state), options)
         _begin_extensions(extensions, data, saved, stopper.best_step)
         if begin.applies_changes and stopper.best:
             stopper.rescore(validator.measure(stopper.best, begin.state))
@@ -158,17 +168,27 @@ def _on_devices(
 
 
 def _replay(
-    programs: Programs, train: Any, options: Options, runtime: Runtime, interrupt: Interrupt
+    programs: Programs,
+    train: Any,
+    options: Options,
+    runtime: Runtime,
+    interrupt: Interrupt,
+    steps: int,
 ) -> Result:
-    """Train anew, without saving or showing anything."""
+    """Train anew, without saving or showing anything. Only callbacks that may steer are called."""
     quiet = dataclasses.replace(
-        options, run_dir=None, checkpoint_every=None, callbacks=(), progress=False
+        options,
+        run_dir=None,
+        checkpoint_every=None,
+        callbacks=list(filter(may_steer, by_name(options.callbacks).values())),
+        max_steps=steps if options.max_steps is None else min(steps, options.max_steps),
+        progress=False,
     )
     with runtime.placement.inactive():
         return run_phases(programs, train, quiet, runtime, interrupt)
 
 
-def _columns(
+def table_columns(
     training: Training,
     state: TrainState,
     valid: dict[str, Feed],
@@ -195,7 +215,7 @@ def _begin_extensions(
         )
 
 
-def _extensions(
+def extensions_of(
     trainer: TrainerFields, options: Options, given: Sequence[Extension]
 ) -> list[Extension]:
     """Gradients come first: they are of the steps just taken, on the rows as they were."""

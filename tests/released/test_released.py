@@ -57,13 +57,16 @@ def test_a_finished_run_is_returned_to_the_same_call_and_no_other(sample, call, 
 
 
 @pytest.mark.parametrize("sample", ["format1", "format2"])
-def test_a_finished_run_that_a_callback_steered_is_returned_only_with_permission(sample, tmp_path):
-    """The trial that would show it to be the same experiment calls none of the user's callbacks."""
+def test_a_finished_run_that_a_callback_steered_is_returned_if_it_repeats(
+    sample, tmp_path, monkeypatch
+):
     run_dir = shutil.copytree(HERE / sample, tmp_path / "run")
     stored, options = jt.load(run_dir), {"run_dir": run_dir, "max_steps": runs.MID_EPOCH}
     with pytest.raises(jt.RunDirectoryError, match=r"cannot be shown.*allow_changes=True"):
-        runs.images(**options)
+        runs.images(**options)  # the samples drew a source's dropout anew in each microbatch
     s.assert_same(runs.images(allow_changes=True, **options).model.params, stored.params)
+    monkeypatch.setattr(Loss, "_scored_sources", lambda loss: [])
+    s.assert_same(runs.images(**options).model.params, stored.params)
 
 
 def test_a_stored_run_with_a_frozen_base_loads_whole():

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -33,7 +33,8 @@ class Checkpoints:
     ) -> None:
         self._runtime, self._writes, self._only_reads = runtime, runtime.hosts.leads, False
         self.directory, self.every_steps, self._every_seconds = directory, steps, seconds
-        self._described: dict[str, Any] = {}  # the experiment and its changes, for every record
+        self._experiment: Callable[[], Experiment] = dict
+        self._changes: list[dict[str, Any]] = []
         self._last_record, self._last_time = "", time.perf_counter()
         self._lacks_frozen, self._shown = False, 0.0
 
@@ -41,10 +42,10 @@ class Checkpoints:
         return self.directory.latest() if self.directory.setup() is not None else None
 
     def begin(
-        self, saved: Checkpoint | None, experiment: Experiment, start: Resumed
+        self, saved: Checkpoint | None, experiment: Callable[[], Experiment], start: Resumed
     ) -> dict[str, list[Row]]:
         """Return the saved tables. Nothing is written before this, so a refusal loses nothing."""
-        self._described = {"experiment": experiment, "changes": start.changes}
+        self._experiment, self._changes = experiment, start.changes
         self._only_reads = start.only_reads
         self._writes &= not start.only_reads
         self._last_record = _untimed(saved.record) if saved and not start.applies_changes else ""
@@ -98,7 +99,8 @@ class Checkpoints:
             return
         notes = {each.name: each.notes for each in extensions if each.notes}
         own = dataclasses.asdict(now.position) | {"notes": notes, "best_step": stopper.best_step}
-        record = {"position": own | more, "outcome": outcome} | self._described
+        record: dict[str, Any] = {"position": own | more, "outcome": outcome}
+        record |= {"experiment": self._experiment(), "changes": self._changes}
         tree = {"state": now.state, "stopping": stopper.state, "best": stopper.best}
         if outcome["model"] == "evaluated":
             tree["evaluated"] = now.model.params

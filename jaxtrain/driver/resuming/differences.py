@@ -30,6 +30,7 @@ _WORDS = {
     "frozen_checksum": "the frozen parameters' checksum",
     "validation_sets": "the validation sets",
     "start_step": "the step of state=",
+    "monitor": "the monitor of stop=",
     "data_shapes": "the data shapes",
     "params": "the model's starting parameters",
     "model_state": "the model's starting state",
@@ -52,6 +53,8 @@ class Difference(NamedTuple):
         kind: The part of the record, such as ``"given"``, and ``name`` the entry within it.
         applies: When the change could take effect, if the user allows it.
         is_certain: Whether it is shown to differ. If not, it just cannot be shown to be the same.
+        steers: Whether it is a callback that changes runs. That counts as a change even if it is
+            not certain that the run would have gone otherwise until now.
     """
 
     kind: str
@@ -59,6 +62,7 @@ class Difference(NamedTuple):
     text: str
     applies: Literal["at once", "between epochs", "never"] = "at once"
     is_certain: bool = True
+    steers: bool = False
 
 
 def differences(
@@ -69,7 +73,7 @@ def differences(
         *_in_setup(then["setup"], now["setup"]),
         *_in_data(then.get("data", {}), now["data"], feeds),
     ]
-    found += _in_callbacks(then.get("callbacks", now["callbacks"]), now["callbacks"], acted)
+    found += _in_callbacks(then, now, acted)
     for kind in ("settings", "given", "start"):
         for name, old in then.get(kind, {}).items():
             new = now[kind].get(name, old)
@@ -79,9 +83,19 @@ def differences(
     # Leave out what merely follows from another change.
     if not any(each.kind == "setup" or each.name.startswith("keys/") for each in found):
         found += _in_code(then, now)
+    found += _in_functions(then, now)
     causes = {each.kind for each in found} | {each.name for each in found}
     follows = {"statistics": {"data"}, "opt_state": {"code", "given", "params"}}
     return [each for each in found if not follows.get(each.name, set()) & causes]
+
+
+def later_differences(then: Experiment, feeds: Mapping[str, Feed]) -> list[Difference]:
+    """Return the streams that differ beyond their first batches. This reads each of them."""
+    return [
+        Difference("data", name, f"the later batches of {feeds[name].place}")
+        for name, stored in then.get("passes", {}).items()
+        if name in feeds and not feeds[name].gives_again(stored)
+    ]
 
 
 def _in_setup(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[Difference]:
@@ -89,6 +103,8 @@ def _in_setup(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[Diffe
         old, new = then[name], now[name]
         if name in ("data_shapes", "source_feeds"):  # keys may come and go
             old, new = ({key: each[key] for key in old if key in new} for each in (old, new))
+        if name in ("mode", "smoothing") and None in (old, new):
+            continue  # stop= has come or gone, which the monitor shows
         if old != new and (name != "columns" or (old and new)):
             applies: Any = (
                 "never"
@@ -122,26 +138,52 @@ def _in_data(
             keys = [key for key in keys or () if key in old and key in new]
         else:
             keys = feeds[name].changes_since(then[name]) if name in then and name in feeds else None
+        lengths = then.get(name, {}).get("length"), fingerprint.get("length")
+        if keys == [] and all(lengths) and lengths[0] != lengths[1]:
+            yield Difference("data", name, _described(f"the length of {place}", *lengths))
         if keys is None and new != {}:
             yield Difference("data", name, f"the rows of {place}", is_certain=False)
         yield from (Difference("data", name, f"{key!r} in {place}") for key in keys or ())
 
 
 def _in_callbacks(
-    then: Mapping[str, Any], now: Mapping[str, Any], acted: Collection[str]
+    then: Experiment, now: Experiment, acted: Collection[str]
 ) -> Iterator[Difference]:
-    """One that is removed before it has acted leaves the run as it would have been without it."""
-    for name in sorted({*then, *now, *acted}):
+    """One that is removed before it has acted leaves the run as it would have been without it.
+
+    Other code or values are no certain change, since a callback may read a deadline or a path.
+    """
+    records = then.get("callbacks", now["callbacks"]), now["callbacks"]
+    for name in sorted({*records[0], *records[1], *acted}):
         old, new = (
-            [each[name][key] for key in ("every", "memory")] if name in each else None
-            for each in (then, now)
+            [each[name]["every"], each[name]["memory"]] if name in each else None
+            for each in records
         )
-        if old != new and (new is not None or name in acted):
-            is_certain = name in acted or bool(now[name]["monitor"])
-            text = f"the callback {name!r}" + " (if it only logs, give it writes=True)" * (
-                not is_certain
-            )
-            yield Difference("callbacks", name, text, is_certain=is_certain)
+        own, text = now["callbacks"].get(name, {}), f"the callback {name!r}"
+        steers = name in acted or own.get("steers", False)
+        advice = "" if steers else " (if it only logs, give it writes=True)"
+        if old != new and (name in acted or own.get("monitor")):
+            yield Difference("callbacks", name, text)
+        elif new and (old != new or _has_changed(f"callback/{name}", then, now)):
+            yield Difference("callbacks", name, text + advice, is_certain=False, steers=steers)
+
+
+def _in_functions(then: Experiment, now: Experiment) -> Iterator[Difference]:
+    for name in now["functions"]:
+        kind, _, own = name.partition("/")
+        if kind != "callback" and _has_changed(name, then, now):
+            text = f"the metric {own!r}" if own else "the function of reweight"
+            yield Difference("functions", name, text, is_certain=_has_same_libraries(then, now))
+
+
+def _has_changed(function: str, then: Experiment, now: Experiment) -> bool:
+    stored = then.get("functions", {}).get(function, {})
+    return not stored.items() <= now["functions"][function].items()
+
+
+def _has_same_libraries(then: Experiment, now: Experiment) -> bool:
+    stored = then.get("libraries", {})
+    return all(now["libraries"].get(name, version) == version for name, version in stored.items())
 
 
 def _in_code(then: Experiment, now: Experiment) -> Iterator[Difference]:
@@ -149,8 +191,7 @@ def _in_code(then: Experiment, now: Experiment) -> Iterator[Difference]:
     changed = differing_keys(old, new)
     if not {WHOLE, "evaluation"} & {*changed}:
         return
-    libraries = then.get("libraries", {})
-    if not old or any(now["libraries"].get(name, v) != v for name, v in libraries.items()):
+    if not old or not _has_same_libraries(then, now):
         text = "its code, which other versions of the libraries have traced"
         yield Difference("code", WHOLE, text, is_certain=False)
         return

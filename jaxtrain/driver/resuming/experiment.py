@@ -3,10 +3,12 @@
 setup      the call's plain settings, which are also ``result.setup``
 settings   those of early stopping and validation
 data       a fingerprint of each data set
+passes     a checksum of all that has been read of each stream in one pass
 start      checksums of the arrays that training began with
 given      the arrays of the state that the call sets, and that training does not learn
 callbacks  the period and the first memory of each callback that could steer the run
 code       digests of the traced step and of its parts
+functions  checksums of the Python functions that run outside the step
 batch      the shapes at which the step was traced
 libraries  the versions that traced it
 """
@@ -15,9 +17,10 @@ import contextlib
 import dataclasses
 import functools
 import json
+import math
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -25,6 +28,7 @@ import jax
 import numpy as np
 
 from jaxtrain.core.batch.rows import Batch
+from jaxtrain.core.closures import contents_of
 from jaxtrain.core.digests import WHOLE, digests
 from jaxtrain.core.pytrees import named_leaves, shapes_of
 from jaxtrain.core.state import TrainState, live_model
@@ -35,7 +39,7 @@ from jaxtrain.data.draws import Draws
 from jaxtrain.data.feed import Feed
 from jaxtrain.devices.checksums import array_checksums, whole_checksum
 from jaxtrain.devices.placement import Placement
-from jaxtrain.driver.callbacks.events import by_name, may_steer
+from jaxtrain.driver.callbacks.events import HOOKS, Callback, by_name, may_steer
 from jaxtrain.driver.evaluation.stopper import Stopper
 from jaxtrain.driver.extensions.base import Extension
 from jaxtrain.driver.options import Options
@@ -149,15 +153,49 @@ def experiment_of(
                 "every": int(each.every),
                 "memory": dict(each.memory),
                 "monitor": each.traits.monitor,
+                "steers": bool(contents_of(_hooks(each)).words & {"Stop", "replace", "undo"}),
             }
             for name, each in callbacks.items()
         },
+        "functions": data.train.runtime.hosts.exchange(_function_checksums(training, options))[0],
         "libraries": _libraries(training.programs.placement),
     }
     record |= _code(training, state, data.example, stored.get("batch", {}))
     record = json.loads(json.dumps(record, default=str))
     # What a resumed stream cannot show again stays as it was stored.
     return record | {kind: stored.get(kind, {}) | record[kind] for kind in ("start", "given")}
+
+
+def to_be_saved(
+    experiment: Experiment,
+    stored: Experiment,
+    is_changed: bool,
+    data: Datasets,
+    training: Training,
+    options: Options,
+) -> Callable[[], Experiment]:
+    """Return a function that gives the record of the run as it stands, for each checkpoint.
+
+    The run's initial values stay those that it began with. A variable that changes while it trains,
+    such as a list that a callback fills, is no setting of it and is left out.
+    """
+    began = stored.get("start", {})
+    kept = began.keys() & {"params", "model_state"} if is_changed else began
+    record = experiment | {"start": experiment["start"] | {name: began[name] for name in kept}}
+
+    def current() -> Experiment:
+        now = _function_checksums(training, options)
+        record["functions"] = {
+            name: dict(sorted(own.items() & now.get(name, {}).items()))
+            for name, own in record["functions"].items()
+        }
+        passes = {} if is_changed else dict(stored.get("passes", {}))
+        for name, feed in named_feeds(data).items():
+            if own := feed.pass_sum():
+                passes[name] = max(list(own), passes.get(name, []), key=lambda each: each[:2])
+        return record | {"passes": passes}
+
+    return current
 
 
 def given_arrays(solver: Solver, state: TrainState) -> dict[str, jax.Array]:
@@ -192,6 +230,25 @@ def _code(
     return {"code": code, "batch": shapes}
 
 
+def _function_checksums(training: Training, options: Options) -> dict[str, dict[str, int]]:
+    callbacks, metrics = by_name(options.callbacks), training.programs.trainer.metrics
+    roots = {f"callback/{n}": _hooks(each) for n, each in callbacks.items() if may_steer(each)}
+    roots |= {f"metric/{n}": {"finish": each.finish} for n, each in metrics.items() if each.finish}
+    for name, each in training.programs.scorers.pass_metrics.items():
+        roots[f"metric/{name}"] = {
+            "value": each.value,
+            "over_pass": each.over_pass,
+            "view": each.view,
+        }
+    roots |= {"reweight": {"fn": options.reweight.fn}} if options.reweight else {}
+    return {name: contents_of(own).checksums for name, own in roots.items()}
+
+
+def _hooks(callback: Callback) -> dict[str, Any]:
+    """Nothing that ``on_train_end`` does has an effect on the run."""
+    return {hook: getattr(callback, hook) for hook in HOOKS if hook != "on_train_end"}
+
+
 def _evaluation(stages: Stages, state: TrainState, draws: Draws, batch: Batch) -> Any:
     batch = batch | draws(stages.loss.model, state)[1]
     return stages.evaluate(live_model(stages.loss.model, state), state, batch, state.key).sums
@@ -210,7 +267,7 @@ def _settings(options: Options, stopper: Stopper) -> dict[str, Any]:
 
 def _numbers_or_checksums(arrays: dict[str, jax.Array]) -> dict[str, float]:
     def is_number(array: jax.Array) -> bool:
-        return array.ndim == 0 and array.dtype.kind in "fiub" and np.isfinite(np.asarray(array))
+        return array.ndim == 0 and array.dtype.kind in "fiub" and math.isfinite(array)
 
     pairs = zip(arrays.items(), array_checksums(arrays.values()), strict=True)
     return {path: float(array) if is_number(array) else crc for (path, array), crc in pairs}
@@ -218,7 +275,8 @@ def _numbers_or_checksums(arrays: dict[str, jax.Array]) -> dict[str, float]:
 
 def _libraries(placement: Placement) -> dict[str, str]:
     versions = {name: sys.modules[name].__version__ for name in _LIBRARIES if name in sys.modules}
-    return versions | {"jaxtrain": _own_version(), "platform": placement.platform}
+    python = "{}.{}".format(*sys.version_info)
+    return versions | {"jaxtrain": _own_version(), "python": python, "platform": placement.platform}
 
 
 @functools.cache

@@ -6,20 +6,23 @@ unless the call is shown to be another. Anything else is refused, unless changes
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain.core.pytrees import named_leaves
+from jaxtrain.core.pytrees import PyTree, as_arrays, named_leaves
 from jaxtrain.core.state import TrainState
+from jaxtrain.core.step.stages import Stages
+from jaxtrain.data.feed import Feed
 from jaxtrain.data.position import Position
+from jaxtrain.devices.placement import Placement
 from jaxtrain.driver.evaluation.stopper import Stopper
 from jaxtrain.driver.options import Options
 from jaxtrain.driver.result import Result
-from jaxtrain.driver.resuming.differences import Difference
+from jaxtrain.driver.resuming.differences import Difference, later_differences
 from jaxtrain.driver.stepping.training import Training
 from jaxtrain.store.checkpoint import Checkpoint
 from jaxtrain.store.directory import RunDirectory
@@ -27,6 +30,7 @@ from jaxtrain.store.errors import RunDirectoryError
 from jaxtrain.store.location import Location
 
 _MOST_REPLAY_SECONDS = 60
+_OPTIMIZER = "opt_state"
 
 
 class Resumed(NamedTuple):
@@ -50,15 +54,17 @@ def resumed(
     saved: Checkpoint,
     directory: RunDirectory,
     found: list[Difference],
+    feeds: Mapping[str, Feed],
     fresh: TrainState,
     training: Training,
     stopper: Stopper,
     options: Options,
-    replay: Callable[[], Result] | None,
+    replay: Callable[[int], Result] | None,
 ) -> Resumed:
     """Restore a checkpoint in the place of the first state ``fresh``, or refuse.
 
-    ``found`` is how this call differs from it, and ``replay`` trains the call anew, if that can be.
+    ``found`` is how this call differs from it. ``replay``, if there is one, trains the call anew
+    for at most a given number of steps.
     """
     record, path = saved.record["position"], directory.path
     at = Position.of(record)
@@ -72,8 +78,11 @@ def resumed(
         raise _refusal(path, fixed, f"Such a change cannot apply to a run {when}.")
     given = {each.name for each in found if each.kind == "given"}
     renewed = training.ownership.share({n: a for n, a in named_leaves(fresh).items() if n in given})
-    state = _restored(saved, fresh, training, stopper)
-    if any(each.kind == "callbacks" and each.name in record.get("acted", ()) for each in found):
+    state, reshaped = _restored(saved, fresh, training, stopper)
+    found = [*found, *(Difference("state", path, f"the kind of {path}") for path in reshaped)]
+    if options.allow_changes and any(
+        each.kind == "callbacks" and each.name in record.get("acted", ()) for each in found
+    ):
         record = record | {"stop_message": None}
     steps = math.inf if options.max_steps is None else options.max_steps
     is_over = at.epochs_done >= options.epochs or at.steps >= steps
@@ -83,6 +92,8 @@ def resumed(
             f"epochs or max_steps (it has gone beyond them, to step {at.steps} in epoch {at.epoch})"
         )
         found = [*found, Difference("length", "epochs", text)]
+    if is_over and not (options.allow_changes or any(each.kind == "data" for each in found)):
+        found = [*found, *later_differences(saved.record["experiment"], feeds)]
     certain, unsure = (
         [each for each in found if each.is_certain],
         [each for each in found if not each.is_certain],
@@ -90,55 +101,89 @@ def resumed(
     if certain and not options.allow_changes:
         repair = "To continue it with these changes, pass allow_changes=True"
         raise _refusal(path, certain, f"{repair}{' and more epochs' * is_over}.")
-    if is_over and unsure and not options.allow_changes:
-        can_replay = replay and all(each.kind != "callbacks" for each in unsure)
-        if not (replay and can_replay and _repeats(saved, directory, state, replay)):
-            raise RunDirectoryError(
-                f"The run in {path} has ended, and this call cannot be shown to be the same "
-                f"experiment in {_listed(unsure)}. If it is, pass allow_changes=True. To just read "
-                f"the run, use jt.load, and for another experiment, use another run_dir."
-            )
-    rows = [{"step": int(state.step), "changed": each.text} for each in certain]
+    is_unproven = is_over and unsure and not options.allow_changes
+    if is_unproven and not (replay and _repeats(saved, directory, state, replay)):
+        raise RunDirectoryError(
+            f"The run in {path} has ended, and this call cannot be shown to be the same "
+            f"experiment in {_listed(unsure)}. If it is, pass allow_changes=True. To just read "
+            f"the run, use jt.load, and for another experiment, use another run_dir."
+        )
+    # Initial values have no effect on a run that has begun, and nothing has on one that is over.
+    applied = [] if is_over else [each for each in certain if each.kind != "start"]
+    listed = [] if is_over else [*applied, *(each for each in unsure if each.steers)]
+    rows = [{"step": int(state.step), "changed": each.text} for each in listed]
     changes = [*saved.record["changes"], *rows]
-    if is_over or not certain:
+    if not applied:
         return Resumed(state, record, changes, only_reads=is_over and bool(found))
-    state = jax.tree.unflatten(jax.tree.structure(state), (named_leaves(state) | renewed).values())
-    return Resumed(
-        _with_new_rules(state, fresh, saved, training), record, changes, applies_changes=True
-    )
+    state = _with_new_rules(_with_arrays(state, renewed), fresh, saved, training, reshaped)
+    return Resumed(state, record, changes, applies_changes=True)
 
 
 def _restored(
     saved: Checkpoint, fresh: TrainState, training: Training, stopper: Stopper
-) -> TrainState:
-    """Return the saved state, and give ``stopper`` its own."""
-    ownership, placement = training.ownership, training.programs.placement
-    model = training.programs.stages.model_at(fresh)
+) -> tuple[TrainState, list[str]]:
+    """Return the saved state, and give ``stopper`` its own.
 
-    def restored(name: str, like: Any) -> Any:
+    An optimizer or a rule for mu that keeps other arrays than the saved one starts afresh. The
+    second result has the paths of those.
+    """
+    ownership, programs = training.ownership, training.programs
+    model, placement = programs.stages.model_at(fresh), programs.placement
+
+    def restored(name: str, like: Any, saved: Checkpoint = saved) -> Any:
         tree = saved.restore(name, like)
         return placement.state(tree) if placement.mesh else jax.device_put(tree)
 
     ownership.share(training.constant_arrays(fresh))  # these may serve for their stored copies
+    ownership.share(fresh.controllers)
     ownership.free(fresh)
-    state = restored("state", fresh.replace(schedule_starts=saved.under("state/schedule_starts")))
+    like, reshaped = fresh.replace(schedule_starts=saved.under("state/schedule_starts")), []
+    try:
+        state = restored("state", like)
+    except RunDirectoryError:
+        parts = {f"controllers/{name}": own for name, own in like.controllers.items()}
+        for path, part in (parts | {_OPTIMIZER: like.opt_state}).items():
+            reshaped += [path] * (saved.names(f"state/{path}") != named_leaves(part).keys())
+        rest = saved._replace(entries=_outside(reshaped, saved.entries, "state/"))
+        state = _with_arrays(like, restored("state", _outside(reshaped, named_leaves(like)), rest))
+    if _OPTIMIZER in reshaped:  # it starts from the earlier one's result
+        if saved.names("evaluated"):
+            state = state.replace(params=restored("evaluated", state.params))
+        opt_state = programs.compiled(_first_opt_state, placement=placement)(state.params)
+        state = state.replace(opt_state=opt_state, rate_scale=1)
     ownership.claim((state.params, state.opt_state))
-    stopper.restore(
-        saved.restore("stopping", stopper.state), saved.record["position"].get("best_step")
-    )
+    # Values of another training column cannot be measured again, so such a search starts afresh.
+    monitor, then = stopper.monitor, saved.record["experiment"]["setup"]["monitor"]
+    if monitor and then and (monitor == then or not monitor.startswith("train/")):
+        best_step = saved.record["position"].get("best_step")
+        stopper.restore(saved.restore("stopping", stopper.state), best_step)
     if stopper.best_epoch:
         stopper.best = restored("best", model)
-    return state
+    return state, reshaped
+
+
+def _outside(paths: list[str], named: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    inside = tuple(f"{prefix}{path}/" for path in paths)
+    return {name: each for name, each in named.items() if not f"{name}/".startswith(inside)}
+
+
+def _with_arrays(state: TrainState, arrays: dict[str, Any]) -> TrainState:
+    return jax.tree.unflatten(jax.tree.structure(state), (named_leaves(state) | arrays).values())
+
+
+def _first_opt_state(stages: Stages, params: PyTree, placement: Placement) -> PyTree:
+    return placement.state(as_arrays(stages.solver.init(params)))
 
 
 def _with_new_rules(
-    state: TrainState, fresh: TrainState, saved: Checkpoint, training: Training
+    state: TrainState, fresh: TrainState, saved: Checkpoint, training: Training, reshaped: list[str]
 ) -> TrainState:
     """Use the call's key, and start each rule for mu whose settings have changed afresh."""
     objective, then = training.programs.trainer.objective, saved.record["experiment"]["setup"]["mu"]
     mus, controllers, starts = dict(state.mu), dict(state.controllers), dict(state.schedule_starts)
     for name, rule in objective.controllers.items():
-        if {key: float(value) for key, value in rule.settings.items()} != then[name]:
+        settings = {key: float(value) for key, value in rule.settings.items()}
+        if settings != then[name] or f"controllers/{name}" in reshaped:
             mus[name], controllers[name] = fresh.mu[name], fresh.controllers[name]
             starts |= {name: jnp.copy(state.step)} if rule.constant is None else {}
     return dataclasses.replace(
@@ -147,22 +192,23 @@ def _with_new_rules(
 
 
 def _repeats(
-    saved: Checkpoint, directory: RunDirectory, state: TrainState, replay: Callable[[], Result]
+    saved: Checkpoint, directory: RunDirectory, state: TrainState, replay: Callable[[int], Result]
 ) -> bool:
-    """Whether a short run, trained again by this call, has the saved losses and parameters."""
-    rows = directory.tables(saved)["history"]
-    if (
-        sum(row["seconds"] for row in rows) + saved.record["position"]["seconds"]
-        > _MOST_REPLAY_SECONDS
-    ):
+    """Whether a short run, trained again by this call, has the saved scores and parameters."""
+    rows, position = directory.tables(saved)["history"], saved.record["position"]
+    if sum(row["seconds"] for row in rows) + position["seconds"] > _MOST_REPLAY_SECONDS:
         return False
-    again = replay()
-    losses = [row["train/loss"] for row in rows]
-    pairs = [(losses, again.history["train/loss"][: len(losses)]), (state.step, again.state.step)]
+    again = replay(position["steps"] + 1)
+    sets = "train", *again.setup["validation_sets"]
+    pairs = [
+        ([row.get(name, math.nan) for row in rows], values[: len(rows)])
+        for name, values in again.history.items()
+        if name.partition("/")[0] in sets and any(name in row for row in rows)
+    ]
     pairs += zip(jax.tree.leaves(state.params), jax.tree.leaves(again.state.params), strict=True)
-    return all(
-        np.shape(a) == np.shape(b) and np.linalg.norm(np.subtract(a, b)) <= 1e-4 * np.linalg.norm(a)
-        for a, b in jax.device_get(pairs)
+    return bool(state.step == again.state.step) and all(
+        np.shape(a) == np.shape(b) and np.linalg.norm(a - b) <= 1e-4 * np.linalg.norm(a)
+        for a, b in (map(np.nan_to_num, pair) for pair in jax.device_get(pairs))
     )
 
 

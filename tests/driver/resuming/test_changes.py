@@ -1,5 +1,6 @@
 """A run directory never answers for another experiment."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -33,7 +34,7 @@ def build(act=jnp.tanh, lr=0.1, smoothing=0.0, warmup=9, noise=0.1, seed=1, teac
     return jt.Trainer(model, objective, optax.sgd(lr), augment=augment, accumulate=2)
 
 
-TRAINER = build()
+TRAINER, HALVING = build(), towards_ten(optax.sgd(0.25))
 
 
 def fit(run_dir, trainer=TRAINER, data=DATA, **options):
@@ -285,3 +286,136 @@ def test_changes_outside_the_step_or_deep_within_it_are_noticed(tmp_path):
     ]:
         with pytest.raises(jt.RunDirectoryError, match=f"in {named}\\. "):
             run(**change)
+
+
+def steering(scale=1.0, stop_below=0.0, seen=None):
+    def on_epoch_end(event):
+        if seen is not None:
+            seen.append(event.epoch)
+        is_there = event.logs["train/task"] < stop_below
+        return jt.Stop() if is_there else event.state.replace(rate_scale=scale)
+
+    return {"callbacks": [jt.Callback(on_epoch_end=on_epoch_end)]}
+
+
+def scoring(**fields):
+    return {"trainer": HALVING.replace(metrics={"m": jt.Metric(lambda c: c.output, **fields)})}
+
+
+def halving(run_dir, trainer=HALVING, **options):
+    return s.fit(trainer, ONE_ROW, run_dir=run_dir, **{"epochs": 3} | options)
+
+
+@pytest.mark.parametrize(
+    ("call", "named"),
+    [
+        (lambda n: steering(scale=1 / n), "the callback"),
+        (lambda n: steering(stop_below=20 * n), "the callback"),
+        (lambda n: scoring(finish=lambda mean: n * mean), "the metric 'm'"),
+        (lambda n: scoring(over_pass=lambda values, _: n * values.mean()), "the metric 'm'"),
+        (lambda n: {"reweight": jt.reweighting.by_function(lambda _, f: f / n)}, "reweight"),
+    ],
+)
+def test_functions_outside_the_step_are_part_of_the_experiment(tmp_path, call, named):
+    first = halving(tmp_path, **call(1))
+    assert halving(tmp_path, **call(1)).history["seconds"] == first.history["seconds"]
+    with pytest.raises(jt.RunDirectoryError, match=named):
+        halving(tmp_path, **call(2))
+
+
+def test_what_a_callback_collects_is_no_setting_of_it(tmp_path):
+    seen = []
+    for epochs in (2, 3, 3):
+        assert "changes" not in halving(tmp_path, epochs=epochs, **steering(seen=seen)).setup
+    assert seen == [1, 2, 3]
+
+
+def test_a_steering_callback_that_is_added_or_changed_is_listed(tmp_path):
+    halving(tmp_path, epochs=1)
+    halving(tmp_path, epochs=2, **steering(scale=0.5))
+    result = halving(tmp_path, epochs=4, **steering(scale=0.0))
+    assert result.model.params == 7.5 + 2.5 / 4
+    assert [change["step"] for change in result.setup["changes"]] == [1, 2]
+
+
+def test_early_stopping_can_be_added_and_removed(tmp_path):
+    options = {"valid": ONE_ROW | {"y": [8.0]}, "epochs": 9}
+    halving(tmp_path, **options | {"epochs": 1})
+    with pytest.raises(jt.RunDirectoryError, match=r"stop= \(from None to valid/task\)\. "):
+        halving(tmp_path, stop=jt.EarlyStopping(patience=1), **options)
+    result = halving(tmp_path, stop=jt.EarlyStopping(patience=1), allow_changes=True, **options)
+    assert (result.model.params, result.state.params) == (7.5, 8.75)
+    s.assert_close(halving(tmp_path, allow_changes=True, **options).model.params, 10 - 10 / 2**9)
+
+
+@pytest.mark.usefixtures("standard_dtypes")
+def test_an_optimizer_or_a_rule_of_another_kind_starts_afresh(tmp_path):
+    def run(optimizer, mu, epochs, **options):
+        objective = HALVING.objective.add("flat", lambda ctx: 1 + 0 * ctx.output, mu)
+        trainer = HALVING.replace(optimizer=optimizer, objective=objective)
+        return halving(tmp_path, trainer, epochs=epochs, valid=ONE_ROW, **options)
+
+    run(optax.sgd(0.25), 1.0, 1)
+    with pytest.raises(jt.RunDirectoryError, match=r"the optimizer.*allow_changes=True"):
+        run(optax.adam(0.5), 1.0, 2)
+    result = run(optax.adam(0.5), jt.mu.relative(2.0), 2, allow_changes=True)
+    s.assert_close(result.model.params, 5.5, 1e-4)  # Adam's first step is as long as its rate
+    assert result.history["mu/flat"] == [1, 200]
+    assert run(optax.adam(0.5), jt.mu.relative(2.0), 3).setup["changes"] == result.setup["changes"]
+
+
+def test_what_had_no_effect_is_not_listed_and_does_not_become_the_experiment(tmp_path):
+    halving(tmp_path, epochs=1)
+    faster, other = towards_ten(optax.sgd(0.5)), HALVING.model.replace(params=np.ones(()))
+    assert "changes" not in halving(tmp_path, faster, epochs=1, allow_changes=True).setup
+    result = halving(tmp_path, HALVING.replace(model=other), epochs=2, allow_changes=True)
+    assert (result.model.params, "changes" in result.setup) == (7.5, False)
+    with pytest.raises(jt.RunDirectoryError, match="starting parameters"):
+        halving(tmp_path, HALVING.replace(model=other), epochs=2)
+    assert halving(tmp_path).model.params == 8.75
+
+
+class Batches:
+    def __init__(self, ys):
+        self.ys = ys
+
+    def __iter__(self):
+        return (([0.0], [y]) for y in self.ys)
+
+
+class SizedBatches(Batches):
+    def __len__(self):
+        return len(self.ys)
+
+
+@pytest.mark.parametrize("kind", [Batches, lambda ys: iter(Batches(ys))], ids=["loader", "once"])
+@pytest.mark.parametrize("max_steps", [None, 15])
+def test_a_finished_run_is_returned_only_for_a_stream_that_is_the_same_throughout(
+    tmp_path, kind, max_steps
+):
+    def run(ys):
+        return s.fit(HALVING, kind(ys), run_dir=tmp_path, epochs=1, max_steps=max_steps)
+
+    ys = [1.0] * 20
+    for _ in range(2):
+        s.assert_close(run(ys).model.params, 1 - 0.5 ** (max_steps or 20))
+    for other in ([*ys[:12], -1.0, *ys[13:]], *[ys[:-1], 2 * ys] * (max_steps is None)):
+        with pytest.raises(jt.RunDirectoryError, match="the later batches of the training data"):
+            run(other)
+
+
+def test_an_unfinished_run_refuses_a_loader_of_another_length(tmp_path):
+    s.fit(HALVING, SizedBatches([1.0] * 10), run_dir=tmp_path, epochs=1)
+    with pytest.raises(jt.RunDirectoryError, match=r"length of the training data \(from 10 to 11"):
+        s.fit(HALVING, SizedBatches([1.0] * 11), run_dir=tmp_path, epochs=2)
+
+
+def test_loaders_that_shuffle_and_drop_rows_are_the_same_experiment(tmp_path):
+    class Dropping(Loader):
+        def __iter__(self):
+            return itertools.islice(super().__iter__(), 19)
+
+    def run():
+        return s.fit(HALVING, Dropping(1, None), valid=Loader(1, None), run_dir=tmp_path)
+
+    s.assert_same(run().state, run().state)
