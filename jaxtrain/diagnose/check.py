@@ -20,10 +20,13 @@ from jaxtrain.devices.runtime import Runtime
 from jaxtrain.diagnose import behaviour, datasets, differences, magnitudes, memory, paths
 from jaxtrain.diagnose.changing_loss import changing_loss
 from jaxtrain.diagnose.findings import Checkup, Finding
+from jaxtrain.diagnose.stopping import ignored_conditions
 from jaxtrain.diagnose.trial import Trial
 from jaxtrain.diagnose.unread import unread_arrays
+from jaxtrain.driver.evaluation.stopper import Stopper
 from jaxtrain.driver.fit import fit
 from jaxtrain.driver.options import Options
+from jaxtrain.driver.phases import extensions_of, table_columns
 from jaxtrain.driver.stepping.training import Training
 from jaxtrain.setup.datasets import Datasets, open_other_data, open_training_data
 from jaxtrain.setup.programs import Programs
@@ -50,7 +53,7 @@ def check(
     """Look for mistakes in a trainer and its data without training, and return a ``jt.Checkup``.
 
     It measures each term and its gradient on one batch of up to 256 rows. Give it the arguments
-    that you will give to ``jt.fit``. If ``fit`` would refuse the data, that is reported as a
+    that you will give to ``jt.fit``. If ``fit`` would refuse the call, that is reported as a
     finding instead of being raised.
 
     Args:
@@ -65,8 +68,8 @@ def check(
         key: The random key. The default is ``jax.random.key(0)``.
         inexact: The names of terms, and the paths of parameters or layers, whose gradient differs
             from the true one on purpose. They are not compared with finite differences.
-        **fit_options: Other arguments of ``fit``. Those that concern the data are taken into
-            account, and the rest are ignored.
+        **fit_options: Other arguments of ``fit``. ``stop`` and those that concern the data are
+            taken into account, and the rest are ignored.
 
     >>> jt.check(trainer, data, batch_size=16).findings
     []
@@ -99,6 +102,9 @@ def check(
             start = build_state(programs, sets, options)
             refuse_unfit_run(programs, sets, start)
             training = Training.of(programs, sets, start, options)
+            stopper = Stopper(options.stop, trainer.objective, list(sets.valid), options.stop_on)
+            extensions = extensions_of(trainer, options, ())
+            table_columns(training, start.state, sets.valid, extensions, stopper)
             sizes = memory.of_a_step(training, start.state, sets.example)
             trial = Trial(programs, start.state, _trial_batch(sets, start))
             found = [
@@ -126,6 +132,7 @@ def check(
         *_tried("how 'group' is read", lambda: behaviour.group_codes(trial)),
         *unread_arrays(trial, start.checks, options.reweight),
         *_tried("the model's output", lambda: behaviour.squashed_output(trial)),
+        *ignored_conditions(trial, options.stop),
         *paths.slow_pooling(backward),
         *memory.too_much(sizes),
     ]
