@@ -35,7 +35,9 @@ def line(key, lr=0.1):
 def by_hand(train, lr, seed, epochs, batch_size):
     """Weighted SGD in NumPy, with the scaling and the mean weight of these rows alone."""
     w = np.array(jax.random.normal(jax.random.fold_in(s.KEY, seed), (2,)), float)
-    scaled, weight = (X - X[train].mean(0)) / X[train].std(0), WEIGHT / WEIGHT[train].mean()
+    centred = X - np.average(X[train], 0, WEIGHT[train])
+    scaled = centred / np.sqrt(np.average(centred[train] ** 2, 0, WEIGHT[train]))
+    weight = WEIGHT / WEIGHT[train].mean()
     for rows in epochs * np.split(train, range(batch_size, len(train), batch_size)):
         w -= lr * 2 * (weight[rows] * (scaled[rows] @ w - Y[rows])) @ scaled[rows] / len(rows)
     return scaled @ w
