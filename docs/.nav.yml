@@ -8,6 +8,7 @@ nav:
       - The loss:
           - guides/terms.md
           - guides/composing.md
+          - guides/shared-work.md
           - guides/regularizers.md
           - guides/{weighting,least-squares,sampling}*.md
       - Training:
@@ -21,6 +22,8 @@ nav:
           - guides/*.md
       - Applications:
           - guides/applications/*.md
+      - Model families:
+          - guides/families/*.md
       - Scaling and serving:
           - guides/deployment/*.md
   - Reference:
