@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -146,6 +146,11 @@ class Alternation(Solver):
             (needs for needs in each if needs.all_rows), Needs("jt.alternate", true_gradient=True)
         )
 
+    def curved_terms(self, names: Collection[str]) -> Collection[str]:
+        """Those of the player from which the task is measured."""
+        own = next((p for p in self.players if p.every == 1 and "task" in p.terms), None)
+        return as_solver(own.optimizer).curved_terms(own.terms) if own else ()
+
     def faults(self, step: Step) -> dict[str, jax.Array]:
         each = [
             as_solver(p.optimizer).faults(self._step_of(n, step))
@@ -249,7 +254,7 @@ class Alternation(Solver):
             vetoes=sum((each.totals.vetoes for each in measurements), base.totals.vetoes),
         )
         memories = {name: s.memories[name] for name, s in sources.items() if name in s.memories}
-        return Measurement(totals, base.model_state, memories)
+        return Measurement(totals, base.model_state, memories, sources["task"].curvatures)
 
 
 def _own(player: Player, params: PyTree) -> PyTree:

@@ -92,7 +92,7 @@ def first_state(
         return state
 
     if (starts := unmeasured_starts(objective)) is None:
-        starts = measured_starts(loss, state, batch, key, batch_size)
+        starts = measured_starts(stages, state, batch, key, batch_size)
     mus, controllers = {}, {}
     for name, (mu, memory) in starts.items():
         if jnp.shape(mu) != ():

@@ -12,6 +12,7 @@ from jaxtrain.core.model import preprocess_batch
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import TrainState, live_model
 from jaxtrain.core.step.loss import Loss
+from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.controller import NormFn, Signals, with_norms
 from jaxtrain.core.terms.objective import Objective
 
@@ -35,14 +36,14 @@ def unmeasured_starts(objective: Objective) -> dict[str, PyTree] | None:
 
 
 def measured_starts(
-    loss: Loss, state: TrainState, sample: Batch, key: jax.Array, batch_size: int | None
+    stages: Stages, state: TrainState, sample: Batch, key: jax.Array, batch_size: int | None
 ) -> dict[str, PyTree]:
     """Return each rule's first mu and memory.
 
     They are measured on the whole sample, but on batches of it where the batch size matters. It
     does for a term that compares rows, whose bias falls with their number, and for sums.
     """
-    objective = loss.objective
+    loss, objective = stages.loss, stages.loss.objective
     own, sources = split_sources(sample, loss.scorers.sources)
     if batch_size and batch_size < row_count(own) and objective.controllers:
         own = scattered(own, max(batch_size, _rows_that_fit(loss, state, sample, key)))
@@ -67,10 +68,10 @@ def measured_starts(
         return over_batches(lambda batch: loss.grad_norms(state, batch, key, names))
 
     def starts(names: list[str], norm: NormFn) -> dict[str, PyTree]:
-        return {
-            n: rules[n].init(Signals(n, jnp.int32(0), terms, terms, norm, rules)) for n in names
-        }
+        shared = terms, terms, norm, rules, curvatures
+        return {n: rules[n].init(Signals(n, jnp.int32(0), *shared)) for n in names}
 
+    curvatures = {name: jnp.ones(()) for name in stages.solver.curved_terms(objective.terms)}
     coupled = {name for name, term in objective.terms.items() if term.couples_rows}
     terms, rules = means(sample), objective.controllers
     if coupled:

@@ -84,7 +84,7 @@ def test_one_undamped_step_solves_a_linear_problem(
 
 def test_the_product_in_panels_is_the_upper_half_of_the_whole():
     matrix = RNG.normal(size=(1201, 7)).astype(np.float32)
-    found = jax.jit(systems._upper_product)([systems._panels(a) for a in np.split(matrix, [2], 1)])
+    found = jax.jit(systems._upper_product)(matrix)
     np.testing.assert_allclose(np.triu(found), np.triu(matrix @ matrix.T), atol=1e-4)
     assert not found[-1, 0]
 

@@ -28,6 +28,7 @@ def update_mu(
     norms_of: Callable[[list[str]], dict[str, jax.Array]],
     measured: dict[str, jax.Array],
     due: Collection[str] | None,
+    curvatures: dict[str, jax.Array] | None = None,
 ) -> TrainState:
     """Return the state with the weights for the next step.
 
@@ -40,10 +41,9 @@ def update_mu(
 
     def answers(fns: dict[str, UpdateFn], olds: _Answers) -> _Answers:
         def ask(norm: NormFn) -> _Answers:
+            shared = means, parts, norm, rules, curvatures or {}
             return {
-                name: _answer(
-                    fn, Signals(name, own_step(state, name), means, parts, norm, rules), olds[name]
-                )
+                name: _answer(fn, Signals(name, own_step(state, name), *shared), olds[name])
                 for name, fn in fns.items()
             }
 

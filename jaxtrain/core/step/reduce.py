@@ -35,6 +35,7 @@ class Measurement(NamedTuple):
     totals: Totals
     model_state: PyTree
     memories: dict[str, PyTree]
+    curvatures: dict[str, jax.Array] | None = None  # for ``Signals``, if the solver knows them
 
 
 class OwnSum(NamedTuple):

@@ -109,6 +109,10 @@ class Solver(abc.ABC):
         """Return what the solver requires of a run."""
         return Needs()
 
+    def curved_terms(self, names: Collection[str]) -> Collection[str]:
+        """Return those of these terms whose ``curvatures`` it adds to each step's measurement."""
+        return ()
+
     def faults(self, step: Step) -> dict[str, jax.Array]:
         """Test the problem before training. Return error messages, each with whether it applies."""
         return {}

@@ -107,7 +107,15 @@ class Stages:
         counts = {name: applied & ~jnp.array(is_empty(s)) for name, s in totals.sums.items()}
         with named_part("mu"):
             new = update_mu(
-                self.loss.objective, self.solver, new, totals.means, totals.parts, norm, counts, due
+                self.loss.objective,
+                self.solver,
+                new,
+                totals.means,
+                totals.parts,
+                norm,
+                counts,
+                due,
+                measured.curvatures,
             )
         return new, self._info(state, totals, finite, applied), columns
 
@@ -134,6 +142,11 @@ class Stages:
 
     def step(self, state: TrainState, data: Any) -> Step:
         """Return the problem that the solver is given."""
+        if self.combine and (needs := self.solver.needs(state.opt_state)).true_gradient:
+            raise ValueError(
+                f"{needs.name} needs the gradient of the loss, and a combiner's direction is not "
+                f"that. Leave out combine=, or use an optimizer such as Adam."
+            )
         return Step(self.loss, state, *self.batch(state, data), self._differentiate)
 
     def gradient(
@@ -147,11 +160,6 @@ class Stages:
     ) -> tuple[PyTree, Measurement]:
         if self.combine is None:
             return loss.gradient(state, batch, key)
-        if (needs := self.solver.needs(state.opt_state)).true_gradient:
-            raise ValueError(
-                f"{needs.name} needs the gradient of the loss, and a combiner's direction is not "
-                f"that. Leave out combine=, or use an optimizer such as Adam."
-            )
         return combined_gradient(self.combine, loss, state, batch, key)
 
     def skip(self, state: TrainState) -> TrainState:

@@ -66,6 +66,9 @@ class Signals:
             gradient, on that step's batch and at the updated parameters. It costs a forward pass,
             which the rules share, and a backward pass, so prefer to call it in ``periodic``.
         controllers: Every ``jt.Controller`` of the objective, by the name of its term.
+        curvatures: The trace of each unweighted term's Gauss-Newton matrix in the step just taken,
+            if the solver measures it, as Levenberg-Marquardt does. It is 1 before the first step,
+            and may be 0 for a term whose weight was 0. With optax, the mapping is empty.
 
     >>> def share(signals):
     ...     return signals.grad_norm(signals.name) / signals.grad_norm("task")
@@ -77,6 +80,7 @@ class Signals:
     parts: Mapping[str, jax.Array]
     grad_norm: Callable[[str], jax.Array]
     controllers: Mapping[str, "Controller"]
+    curvatures: Mapping[str, jax.Array] = dataclasses.field(default_factory=dict)
 
     @property
     def settings(self) -> dict[str, Mapping[str, Scalar]]:

@@ -2,12 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 
 from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.batch.whole import holds_whole
 from jaxtrain.core.jaxprs import needed_inputs
-from jaxtrain.core.keys import derive
 from jaxtrain.core.model import all_params
 from jaxtrain.core.pytrees import PyTree, named_leaves
 from jaxtrain.core.state import TrainState
@@ -98,13 +97,14 @@ def mixing(loss: Loss, state: TrainState, batch: Batch, key: jax.Array) -> dict[
     mus = {name: float(constant_weight(loss.objective, name) != 0) for name in loss.weights(state)}
     problem = Problem(loss, state, batch, key, mus)
     check_problem(problem)
-    noise = jax.random.normal(derive(key, "nudge"), problem.start.shape, problem.start.dtype)
-    flat = jnp.where(problem.start == 0, 0.01 * noise, problem.start * (1 + 0.01 * noise))
+    start = problem.start
+    noise = np.cos(np.arange(start.size) ** 2).astype(start.dtype)  # a draw is slow to compile
+    flat = jnp.where(start == 0, 0.1 * noise, start * (1 + 0.01 * noise))
     with jax.default_matmul_precision("highest"):
         together, alone = problem.by_batch(flat), problem.by_row(flat)
     tolerance = 10 * float(jnp.finfo(jnp.float32).eps) ** 0.5
 
     def differ(a: jax.Array, b: jax.Array) -> jax.Array:
-        return optax.tree.norm(a - b) > tolerance * optax.tree.norm(a)
+        return ((a - b) ** 2 - (tolerance * a) ** 2).sum() > 0
 
     return jax.tree.map(differ, together, alone)

@@ -16,7 +16,7 @@ _WORTHWHILE = 0.02  # the share of the linear step's gain that a correction must
 class LevenbergMarquardtState(NamedTuple):
     damping: jax.Array  # relative to the curvature
     growth: jax.Array  # the factor on the damping if the next step is rejected
-    least: jax.Array  # the damping below which the factorisation is likely to fail
+    least: jax.Array  # the damping below which Cholesky's factorisation has failed, and QR serves
     rounded: jax.Array  # how many good steps had more damping than they needed, for that reason
 
 
@@ -37,19 +37,19 @@ def first_state(damping: Scalar, dtype: jnp.dtype) -> LevenbergMarquardtState:
     return LevenbergMarquardtState(
         damping=jnp.asarray(damping, dtype),
         growth=jnp.asarray(2, dtype),
-        least=jnp.asarray(jnp.finfo(dtype).eps, dtype),
+        least=jnp.zeros((), dtype),
         rounded=jnp.int32(0),
     )
 
 
 def step(
-    problem: Problem, gradient: jax.Array, state: LevenbergMarquardtState
-) -> tuple[jax.Array, LevenbergMarquardtState]:
-    """The move of the flat parameters, which is 0 if none helps, and the next state."""
-    start, ridge = problem.start, problem.ridge
-    system = system_for(problem, lambda curvature: state.damping * _units(curvature))
+    problem: Problem, state: LevenbergMarquardtState
+) -> tuple[jax.Array, LevenbergMarquardtState, dict[str, jax.Array]]:
+    """The move of the flat parameters (0 if none helps), the next state, and the curvatures."""
+    start, ridge, by_qr = problem.start, problem.ridge, state.damping < state.least
+    system = system_for(problem, lambda curvature: state.damping * _units(curvature), by_qr)
     residuals = problem.residuals(start)
-    search = _search(problem, system, gradient, residuals)
+    search = _search(problem, system, residuals)
     (velocity, promised), (move, gain) = search.linear, search.best
 
     eps = float(jnp.finfo(start.dtype).eps)
@@ -58,17 +58,17 @@ def step(
     too_short = (jnp.abs(promised) <= 4 * eps * loss) | (start + velocity == start).all()
     factor = jnp.maximum(1 / 3, 1 - (2 * gain / promised - 1) ** 3)
     factor = jnp.where(too_short, 1 / 3, jnp.where(helps, jnp.minimum(factor, 2), state.growth))
-    least = jnp.where(system.factored, jnp.maximum(0.9 * state.least, eps**2), 4 * state.damping)
-    held_back = (state.damping * factor < least) & (gain > 1e-3 * loss)
+    factored = jnp.isfinite(system.factor[-1, -1])
     new = LevenbergMarquardtState(
-        damping=jnp.minimum(jnp.maximum(state.damping * factor, least), eps**-2),
+        damping=jnp.clip(state.damping * factor, eps**2, eps**-2),
         growth=jnp.where(helps | too_short, 2, jnp.minimum(2 * state.growth, 64)),
-        least=least,
-        rounded=state.rounded + held_back.astype(jnp.int32),
+        least=jnp.where(factored, state.least, 4 * state.damping),
+        rounded=state.rounded + (by_qr & (gain > 1e-3 * loss)).astype(jnp.int32),
     )
     # No damping repairs a Jacobian that is not finite, so that must not pass for a rejected step.
-    is_sound = problem.is_sound & all_finite(system.curvature)
-    return jnp.where(is_sound, jnp.where(helps, move, 0), jnp.nan), new
+    move = jnp.where(helps, move, 0)
+    move = jnp.where(problem.is_sound & all_finite(system.damping), move, jnp.nan)
+    return move, new, problem.curvatures(system.squares)
 
 
 def _units(curvature: jax.Array) -> jax.Array:
@@ -82,24 +82,20 @@ def _units(curvature: jax.Array) -> jax.Array:
     return jnp.where(units == 0, 1, units)
 
 
-def _search(
-    problem: Problem,
-    system: InParameters | InResiduals,
-    gradient: jax.Array,
-    before: jax.Array,
-) -> _Search:
+def _search(problem: Problem, system: InParameters | InResiduals, before: jax.Array) -> _Search:
     """Take the linear step, and bend it along the residuals' curve for as long as that pays.
 
     The first correction is geodesic acceleration, with the second derivative as a finite
     difference over the step itself. Later ones add higher orders, and undo the factor's rounding.
     """
     start, ridge = problem.start, problem.ridge
+    slope = system.slope(before) + ridge * start
 
     def attempt(old: _Search) -> _Search:
         move, expected = system.corrected(old.guess)
         after = problem.residuals(start + move)
         gain = (before - after) @ (before + after) - (ridge * move) @ (2 * start + move)
-        linear = Attempt(move, move @ (system.damping * move - gradient / 2))
+        linear = Attempt(move, move @ (system.damping * move - slope))
         linear = select(old.tried == 0, linear, old.linear)
         best = select(gain > old.best.gain, Attempt(move, gain), old.best)
         pays = (gain > old.best.gain + _WORTHWHILE * linear.gain) & (old.tried < _CORRECTIONS)

@@ -73,15 +73,17 @@ class Problem:
     @standard_promotion()
     def ridge(self) -> jax.Array:
         """The weight of each parameter's own square, from ``l2`` terms."""
+        weighted = (self._mus[name] * each for name, each in self._ridges.items())
+        return sum(weighted, jnp.zeros_like(self.start)).astype(self.start.dtype)
 
-        def total(flat: jax.Array) -> jax.Array:
-            found = jnp.zeros((), flat.dtype)
-            for name, value in self._named(ParameterSquares).items():
-                ctx = self._first.of(name).replace(params=self.unravel(flat))
-                found += (self._mus[name] * call_scorer(name, value, ctx)).astype(flat.dtype)
-            return found
-
-        return jax.grad(total)(jnp.ones_like(self.start)) / 2
+    @standard_promotion()
+    def curvatures(self, squares: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        """The trace of each unweighted term's J'J, from the diagonals of the weighted ones."""
+        traces = {
+            name: jnp.where(self._mus[name] > 0, each.sum() / self._mus[name], 0)
+            for name, each in squares.items()
+        }
+        return traces | {name: each.sum() for name, each in self._ridges.items()}
 
     @property
     def is_sound(self) -> jax.Array:
@@ -140,7 +142,8 @@ class Problem:
 
     @functools.cached_property
     def _flat(self) -> tuple[jax.Array, Callable[[jax.Array], Any]]:
-        return flattened(self.state.params)
+        with standard_promotion():
+            return ravel_pytree(self.state.params)
 
     @functools.cached_property
     def _first(self) -> Contexts:
@@ -150,6 +153,15 @@ class Problem:
     @functools.cached_property
     def _mus(self) -> dict[str, Any]:
         return self.mus or self.loss.weights(self.state)
+
+    @functools.cached_property
+    def _ridges(self) -> dict[str, jax.Array]:
+        def half(name: str, value: ParameterSquares, flat: jax.Array) -> jax.Array:
+            ctx = self._first.of(name).replace(params=self.unravel(flat))
+            return call_scorer(name, value, ctx) / 2
+
+        ones, terms = jnp.ones_like(self.start), self._named(ParameterSquares)
+        return {name: jax.grad(half, 2)(name, value, ones) for name, value in terms.items()}
 
     def _named(self, kind: Any) -> dict[str, Any]:
         objective = self.loss.objective
@@ -182,11 +194,6 @@ class Problem:
         if found.shape != row.scales.shape:
             raise ValueError(mixes_rows(name))
         return found
-
-
-def flattened(tree: Any) -> tuple[jax.Array, Callable[[jax.Array], Any]]:
-    with standard_promotion():
-        return ravel_pytree(tree)
 
 
 def mixes_rows(name: str) -> str:

@@ -1,17 +1,19 @@
 """Levenberg-Marquardt as a ``Solver``."""
 
 import dataclasses
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from jaxtrain.core.arguments import check_number
+from jaxtrain.core.jaxprs import named_part
 from jaxtrain.core.pytrees import PyTree, Scalar
 from jaxtrain.core.state import TrainState
-from jaxtrain.core.step.solver import Needs, Solver, Step
+from jaxtrain.core.step.solver import Needs, Proposal, Solver, Step
 from jaxtrain.optimizers.least_squares import checks, damped_step
-from jaxtrain.optimizers.least_squares.problem import Problem, flattened, mixes_rows
+from jaxtrain.optimizers.least_squares.problem import Problem, mixes_rows
 
 _ROUNDED_STEPS = 10  # that rounding may hold back before the user is told
 
@@ -41,12 +43,22 @@ class LevenbergMarquardt(Solver):
         return damped_step.first_state(self.damping, checks.dtype_of(params))
 
     def step(self, step: Step, grads: PyTree, value: jax.Array) -> tuple[PyTree, PyTree]:
+        return self.propose(step).result()
+
+    def propose(self, step: Step) -> Proposal:
+        """It takes no gradient of the loss, since the Jacobian gives that."""
         state, problem = step.state, Problem(step.loss, step.state, step.batch, step.key)
-        checks.check_problem(problem)
         with jax.default_matmul_precision("highest"):
-            move, new = damped_step.step(problem, flattened(grads)[0], state.opt_state)
+            measured = step.loss.measure(state, step.batch, step.key)
+            checks.check_problem(problem)
+            with named_part("optimizer"):
+                move, new, curvatures = damped_step.step(problem, state.opt_state)
         move = problem.unravel(state.rate_scale.astype(move.dtype) * move)
-        return optax.apply_updates(state.params, move), new
+        result = optax.apply_updates(state.params, move), new
+        return Proposal(move, measured._replace(curvatures=curvatures), lambda: result)
+
+    def curved_terms(self, names: Collection[str]) -> Collection[str]:
+        return names
 
     def needs(self, opt_state: PyTree) -> Needs:
         return Needs("Levenberg-Marquardt", all_rows=True, true_gradient=True)

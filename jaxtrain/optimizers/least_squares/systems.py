@@ -2,6 +2,9 @@
 
 With the Jacobian J, the ridge d and the damping D (both diagonal), a system finds the step v that
 minimises ``|r + Jv|^2 + (p + v)'d(p + v) + v'Dv``. It is asked several times, with one factor.
+
+That factor is Cholesky's, of a product such as J'J. The product squares the condition number, so
+for a damping that it cannot resolve, the same factor comes from a QR factorisation of J itself.
 """
 
 from collections.abc import Callable
@@ -9,7 +12,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+import optax
+from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import cho_solve
 
 from jaxtrain.optimizers.least_squares.problem import Problem
@@ -17,9 +21,10 @@ from jaxtrain.optimizers.least_squares.problem import Problem
 CHUNK_BYTES = 2**26  # of the Jacobian, computed at once
 MAX_BYTES = 16 * 2**30
 
-_PANEL = 200  # rows in one product; fewer run slowly, and more waste work below the diagonal
+_PANEL = 300  # rows in one product; fewer run slowly, and more waste work below the diagonal
 
 Damping = Callable[[jax.Array], jax.Array]  # from each parameter's curvature
+_ByTerm = dict[str, jax.Array]
 
 
 class Guess(NamedTuple):
@@ -31,25 +36,34 @@ class Guess(NamedTuple):
 class InParameters:
     """Factor J'J + d + D. It is summed over chunks of rows, so a large J is never held whole."""
 
-    def __init__(self, problem: Problem, damping: Damping) -> None:
+    def __init__(self, problem: Problem, damping: Damping, by_qr: jax.Array) -> None:
         chunks, start = _chunks(problem), problem.start
 
-        def add_chunk(number: jax.Array, total: jax.Array) -> jax.Array:
-            parts = problem.jacobian(number, chunks).values()
-            return total + _upper_product([_panels(jnp.concatenate(list(parts), 1))])
+        def add_chunk(number: jax.Array, totals: tuple[jax.Array, _ByTerm]) -> Any:
+            parts = problem.jacobian(number, chunks)
+            upper = _either(by_qr, _triangle, _upper_product, _joined(parts), totals[0])
+            return upper, optax.tree.add(totals[1], _squares(parts))
 
         self._pull_back: Callable[[jax.Array], tuple[jax.Array]]  # from r to J'r
-        if chunks == 1:  # J is kept, in pieces: joining them would copy it twice
-            terms = [_panels(part) for part in problem.jacobian(0, 1).values()]
-            matrix, self._pull_back = _upper_product(terms), lambda r: (_times_vector(terms, r),)
+        if chunks == 1:
+            parts = problem.jacobian(0, 1)
+            matrix, upper, self.squares = _joined(parts), None, _squares(parts)
+            self._pull_back = lambda residuals: (matrix @ residuals,)
         else:
-            zeros = jnp.zeros((start.size, start.size), start.dtype)
-            matrix = jax.lax.fori_loop(0, chunks, add_chunk, zeros)
-            self._pull_back = jax.vjp(problem.residuals, start)[1]
-        self.curvature = jnp.diag(matrix) + problem.ridge
-        self.damping = damping(self.curvature)
-        self._problem, self._factor = problem, _cholesky(matrix, problem.ridge + self.damping)
-        self.factored = jnp.isfinite(self._factor[-1, -1])
+            zeros = (
+                jnp.zeros((start.size,) * 2, start.dtype),
+                dict.fromkeys(problem.blocks, 0 * start),
+            )
+            upper, self.squares = jax.lax.fori_loop(0, chunks, add_chunk, zeros)
+            matrix, self._pull_back = upper[:, :0], jax.vjp(problem.residuals, start)[1]
+        self.damping, self._problem = damping(sum(self.squares.values(), problem.ridge)), problem
+        self.factor = _either(
+            by_qr, _by_qr, _by_cholesky, matrix, upper, problem.ridge + self.damping
+        )
+
+    def slope(self, residuals: jax.Array) -> jax.Array:
+        """J'r."""
+        return self._pull_back(residuals)[0]
 
     def origin(self, residuals: jax.Array) -> Guess:
         """The guess whose correction is the step of the linear problem."""
@@ -57,15 +71,15 @@ class InParameters:
 
     def corrected(self, guess: Guess) -> tuple[jax.Array, Any]:
         """A better ``move``, and its ``expected``."""
-        move, problem, (slope,) = guess.move, self._problem, self._pull_back(guess.residuals)
-        pull = slope + problem.ridge * (problem.start + move) + self.damping * move
-        return move - _solve(self._factor, pull), None
+        move, problem = guess.move, self._problem
+        pull = self.slope(guess.residuals) + problem.ridge * (problem.start + move)
+        return move - _solve(self.factor, pull + self.damping * move), None
 
 
 class InResiduals:
     """Factor J (d + D)^-1 J' + I, which gives the same step by the push-through identity."""
 
-    def __init__(self, problem: Problem, damping: Damping) -> None:
+    def __init__(self, problem: Problem, damping: Damping, by_qr: jax.Array) -> None:
         chunks, size = _chunks(problem), problem.start.size
         if chunks == 1:
             parts = problem.jacobian(0, 1)
@@ -73,29 +87,32 @@ class InResiduals:
             stacked = jax.lax.map(lambda n: problem.jacobian(n, chunks), jnp.arange(chunks))
             parts = {name: each.swapaxes(0, 1).reshape(size, -1) for name, each in stacked.items()}
         sizes = {name: block.scales.size for name, block in problem.blocks.items()}
-        jacobian = jnp.concatenate([parts[name][:, : sizes[name]] for name in sizes], 1).T
-        self.curvature = (jacobian**2).sum(0) + problem.ridge
-        self.damping = damping(self.curvature)
+        jacobian = _joined({name: parts[name][:, : sizes[name]] for name in sizes}).T
+        self.squares = _squares(parts)
+        self.damping = damping(sum(self.squares.values(), problem.ridge))
         self._root = jnp.sqrt(problem.ridge + self.damping)
         self._shrunk = -problem.ridge * problem.start / self._root**2
         self._jacobian = jacobian / self._root[None]
-        matrix = _upper_product([_panels(self._jacobian)])
-        self._factor = _cholesky(matrix, jnp.ones(len(matrix), matrix.dtype))
-        self.factored = jnp.isfinite(self._factor[-1, -1])
+        ones = jnp.ones(len(jacobian), jacobian.dtype)
+        self.factor = _either(by_qr, _by_qr, _by_cholesky, self._jacobian, None, ones)
+
+    def slope(self, residuals: jax.Array) -> jax.Array:
+        return self._root * (residuals @ self._jacobian)
 
     def origin(self, residuals: jax.Array) -> Guess:
         after = residuals + self._jacobian @ (self._root * self._shrunk)
         return Guess(self._shrunk, after, jnp.zeros_like(residuals))
 
     def corrected(self, guess: Guess) -> tuple[jax.Array, Any]:
-        change = _solve(self._factor, guess.residuals - guess.expected)
+        change = _solve(self.factor, guess.residuals - guess.expected)
         return guess.move - change @ self._jacobian / self._root, guess.expected + change
 
 
-def system_for(problem: Problem, damping: Damping) -> InParameters | InResiduals:
+def system_for(problem: Problem, damping: Damping, by_qr: jax.Array) -> InParameters | InResiduals:
     """The smaller of the two."""
     _check_size(problem)
-    return (InResiduals if problem.size < problem.start.size else InParameters)(problem, damping)
+    system = InResiduals if problem.size < problem.start.size else InParameters
+    return system(problem, damping, by_qr)
 
 
 def _check_size(problem: Problem) -> None:
@@ -116,31 +133,43 @@ def _chunks(problem: Problem) -> int:
     return min(most, -(-problem.size * problem.start.nbytes // CHUNK_BYTES))
 
 
-def _panels(matrix: jax.Array) -> list[jax.Array]:
-    return jnp.array_split(matrix, min(8, max(1, len(matrix) // _PANEL)))
+def _joined(jacobians: _ByTerm) -> jax.Array:
+    return jnp.concatenate([each.T for each in jacobians.values()]).T
 
 
-def _upper_product(matrices: list[list[jax.Array]]) -> jax.Array:
-    """The sum of each ``matrix @ matrix.T``, from its panels, skipping most of the lower half."""
-    panels, dtype = matrices[0], matrices[0][0].dtype
-
-    def block(i: int, j: int) -> jax.Array:
-        zeros = jnp.zeros((len(panels[i]), len(panels[j])), dtype)
-        return sum((each[i] @ each[j].T for each in matrices if j >= i), zeros)
-
-    return jnp.block([[block(i, j) for j in range(len(panels))] for i in range(len(panels))])
+def _squares(jacobians: _ByTerm) -> _ByTerm:
+    """Each term's share of the diagonal of J'J."""
+    return {name: (each**2).sum(1) for name, each in jacobians.items()}
 
 
-def _times_vector(matrices: list[list[jax.Array]], vector: jax.Array) -> jax.Array:
-    """``hstack(matrices) @ vector``, from their panels."""
-    parts = jnp.split(vector, np.cumsum([each[0].shape[1] for each in matrices])[:-1])
-    pairs = zip(matrices, parts, strict=True)
-    return jnp.stack([jnp.concatenate([a @ part for a in each]) for each, part in pairs]).sum(0)
+def _either(first: jax.Array, a: Callable[..., Any], b: Callable[..., Any], *arrays: Any) -> Any:
+    """A ``cond`` that still takes only one branch under the ``vmap`` of a sweep."""
+    return sequential_vmap(lambda first, arrays: jax.lax.cond(first, a, b, *arrays))(first, arrays)
 
 
-def _cholesky(upper: jax.Array, diagonal: jax.Array) -> jax.Array:
+def _upper_product(matrix: jax.Array, upper: jax.Array | None = None) -> jax.Array:
+    """``upper + matrix @ matrix.T``, in panels of rows so as to skip most of the lower half."""
+    panels = jnp.array_split(matrix, min(8, max(1, round(len(matrix) / _PANEL))))
+    blocks = [
+        [a @ b.T if j >= i else jnp.zeros((len(a), len(b)), a.dtype) for j, b in enumerate(panels)]
+        for i, a in enumerate(panels)
+    ]
+    return jnp.block(blocks) if upper is None else upper + jnp.block(blocks)
+
+
+def _triangle(matrix: jax.Array, upper: jax.Array | None) -> jax.Array:
+    """The upper triangle R for which R'R is ``upper.T @ upper + matrix @ matrix.T``."""
+    return jnp.linalg.qr((matrix if upper is None else jnp.hstack([matrix, upper.T])).T, mode="r")
+
+
+def _by_cholesky(matrix: jax.Array, upper: jax.Array | None, diagonal: jax.Array) -> jax.Array:
     """The lower factor, or NaN. LAPACK stores by columns, so the transpose costs it no copy."""
-    return jax.lax.linalg.cholesky((upper + jnp.diag(diagonal)).T, symmetrize_input=False)
+    total = _upper_product(matrix, upper) + jnp.diag(diagonal)
+    return jax.lax.linalg.cholesky(total.T, symmetrize_input=False)
+
+
+def _by_qr(matrix: jax.Array, upper: jax.Array | None, diagonal: jax.Array) -> jax.Array:
+    return _triangle(jnp.hstack([matrix, jnp.diag(jnp.sqrt(diagonal))]), upper).T
 
 
 def _solve(factor: jax.Array, vector: jax.Array) -> jax.Array:
