@@ -39,6 +39,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that the workers end together."""
     slow = {"package", "hosts", "resume", "check", "contract", "devices", "large", "report", "fit"}
+    slow.add("bucket")
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in slow)
 
 

@@ -99,6 +99,20 @@ class Hosts(NamedTuple):
                     _all_messages({"error": f"{type(error).__name__}: {error}"[:2000]})
             raise
 
+    def sharing_failure(self, fn: Callable[..., None]) -> Callable[..., None]:
+        """Wrap work that all do, for code that would wait for a failed one without an exchange."""
+
+        def shared(*arguments: Any, **options: Any) -> None:
+            try:
+                with self.failing_together():
+                    fn(*arguments, **options)
+            except Exception as error:
+                if _is_known_to_all(error):
+                    raise
+                raise PeerError(f"Process {self.rank} failed with {error}") from error
+
+        return shared if self.size > 1 else fn
+
     def pool(self, batch: Batch, place: str) -> tuple[Batch, slice]:
         """The rows of all processes in their order, and where this one's are among them.
 
@@ -145,10 +159,12 @@ def stacked(array: np.ndarray) -> np.ndarray:
     return raw.view(array.dtype).reshape(len(raw), *array.shape)
 
 
-def _is_known_to_all(error: BaseException | None) -> bool:
-    """Whether it comes from another process's error, or from a broken connection."""
-    kinds = PeerError | jax.errors.JaxRuntimeError
-    return error is not None and (isinstance(error, kinds) or _is_known_to_all(error.__cause__))
+def _is_known_to_all(error: BaseException) -> bool:
+    """Whether it is a broken connection, or another process's error or a consequence of one."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, PeerError):
+        cause = cause.__cause__
+    return cause is not None or isinstance(error, jax.errors.JaxRuntimeError)
 
 
 def _all_messages(message: dict[str, Any]) -> list[dict[str, Any]]:

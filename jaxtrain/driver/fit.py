@@ -115,5 +115,6 @@ def fit(
     options = Options(**{name: given[name] for name in given.keys() & Options.__dataclass_fields__})
     runtime = Runtime.of(devices, all_params(state or as_trainer(trainer).model), shard_params)
     programs = Programs.of(as_trainer(trainer), runtime.placement)
-    with interrupts.deferred(run_dir is not None or runtime.hosts.size > 1) as interrupt:
+    is_joint = runtime.hosts.size > 1
+    with interrupts.deferred(run_dir is not None or is_joint, is_joint) as interrupt:
         return run_phases(programs, train, options, runtime, interrupt)

@@ -55,6 +55,8 @@ class History:
         record: Mapping[str, Any],
     ) -> None:
         """``rows`` and ``record`` are from a checkpoint, or empty."""
+        # Whether a signal has cut this step's validation short, with all that comes after it.
+        self.awaits_validation: bool = record.get("awaits_validation", False)
         self.columns, self._layout = dict(columns), layout
         self.rows = {name: rows.get(name, []) for name in columns}
         self.own_columns = columns["history"]
@@ -132,7 +134,8 @@ class History:
         return as_table(self.columns[name], self.rows[name])
 
     def record(self) -> dict[str, Any]:
-        last = {"mu": self._mu, "optimizer": self._optimizer}
+        last: dict[str, Any] = {"mu": self._mu, "optimizer": self._optimizer}
+        last |= {"awaits_validation": True} if self.awaits_validation else {}
         return {"sums": self._layout.stored(self._sums)} | last | self._timed_counts()
 
     def _widen(self, names: Iterable[str]) -> None:

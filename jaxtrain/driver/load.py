@@ -230,7 +230,8 @@ def _placed(stored: Model, like: Trainer | Model) -> Model:
     whole = all_params(_model_of(like))
     trained = whole if stored.frozen is None else left_out(stored.frozen, whole)
     model = stored.replace(params=cast_like(stored.params, as_arrays(trained)))
-    return jax.device_put(Placement.of(None, whole).state(model))
+    placement = Placement.of(None, whole)
+    return placement.state(model) if placement.mesh else jax.device_put(model)
 
 
 def _model_of(like: Trainer | Model) -> Model:

@@ -1,7 +1,8 @@
 """Drain the generator of boundaries. This is the order of all that happens between steps.
 
 A checkpoint comes only after everything else that is due at a boundary, so a resumed run neither
-repeats nor misses any of it.
+repeats nor misses any of it. The exception is a signal during a validation, which cannot wait. That
+checkpoint notes that the validation, and all that follows it, is still to be done.
 """
 
 import contextlib
@@ -25,14 +26,24 @@ from jaxtrain.store.errors import RunDirectoryError, SaveError
 from jaxtrain.store.journal import Row
 
 
+class _Abandoned(BaseException):
+    """A signal has ended a validation. It is no error, so nothing must handle it as one."""
+
+
 def train(run: Run, boundaries: Boundaries) -> Result:
     now, short_epochs = next(boundaries), ShortEpochs(run)
-    has_moved = False
+    has_moved, reason = False, None
     try:
-        with contextlib.closing(boundaries), contextlib.ExitStack() as stack:
+        with (
+            contextlib.closing(boundaries),
+            contextlib.suppress(_Abandoned),
+            contextlib.ExitStack() as stack,
+        ):
             now = run.callbacks.begin(now)
             _begin(run, now)
             stack.enter_context(_noting_errors(run))
+            if run.history.awaits_validation:
+                now = _from_validation_on(run, now)
             while (reason := _stop_reason(run, now)) is None:
                 if has_moved and run.checkpoints and run.checkpoints.is_due(now.step):
                     _save(run, now)
@@ -50,7 +61,7 @@ def train(run: Run, boundaries: Boundaries) -> Result:
                 run.progress.steps(now.position, now.chunk.batches.stop, run.feed.steps)
                 now = run.callbacks.after_steps(now, now.chunk, run.history.means)
                 now = _after_steps(run, now)
-        return _end(run, now, reason)
+        return _end(run, now, reason or StopReason.INTERRUPTED)
     except (NonFiniteError, SaveError) as error:
         now = now._replace(state=getattr(error, "state", now.state))
         result = _result(run, now, StopReason.ERROR, run.stopper, {})
@@ -62,26 +73,26 @@ def _begin(run: Run, now: Boundary) -> None:
     if run.checkpoints and run.callbacks.resumed:
         path = run.checkpoints.directory.path
         run.progress.note(f"Resuming the run in {path} at step {now.step}.")
-        return
-    if run.validator.plan.before:
-        _validate(run, now)
+        if now.position.epoch or not run.history.awaits_validation:
+            return
+    with _awaiting_validation(run):
+        values = _measure(run, now) if run.validator.plan.before else {}
+    _append(run, "validations", now, values)
     _save(run, now)
 
 
 def _stop_reason(run: Run, now: Boundary) -> StopReason | None:
     """Return why the run ends here, if it does. A reason in one process stops them all."""
     budget, callbacks, interrupt = run.budget, run.callbacks, run.budget.interrupt
-    own = callbacks.stop_message, interrupt.signal, time.perf_counter() >= budget.deadline
+    own = callbacks.stop_message, interrupt.poll(), time.perf_counter() >= budget.deadline
     messages, signals, late = zip(*run.feed.runtime.hosts.exchange(own), strict=True)
     callbacks.stop_message = next((text for text in messages if text is not None), None)
-    if any(signals):
-        interrupt.request(max(signals))
     reasons = {
         StopReason.EARLY_STOPPING: run.stopper.stopped,
         StopReason.CALLBACK: callbacks.stop_message is not None,
         StopReason.EPOCHS: now.position.epochs_done >= budget.epochs,
         StopReason.MAX_STEPS: now.position.steps >= budget.steps,
-        StopReason.INTERRUPTED: any(signals) or (interrupt.requested and not interrupt.signal),
+        StopReason.INTERRUPTED: interrupt.is_agreed(signals),
         StopReason.MAX_SECONDS: any(late),
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
@@ -109,20 +120,29 @@ def _after_steps(run: Run, now: Boundary) -> Boundary:
     for extension in run.extensions:
         run.feed.runtime.hosts.exchange()
         extension.after_steps(now, chunk)
-    values = _validate(run, now) if run.validator.is_due_at_step(now.step) else {}
-    if not chunk.ends_epoch:
+    return _from_validation_on(run, now)
+
+
+def _from_validation_on(run: Run, now: Boundary) -> Boundary:
+    """The passes over the validation data come first, so that abandoning them changes nothing."""
+    validator, ends_epoch = run.validator, not now.position.epoch_is_open
+    is_due = validator.is_due_at_step(now.step)
+    if ends_epoch:
+        run.history.require_weight()
+        is_due |= validator.is_due_at_epoch(now.position.epoch)
+    with _awaiting_validation(run):
+        values, pause = _measure(run, now) if is_due else {}, functools.partial(_pause, run)
+        predictions = validator.predictions(now.model, pause) if values and ends_epoch else {}
+    _append(run, "validations", now, values)
+    if not ends_epoch:
         _judge(run, run.stopper, now, values)
         return now
-    run.history.require_weight()
-    if not values and run.validator.is_due_at_epoch(now.position.epoch):
-        values = _validate(run, now)
     row = _row(run, now, values)
     for extension in run.extensions:
         extension.after_epochs(now, [row])
     _judge(run, run.stopper, now, row)
     _append(run, "history", now, row)
     run.history.close_epoch()
-    predictions = run.validator.predictions(now.model) if values else {}
     if run.checkpoints and run.callbacks.need_each_epoch:  # one of them may read the run
         run.checkpoints.show_rows()
     return run.callbacks.end_epoch(now, functools.partial(_amend, run), predictions=predictions)
@@ -141,9 +161,13 @@ def _end(run: Run, now: Boundary, reason: StopReason) -> Result:
     same as one that never stopped.
     """
     final, values, row = copy.copy(run.stopper), Row(), Row()
+    judged = run.validator.is_due_at_step(now.step)
+    if now.position.batches and reason != StopReason.INTERRUPTED and not judged:
+        try:
+            values = _measure(run, now)
+        except _Abandoned:
+            reason = StopReason.INTERRUPTED
     if now.position.batches and reason != StopReason.INTERRUPTED:
-        judged = run.validator.is_due_at_step(now.step)
-        values = {} if judged else _measure(run, now)
         row = _row(run, now, run.history.rows["validations"][-1] if judged else values)
         # A training mean over a few batches must not displace that of a whole epoch.
         _judge(run, final, now, values if final.best else _row(run, now, values))
@@ -163,14 +187,22 @@ def _end(run: Run, now: Boundary, reason: StopReason) -> Result:
     return result
 
 
-def _validate(run: Run, now: Boundary) -> Row:
-    values = _measure(run, now)
-    _append(run, "validations", now, values)
-    return values
+@contextlib.contextmanager
+def _awaiting_validation(run: Run) -> Iterator[None]:
+    """If the validation is abandoned, the note stays, and goes into the checkpoint."""
+    run.history.awaits_validation = True
+    yield
+    run.history.awaits_validation = False
+
+
+def _pause(run: Run) -> None:
+    interrupt = run.budget.interrupt
+    if interrupt.is_agreed(run.feed.runtime.hosts.exchange(interrupt.poll())):
+        raise _Abandoned
 
 
 def _measure(run: Run, now: Boundary) -> Row:
-    values = run.validator.measure(now.model, now.state)
+    values = run.validator.measure(now.model, now.state, functools.partial(_pause, run))
     return values | run.stopper.computed(values)
 
 

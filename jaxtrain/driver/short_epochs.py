@@ -114,6 +114,8 @@ class ShortEpochs:
         run, position, steps = self._run, now.position, self._run.feed.steps
         if position.epoch_is_open or position.epoch < self._first_epoch or not steps:
             return 0
+        if not run.validator.is_quick(now.training.pace):  # a signal would have to wait for it
+            return 0
         if self._epochs is None and self._is_possible:
             self._epochs = _epochs_of(run, now)
             self._is_possible = self._epochs is not None

@@ -222,7 +222,7 @@ def write(
     stored["index"] = np.frombuffer(zlib.crc32(text).to_bytes(4, "little") + text, np.uint8)
     stored |= {"small": np.frombuffer(small, np.uint8)} if small else {}
     hosts.decided(path.require_reachable)
-    items.write(path, stored, together=hosts.size > 1)
+    items.write(path, stored, hosts)
     hosts.decided(lambda: _read_back(path))
     return [known[id(leaf)] for leaf in leaves.values()]
 

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxtrain.devices.hosts import ALONE, Hosts
+from jaxtrain.store.errors import RunDirectoryError
 from jaxtrain.store.location import Location
 
 DRAFT = ".orbax-checkpoint-tmp"  # in the name of a local folder that is still being written
@@ -48,15 +50,21 @@ def remove(path: Location) -> None:
     path.remove()
 
 
-def write(path: Location, items: Mapping[str, Any], together: bool) -> None:
-    """With ``together`` every process calls this, and writes its own shards."""
+def write(path: Location, items: Mapping[str, Any], hosts: Hosts) -> None:
+    """Each of ``hosts`` calls this, and writes its own shards."""
     import orbax.checkpoint as ocp
 
+    if hosts.size == 1 and jax.process_index():
+        raise RunDirectoryError(
+            f"Process {jax.process_index()} trains on its own, but under jax.distributed Orbax "
+            f"writes whole arrays only from process 0. Pass devices=jax.devices() for one joint "
+            f"run, or leave out jax.distributed.initialize() for separate ones."
+        )
     arguments = ocp.args.Composite(state=ocp.args.PyTreeSave(dict(items)))
     in_flight = max(_IN_FLIGHT_BYTES, *(2 + item.nbytes for item in items.values()))
-    with _checkpointer(together, in_flight) as checkpointer, path.for_orbax() as plain:
+    with _checkpointer(hosts, in_flight) as checkpointer, path.for_orbax() as plain:
         # Orbax refuses a folder that any process sees, even in a stale listing.
-        checkpointer.save(plain, arguments, **{"force": True} if together else {})
+        checkpointer.save(plain, arguments, **{"force": True} if hosts.size > 1 else {})
 
 
 def read(path: Location, shardings: Mapping[str, jax.sharding.Sharding | None]) -> dict[str, Any]:
@@ -73,12 +81,14 @@ def read(path: Location, shardings: Mapping[str, jax.sharding.Sharding | None]) 
 
 
 @contextlib.contextmanager
-def _checkpointer(together: bool = False, in_flight: int = _IN_FLIGHT_BYTES) -> Iterator[Any]:
+def _checkpointer(hosts: Hosts = ALONE, in_flight: int = _IN_FLIGHT_BYTES) -> Iterator[Any]:
     """Orbax's newer API always waits for every process under ``jax.distributed``."""
     import orbax.checkpoint as ocp
 
     own = jax.process_index()
-    processes = {} if together else {"primary_host": own, "active_processes": {own}}
+    # Once the processes are named, Orbax's barriers are no collectives, and have a time limit.
+    active = set(range(hosts.size)) if hosts.size > 1 else {own}
+    processes = {"primary_host": min(active), "active_processes": active}
     shared = {"multiprocessing_options": ocp.options.MultiprocessingOptions(**processes)}
     options = {"use_compression": False, "save_concurrent_gb": in_flight / 1e9}
     arrays = ocp.PyTreeCheckpointHandler(**options, **shared)
@@ -87,5 +97,6 @@ def _checkpointer(together: bool = False, in_flight: int = _IN_FLIGHT_BYTES) -> 
         handlers.add("state", arguments, arrays)
     parts = ocp.CompositeOptions(**shared)
     handler = ocp.CompositeCheckpointHandler(handler_registry=handlers, composite_options=parts)
+    handler.save = hosts.sharing_failure(handler.save)  # or the others would wait at a barrier
     with _ORBAX, ocp.Checkpointer(handler, **shared) as checkpointer:
         yield checkpointer

@@ -72,7 +72,7 @@ class Folds:
         self.rows = jax.tree.map(np.asanyarray, as_batch(self._given))
         check_categories(self._given)
         self.splits = as_splits(folds, self._given, self.rows, options.key)
-        directory = options.run_dir and locate(options.run_dir)
+        directory = locate(options.run_dir) if options.run_dir else None
         is_old = bool(directory and manifest.format_of(directory) == 2)
         if inner or (inner is None and not is_old and reads_validation(options.stop)):
             self.splits = with_inner_rows(self.splits, inner, folds, self.rows, options.key, is_old)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -118,17 +119,30 @@ def test_each_gets_the_predictions_of_its_own_rows(reports):
 
 
 def test_a_killed_run_resumes_exactly_and_sharded_parameters_are_saved(reports, resumed, folder):
+    """The second process has a stale view of the folder throughout."""
     first, second = resumed
     assert first["resumed"] == second["resumed"] == reports[0]["stream"]
     assert_like_one_process(first["split"], two_hosts.DATA, batch_size=16)
+    assert first["loaded"] == second["loaded"] == first["split"]["params"]
     last = jt.callbacks.load_snapshots(folder / "snapshots", two_hosts.make_trainer())[2]
     s.assert_close(last.params, [np.array(leaf) for leaf in first["split"]["params"]])
 
 
+def test_a_save_or_a_read_that_fails_in_one_fails_in_both_with_true_advice(resumed):
+    for report in resumed:
+        assert re.match("SaveError.*Process 1 failed with.*full", report["full"])
+        assert re.search("process 1 .* keep it: put run_dir on storage that all", report["apart"])
+    assert resumed[0]["alone"]["end"] == ["epochs", 0]
+    assert "Process 1 trains on its own" in resumed[1]["alone"]
+
+
 def test_sigterm_to_one_saves_the_run_and_ends_both(resumed, folder):
+    """Without a handler in Python, only JAX's lets it save. So the earlier runs left that one."""
     for report in resumed:
         assert (report["status"], "terminated" in report) == (-signal.SIGTERM, False)
+        assert report["left to JAX"]
     saved = jt.load(folder / "terminated")
-    assert (saved.stop_reason, saved.step) == ("interrupted", 2)
-    alone = s.fit(two_hosts.make_trainer(), two_hosts.joint_batches(), max_steps=2)
+    assert (saved.stop_reason, 2 <= saved.step < 50) == ("interrupted", True)
+    options = {"epochs": 200, "max_steps": saved.step}
+    alone = s.fit(two_hosts.make_trainer(), two_hosts.joint_batches(), **options)
     s.assert_close(saved.params, alone.model.params, 1e-3, 1e-5)

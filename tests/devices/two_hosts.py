@@ -1,16 +1,21 @@
 """One of two processes on loopback, given RANK FOLDER SCENE. It prints JSON lines."""
 
+import contextlib
+import errno
 import json
 import os
+import re
 import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 import pandas as pd
 from jax.experimental import multihost_utils
+from orbax.checkpoint import PyTreeCheckpointHandler
 
 import jaxtrain as jt
 from tests import support as s
@@ -43,6 +48,23 @@ def outcome(result):
     }
 
 
+def have_a_stale_view(folder):
+    """Be a host whose cache lists no checkpoint, denies new markers and shows removed folders."""
+    stat, listdir, asked = os.stat, os.listdir, {}
+
+    def stale_stat(path, **options):
+        if (text := str(path)).startswith(str(folder)):
+            is_new = time.time() - asked.setdefault(text, time.time()) < 0.3
+            if is_new and text.endswith(("commit_success.txt", "run.json", ".jsonl")):
+                raise FileNotFoundError(errno.ENOENT, "stale", text)
+            if re.search(r"checkpoints/\d+$", text):
+                return stat(folder)
+        return stat(path, **options)
+
+    os.stat = stale_stat
+    os.listdir = lambda path: [] if str(path).endswith("checkpoints") else listdir(path)
+
+
 def main(rank, folder, scene):
     trainer = make_trainer()
     own = {key: np.split(rows, [31])[rank] for key, rows in DATA.items()}
@@ -51,7 +73,7 @@ def main(rank, folder, scene):
     def report(name, train, model=trainer.model, **options):
         chosen = trainer if model is trainer.model else trainer.replace(model=model)
         try:
-            found = outcome(s.fit(chosen, train, devices=jax.devices(), **options))
+            found = outcome(s.fit(chosen, train, **{"devices": jax.devices()} | options))
         except Exception as error:
             found = f"{type(error).__name__}: {error}"
         print(json.dumps({name: found}), flush=True)
@@ -66,12 +88,30 @@ def main(rank, folder, scene):
     terminate = at_step(2, lambda: os.kill(os.getpid(), signal.SIGTERM))
     saved = {"epochs": 3, "run_dir": folder / "run", "checkpoint_every": 4}
     if scene == "resume":
+        if rank:
+            have_a_stale_view(folder)
         report("resumed", stream, **saved)
         split = {"batch_size": 16, "run_dir": folder / "split", "shard_params": True}
         split["callbacks"] = [jt.callbacks.snapshots(folder / "snapshots")]
         report("part", own, max_steps=4, **split)
         report("split", own, **split)
-        report("terminated", stream, callbacks=terminate, run_dir=folder / "terminated")
+        like = s.fit(trainer, own, devices=jax.devices(), **split).model
+        loaded = jax.tree.leaves(jt.load(folder / "split", like).model.params)
+        print(json.dumps({"loaded": [gathered(leaf).tolist() for leaf in loaded]}), flush=True)
+        full = mock.patch.object(PyTreeCheckpointHandler, "async_save", side_effect=OSError("full"))
+        with full if rank else contextlib.nullcontext():
+            report("full", own, **split | {"run_dir": folder / "full", "callbacks": []})
+        with mock.patch("jaxtrain.store.checkpoint._STALE_SECONDS", 0):
+            report("apart", stream, **saved | {"run_dir": folder / ["run", "elsewhere"][rank]})
+
+        report("alone", own, epochs=0, devices=None, run_dir=folder / f"alone-{rank}")
+
+        def watch(event):
+            print(json.dumps({"left to JAX": signal.getsignal(signal.SIGTERM) == 0}), flush=True)
+            time.sleep(0.1)
+
+        callbacks = [*terminate, jt.Callback(on_step=watch)]
+        report("terminated", stream, epochs=200, callbacks=callbacks, run_dir=folder / "terminated")
         return
 
     log = jt.callbacks.csv_log(folder / "log.csv")

@@ -1,9 +1,13 @@
 """Ctrl-C and SIGTERM save the run, and then have their usual effect."""
 
+import os
 import signal
 import subprocess
 import sys
+import time
 
+import jax
+import numpy as np
 import optax
 import pytest
 
@@ -41,3 +45,59 @@ def test_ctrl_c_ends_a_loop_of_fits_once_the_run_is_saved(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
     assert jt.load(tmp_path / "a").stop_reason == "interrupted"
     assert s.fit(trainer, s.ONE_ROW, run_dir=tmp_path / "a").model.params == 7.5
+
+
+class Slow:
+    """Once it is set, each validation batch takes a while, and one of them sends SIGTERM."""
+
+    signal_at, batches = None, 0
+
+    @classmethod
+    def note(cls, is_valid):
+        if is_valid and cls.signal_at is not None:
+            cls.batches += 1
+            time.sleep(0.001)
+            if cls.batches == cls.signal_at:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    @classmethod
+    def metric(cls, ctx):
+        jax.debug.callback(cls.note, ctx.batch["_is_valid"][0])
+        return ctx.output[:, 0]
+
+
+SLOW = s.classifier(s.noisy(), metrics={"slow": jt.Metric(Slow.metric)})
+TRAIN, VALID = (s.classes(n, n) | {"_is_valid": np.full(n, n == 100)} for n in (12, 100))
+
+
+def halve(event):
+    return event.state.replace(rate_scale=event.state.rate_scale / 2)
+
+
+@pytest.mark.parametrize(
+    ("plan", "options", "earlier", "step"),
+    [
+        ({"before": True}, {}, 0, 0),
+        ({"every_steps": 2}, {}, 0, 2),
+        ({}, {}, 1, 6),  # the last epoch
+        ({}, {"max_steps": 2}, 0, 2),  # an epoch that is cut short
+        ({}, {"batch_size": None, "callbacks": []}, 1, 2),  # epochs that could run in one program
+    ],
+)
+def test_a_signal_cuts_a_validation_short_and_the_resumed_run_repeats_it(
+    plan, options, earlier, step, tmp_path, monkeypatch
+):
+    callbacks = [jt.Callback(on_step=halve, on_epoch_end=halve, every=2)]
+    options = {"batch_size": 4, "stop": jt.EarlyStopping(), "callbacks": callbacks} | options
+    options["valid"] = jt.Validation(VALID, batch_size=1, **plan)
+    whole = s.fit(SLOW, TRAIN, **options)
+    with monkeypatch.context() as patch, s.handling(signal.SIGTERM, lambda number, frame: None):
+        patch.setattr("jaxtrain.driver.stepping.training._RUN_SECONDS", 0.01)
+        patch.setattr(Slow, "signal_at", 100 * earlier + 10)
+        patch.setattr(Slow, "batches", 0)
+        cut = s.fit(SLOW, TRAIN, run_dir=tmp_path, **options)
+        assert Slow.batches < Slow.signal_at + 50
+    saved = jt.load(tmp_path)
+    assert (cut.stop_reason, saved.stop_reason, saved.step) == ("interrupted", "interrupted", step)
+    assert len(saved.validations["step"]) == earlier
+    s.assert_same_run(s.fit(SLOW, TRAIN, run_dir=tmp_path, **options), whole)

@@ -90,6 +90,16 @@ def require_confined():
 
 def serve(is_isolated):
     from gcp_storage_emulator import server
+    from gcp_storage_emulator.handlers import objects
+
+    def download(request, response, storage, download=objects.download):
+        """The real service sends this header, and TensorStore needs it to update a file."""
+        download(request, response, storage)
+        if response.status < 300:
+            found = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
+            response["x-goog-generation"] = found["generation"]
+
+    objects.download = download
 
     if is_isolated:  # a new network's loopback is down
         with socket.socket() as any_socket:

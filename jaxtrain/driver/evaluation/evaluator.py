@@ -1,9 +1,12 @@
 """Measure a model on one data set, as often as needed."""
 
 import contextlib
+import dataclasses
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +31,8 @@ from jaxtrain.driver.evaluation.rows import joined, row_values
 from jaxtrain.driver.result import Table
 from jaxtrain.driver.stepping.epochs import Evaluation
 from jaxtrain.driver.stepping.logs import Layout, add_rows, as_columns
-from jaxtrain.driver.stepping.stepper import MAX_RUN, StepFn, Stepper
+from jaxtrain.driver.stepping.stepper import StepFn, Stepper
+from jaxtrain.driver.stepping.training import next_pace
 from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.term_checks import TermChecks
 
@@ -42,6 +46,7 @@ class Evaluator:
         self.programs, self.feed, self.checks = programs, feed, checks
         self.sources = programs.placement.whole(evaluation_rows(sources, programs.scorers))
         self._source_feeds, self._steppers = sources, list[Stepper]()
+        self.pace = 0  # the batches to a dispatch, once some have been timed
         with feed.preview() as (rows, batch_size):
             self.example = take(rows, slice(batch_size))
 
@@ -53,23 +58,30 @@ class Evaluator:
             self._steppers = [Stepper(self.programs, step, *arguments) for step in steps]
         return self._steppers
 
-    def measure(self, model: Model, state: TrainState) -> dict[str, float]:
+    def measure(
+        self, model: Model, state: TrainState, pause: Callable[[], Any] | None = None
+    ) -> dict[str, float]:
+        """Several times a second it calls ``pause``, which must exchange a message, or raise."""
+        runtime = self.feed.runtime
         programs, total, kept = self.programs, None, []
         drawn = redrawn_rows(self._source_feeds, programs.drawer(model))
         fixed = model, state, self.sources | programs.placement.whole(drawn)
         (stepper, *on_sources), number = self.prepare(model, state), self._first_number
         with contextlib.closing(self.feed.blocks(check=self.checks.rows)) as blocks:
             for block in blocks:
-                self.feed.runtime.hosts.exchange()
-                if programs.scorers.pass_metrics:
-                    kept.append(
-                        row_values(programs, pass_values, model, state, [block], int(number))
-                    )
-                for first in range(block.start, block.stop, MAX_RUN):
-                    number, rows = stepper.run(
-                        number, fixed, block, first, min(MAX_RUN, block.stop - first)
-                    )
-                    total = add_rows(total, rows)
+                first = block.start
+                while first < block.stop:
+                    (pause or runtime.hosts.exchange)()
+                    pace = runtime.agree(self.pace or 1) if block.stop - first > 1 else 1
+                    count, began = min(pace, block.stop - first), time.perf_counter()
+                    if programs.scorers.pass_metrics:
+                        part = dataclasses.replace(block, start=first, stop=first + count)
+                        kept.append(
+                            row_values(programs, pass_values, model, state, [part], int(number))
+                        )
+                    number, rows = stepper.run(number, fixed, block, first, count)
+                    total, first = add_rows(total, rows), first + count
+                    self.pace = next_pace(self.pace, count, time.perf_counter() - began)
         check_some_weight(stepper.layout.weight(total), self.feed.place)
         once = [
             each.run(self._first_number, fixed, self._first_block, 0, 1)[1] for each in on_sources

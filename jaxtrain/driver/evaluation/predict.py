@@ -73,11 +73,12 @@ def placed(model: Any, devices: Devices) -> Iterator[tuple[Model, Runtime]]:
             yield model, runtime
 
 
-def outputs(model: Model, feed: Feed) -> PyTree:
+def outputs(model: Model, feed: Feed, pause: Callable[[], Any] | None = None) -> PyTree:
+    """``pause`` is as for ``Evaluator.measure``."""
     placement, hosts = feed.runtime.placement, feed.runtime.hosts
     parts = []
     for number, x in enumerate(feed.inputs()):
-        hosts.exchange()
+        (pause or hosts.exchange)()
         with model_input(x, feed.place):
             parts.append(jax.device_get(_predict(model, x, number, placement)))
     return joined(parts)

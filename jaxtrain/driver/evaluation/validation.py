@@ -1,7 +1,8 @@
 """Carry out a run's ``Validation``."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -44,11 +45,17 @@ class Validator:
     def is_due_at_epoch(self, epoch: int) -> bool:
         return self.plan.every_epochs is not None and epoch % self.plan.every_epochs == 0
 
-    def measure(self, model: Model, state: TrainState) -> dict[str, float]:
+    def measure(
+        self, model: Model, state: TrainState, pause: Callable[[], Any] | None = None
+    ) -> dict[str, float]:
         values: dict[str, float] = {}
         for name, evaluator in self._evaluators.items():
-            values |= prefixed(name, evaluator.measure(model, state))
+            values |= prefixed(name, evaluator.measure(model, state, pause))
         return values
+
+    def is_quick(self, pace: int) -> bool:
+        """Whether each set takes one dispatch. ``pace`` stands in for a set that is not timed."""
+        return all((e.feed.steps or 0) <= (e.pace or pace) for e in self._evaluators.values())
 
     def on_device(self) -> list[Evaluation] | None:
         """Return all the passes of a validation, if none needs anything of the host."""
@@ -63,6 +70,8 @@ class Validator:
             table |= prefixed(name, evaluator.table(own))
         return table
 
-    def predictions(self, model: Model) -> dict[str, PyTree]:
+    def predictions(
+        self, model: Model, pause: Callable[[], Any] | None = None
+    ) -> dict[str, PyTree]:
         kept = self._evaluators if self.plan.keep_predictions else {}
-        return {name: outputs(model, evaluator.feed) for name, evaluator in kept.items()}
+        return {name: outputs(model, evaluator.feed, pause) for name, evaluator in kept.items()}

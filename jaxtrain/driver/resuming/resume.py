@@ -68,7 +68,9 @@ def resumed(
     """
     record, path = saved.record["position"], directory.path
     at = Position.of(record)
-    blocked = {"never", *["between epochs"] * bool(at.batches)}
+    awaits_validation = record.get("awaits_validation", False)
+    is_within_epoch = bool(at.batches or (awaits_validation and at.epoch))
+    blocked = {"never", *["between epochs"] * is_within_epoch}
     if fixed := [each for each in found if each.applies in blocked]:
         when = (
             "that has begun"
@@ -87,6 +89,7 @@ def resumed(
     steps = math.inf if options.max_steps is None else options.max_steps
     is_over = at.epochs_done >= options.epochs or at.steps >= steps
     is_over |= stopper.stopped or record.get("stop_message") is not None
+    is_over &= not awaits_validation
     if at.steps > steps or at.epochs_done + bool(at.batches) > options.epochs:
         text = (
             f"epochs or max_steps (it has gone beyond them, to step {at.steps} in epoch {at.epoch})"
