@@ -27,6 +27,8 @@ def from_keras(model: Any) -> Model:
     added to the loss. Their sum is also the feature ``"losses"``. If a term reads that feature,
     they are counted only through that term.
 
+    The built-in losses take logits, so they refuse a model that ends in a sigmoid or a softmax.
+
     >>> import os; os.environ["KERAS_BACKEND"] = "jax"
     >>> import keras
     >>> jt.from_keras(keras.Sequential([keras.Input([4]), keras.layers.Dense(3)]))(data["x"]).shape
@@ -45,7 +47,9 @@ def from_keras(model: Any) -> Model:
         [jnp.array(variable.value) for variable in variables]
         for variables in (model.trainable_variables, model.non_trainable_variables)
     )
-    rules = Rules(constrain=adapter.constrain, loss="losses", mask="mask", holds_norms=True)
+    rules = Rules(
+        constrain=adapter.constrain, loss="losses", mask="mask", holds_norms=True, may_squash=True
+    )
     return Model(adapter.apply, params, state, unwrap_fn=adapter.unwrap, rules=rules)
 
 

@@ -10,6 +10,18 @@ import jax
 
 from jaxtrain.core.pytrees import PyTree, named_leaves
 
+_JOINS = ("concatenate", "stack")
+_MOVES = (
+    "reshape",
+    "squeeze",
+    "transpose",
+    "broadcast_in_dim",
+    "slice",
+    "dynamic_slice",
+    "gather",
+    "convert_element_type",
+)
+
 
 def equations(jaxpr: Any) -> Iterator[Any]:
     """All of them in order, with those of the programs inside."""
@@ -87,3 +99,26 @@ def needed_leaves(fn: Callable[[PyTree], PyTree], tree: PyTree) -> list[str]:
     """The paths of the arrays in ``tree`` on which ``fn(tree)`` may depend."""
     flags = needed_inputs(jax.make_jaxpr(fn)(tree).jaxpr)
     return list(itertools.compress(named_leaves(tree), flags))
+
+
+def gives_probabilities(jaxpr: Any) -> list[bool]:
+    """For each result, whether it comes from a sigmoid or a softmax, and was at most rearranged."""
+    made = {id(v): (each, n) for each in equations(jaxpr) for n, v in enumerate(each.outvars)}
+
+    def comes_from(variable: Any, name: str) -> bool:
+        if id(variable) not in made:
+            return False
+        equation, place = made[id(variable)]
+        kind, inputs = equation.primitive.name, equation.invars
+        if kind == "jit":
+            inner = equation.params["jaxpr"]
+            return comes_from(getattr(inner, "jaxpr", inner).outvars[place], name)
+        if kind in _JOINS or kind in _MOVES:
+            return all(
+                comes_from(each, name) for each in (inputs if kind in _JOINS else inputs[:1])
+            )
+        if (kind, name) == ("div", "softmax"):
+            return comes_from(inputs[0], "exp") and comes_from(inputs[1], "reduce_sum")
+        return kind == name
+
+    return [comes_from(v, "logistic") or comes_from(v, "softmax") for v in jaxpr.outvars]

@@ -73,12 +73,15 @@ class Rules:
         loss: The feature that is added to the loss, unless a term reads it.
         mask: The feature, if the model gives it, that says which outputs the task should score.
         holds_norms: Whether ``apply`` sees to frozen layers' statistics, by ``frozen_parts``.
+        may_squash: Whether its losses take probabilities, so that its models often end in a
+            sigmoid or a softmax.
     """
 
     constrain: Callable[[PyTree, PyTree], PyTree] | None = None
     loss: str | None = None
     mask: str | None = None
     holds_norms: bool = False
+    may_squash: bool = False
 
 
 STATIC = {"static": True}

@@ -89,6 +89,8 @@ class TrainState:
             attribute of an entry named ``"train"`` or ``"source/<name>"``.
         schedule_starts: The step at which a term's schedule or rule for mu began, by the term's
             name, if that was in a later call of ``fit(state=)``.
+        mask_means: The mean positive entry of each term's mask in its training data, if that mask
+            can hold weights. A step divides the term by it, as by ``mean_weight``.
         row_keys: Which of ``"exposure"`` and ``"offset"`` the training data had.
         definitions: How the trainer defined the optimizer, the terms and the rules that own this
             state. ``fit(state=)`` compares them with its own trainer's.
@@ -115,6 +117,7 @@ class TrainState:
     frozen: PyTree = None
     drawn: dict[str, Drawn] | None = None
     schedule_starts: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    mask_means: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
     row_keys: tuple[str, ...] = dataclasses.field(default=(), metadata=STATIC)
     definitions: Definitions | None = dataclasses.field(default=None, metadata=STATIC, repr=False)
 

@@ -26,7 +26,7 @@ from jaxtrain.diagnose.unread import unread_arrays
 from jaxtrain.driver.evaluation.stopper import Stopper
 from jaxtrain.driver.fit import fit
 from jaxtrain.driver.options import Options
-from jaxtrain.driver.phases import extensions_of, table_columns
+from jaxtrain.driver.phases import extensions_of, monitors_of, table_columns
 from jaxtrain.driver.stepping.training import Training
 from jaxtrain.setup.datasets import Datasets, open_other_data, open_training_data
 from jaxtrain.setup.programs import Programs
@@ -100,7 +100,8 @@ def check(
             feed = stack.enter_context(open_training_data(programs, data, options, Runtime()))
             sets = open_other_data(programs, feed, options, stack)
             start = build_state(programs, sets, options)
-            refuse_unfit_run(programs, sets, start)
+            stopper = Stopper(options.stop, trainer.objective, list(sets.valid), options.stop_on)
+            refuse_unfit_run(programs, sets, start, monitors_of(options, stopper))
             training = Training.of(programs, sets, start, options)
             stopper = Stopper(options.stop, trainer.objective, list(sets.valid), options.stop_on)
             extensions = extensions_of(trainer, options, ())

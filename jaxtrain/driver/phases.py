@@ -47,6 +47,7 @@ from jaxtrain.driver.run import Budget, Run
 from jaxtrain.driver.stepping.boundaries import boundaries
 from jaxtrain.driver.stepping.training import Training
 from jaxtrain.setup.datasets import Datasets, open_other_data, open_training_data
+from jaxtrain.setup.masks import Monitor
 from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.start import build_state, refuse_unfit_run
 from jaxtrain.setup.validation import validation_sets
@@ -92,7 +93,7 @@ def run_phases(
 
         # 2. Build the state, and trace the steps that will run.
         start = build_state(programs, data, options)
-        refuse_unfit_run(programs, data, start)
+        refuse_unfit_run(programs, data, start, monitors_of(options, stopper))
         training = Training.of(programs, data, start, options)
         validator = Validator(options.valid, data, programs, start)
         columns = table_columns(training, start.state, data.valid, extensions, stopper)
@@ -149,6 +150,12 @@ def run_phases(
             setup=setup | ({"changes": begin.changes} if begin.changes else {}),
         )
         return loop.train(run, boundaries(training, start.checks, begin.state, position))
+
+
+def monitors_of(options: Options, stopper: Stopper) -> list[Monitor]:
+    """Return the columns, or functions of them, that early stopping and the callbacks watch."""
+    watched = [each.traits.monitor for each in by_name(options.callbacks).values()]
+    return [stopper.monitor, options.stop.monitor if options.stop else None, *watched]
 
 
 def _on_devices(

@@ -35,6 +35,7 @@ def cross_entropy(smoothing: Scalar = 0.0) -> Term:
     check_number("smoothing", smoothing, 0, 1)
 
     def value(ctx: Context) -> jax.Array:
+        labels.require_logits(ctx)
         logits, y = labels.prediction(ctx), ctx.batch["y"]
         log_p = jax.nn.log_softmax(logits)
         if labels.holds_labels(y.shape, logits.shape) and logits.shape[-1] >= _MANY_CLASSES:
@@ -71,6 +72,7 @@ def binary_cross_entropy(smoothing: Scalar = 0.0) -> Term:
     check_number("smoothing", smoothing, 0, 1)
 
     def value(ctx: Context) -> jax.Array:
+        labels.require_logits(ctx)
         logits, y = labels.paired(ctx)
         y = (1 - smoothing) * y + smoothing / 2
         return labels.row_mean(ctx, optax.losses.sigmoid_binary_cross_entropy(logits, y))
@@ -106,6 +108,7 @@ def dice(smooth: Scalar = 1e-5, *, per_row: bool = False) -> Term:
 
     def sums(ctx: Context) -> tuple[jax.Array, ...]:
         """Each is ``[classes]``, or with ``per_row`` it is ``[classes, rows]``."""
+        labels.require_logits(ctx)
         if labels.is_single_logit(ctx.output, ctx.mask):
             logits, t = (each[..., None] for each in labels.paired(ctx))
             p, predicted = jax.nn.sigmoid(logits), logits > 0

@@ -102,6 +102,7 @@ def bernoulli() -> Term:
     """
 
     def value(ctx: Context) -> jax.Array:
+        labels.require_logits(ctx)
         logits, y = labels.exposed(ctx), labels.paired(ctx)[1]
         return labels.row_mean(ctx, optax.losses.sigmoid_binary_cross_entropy(logits, y))
 

@@ -48,6 +48,16 @@ def prediction(ctx: Context) -> jax.Array:
     return ctx.output + offset.reshape(shape)
 
 
+def require_logits(ctx: Context) -> None:
+    if ctx.output is ctx.scope.probabilities:
+        raise ValueError(
+            f"The model ends in a sigmoid or a softmax, but {ctx.scope.name!r} takes logits. "
+            f"Remove that last activation; jt.expected then gives the probabilities. To keep the "
+            f"model as it is, undo the activation, as in jt.head(term, output=jnp.log) for a "
+            f"softmax, or output=jax.scipy.special.logit for a sigmoid."
+        )
+
+
 def exposure(ctx: Context) -> jax.Array:
     """Each row's exposure, shaped to meet ``paired``; ones if the batch has none."""
     output = _narrow(single(ctx.output))
@@ -101,6 +111,7 @@ def predicted_class(ctx: Context) -> jax.Array:
 
 def binary_decisions(ctx: Context) -> tuple[jax.Array, jax.Array]:
     """Where the model says yes, and where ``y`` does."""
+    require_logits(ctx)
     logits, y = paired(ctx)
     return (exposed(ctx) if ctx.uses_exposure else logits) > 0, y > 0.5
 
@@ -112,6 +123,7 @@ def class_numbers(ctx: Context) -> jax.Array:
 
 def divergence(ctx: Context, reference: jax.Array, logits: jax.Array) -> jax.Array:
     """KL(reference || logits) for each row. A single logit stands for two classes."""
+    require_logits(ctx)
     if is_single_logit(logits, ctx.mask):
         reference, logits = (jnp.stack([0 * z, z], axis=-1) for z in (reference, logits))
     log_p, log_q = jax.nn.log_softmax(reference), jax.nn.log_softmax(logits)

@@ -177,5 +177,6 @@ def dann(
         optimizer=optimizer or plain_adam(1e-3, b1=0.5, b2=0.9),
         groups=groups,
         exact_gradient=False,
+        reverses_gradient=True,
         compares_groups=0,
     )

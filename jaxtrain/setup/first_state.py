@@ -12,7 +12,7 @@ from jaxtrain.core.keys import derive
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import PyTree, Scalar, as_arrays
 from jaxtrain.core.state import ControllerState, TermState, TrainState, first_average
-from jaxtrain.core.step.model_rules import require_masks
+from jaxtrain.core.step.model_rules import refuse_probabilities, require_masks
 from jaxtrain.core.step.optax_adapter.calls import first_opt_state
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.context import Context
@@ -33,6 +33,7 @@ class StateInputs(NamedTuple):
     source_mean_weights: dict[str, Scalar]
     mean_weight: Scalar = 1.0
     step: Scalar = 0
+    mask_means: dict[str, Scalar] | None = None
 
 
 def state_inputs(
@@ -64,6 +65,7 @@ def first_state(
         terms={name: TermState(frozen=as_arrays(each)) for name, each in inputs.frozen.items()},
         mean_weight=_real(inputs.mean_weight),
         source_mean_weights=jax.tree.map(_real, inputs.source_mean_weights),
+        mask_means=jax.tree.map(_real, inputs.mask_means or {}),
         average=None,
         frozen=model.frozen,
     )
@@ -85,8 +87,10 @@ def first_state(
         if term.init or term.init_params:
             ctx = loss.forward(model, state, batch, key, train=train).of(name)
             state = state.replace(terms=state.terms | {name: _term_state(name, term, ctx)})
-    if model.rules.mask:
-        require_masks(loss.forward(model, state, batch, key, train=train))
+    if model.rules.mask or model.rules.may_squash:
+        contexts = loss.forward(model, state, batch, key, train=train)
+        require_masks(contexts)
+        refuse_probabilities(contexts)
     refuse_broadcast_columns(loss, model, state, batch, train)
     if not train:
         return state

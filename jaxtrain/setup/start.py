@@ -1,6 +1,6 @@
 """The second phase of a run: check the rows against the terms, and build the first state."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ from jaxtrain.core.batch.rows import Batch, row_count, take
 from jaxtrain.core.batch.whole import holds_whole
 from jaxtrain.core.pytrees import is_traced
 from jaxtrain.core.state import TrainState
+from jaxtrain.core.step.batch import device_rows, transformed
 from jaxtrain.core.step.solver import Solver
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.controller import hold
@@ -20,6 +21,7 @@ from jaxtrain.data.sources import SourceFeed, drawn_sources, source_place
 from jaxtrain.setup.datasets import Datasets, SetupOptions, continued_model
 from jaxtrain.setup.first_state import state_inputs
 from jaxtrain.setup.lone_groups import refuse_lone_groups
+from jaxtrain.setup.masks import Monitor, mask_means, refuse_empty_monitors, refuse_empty_terms
 from jaxtrain.setup.new_stage import continued_state
 from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.statistics import Survey
@@ -68,7 +70,13 @@ def build_state(programs: Programs, data: Datasets, options: SetupOptions) -> St
         data.example if holds_whole(rows) else rows,
         {n: s.whole() for n, s in sources.items()},
     )
-    inputs = inputs._replace(mean_weight=weight, step=previous.step if previous else 0)
+    earlier = previous.mask_means if previous else {}
+    means = mask_means(checks, _read_lazily(feed), None, earlier)
+    for name, source in sources.items():
+        means |= mask_means(checks, [source.whole()], name, earlier)
+    inputs = inputs._replace(
+        mean_weight=weight, mask_means=means, step=previous.step if previous else 0
+    )
     state = continued_state(programs, inputs, batch_size, previous)
     drawn = programs.placement.whole(Draws(feed.draw, sources).first_kept(data.example, previous))
     row_keys = tuple(key for key in _SCORED_WITH if key in rows)
@@ -81,8 +89,13 @@ def build_state(programs: Programs, data: Datasets, options: SetupOptions) -> St
     return Start(state, checks, sources, is_partial)
 
 
-def refuse_unfit_run(programs: Programs, data: Datasets, start: Start) -> None:
-    """Refuse a set-up in which whole epochs of training would not give what they should."""
+def refuse_unfit_run(
+    programs: Programs, data: Datasets, start: Start, monitors: Collection[Monitor]
+) -> None:
+    """Refuse a set-up in which whole epochs of training would not give what they should.
+
+    ``monitors`` are the columns, or functions of them, that early stopping and callbacks watch.
+    """
     feed, state, stages = data.train, start.state, programs.stages
     needs = stages.solver.needs(state.opt_state)
     if needs.all_rows and feed.splits_rows():
@@ -100,12 +113,38 @@ def refuse_unfit_run(programs: Programs, data: Datasets, start: Start) -> None:
         rows, size = source.whole(), source.batch_size
         parts = iter([Batches(rows, size or row_count(rows))])
         refuse_lone_groups(programs.scorers, model, parts, bool(size), source_place(name), name)
+        if not source.sampler:
+            refuse_empty_terms(start.checks, [rows], source_place(name), name)
+    if not stages.prepare:  # or the masks may be drawn anew in each step
+        _refuse_empty_masks(programs, data, start, monitors)
 
 
 def _keeps_a_measurement(objective: Objective) -> bool:
     """Whether a rule for mu never corrects what it measures at the start."""
     rules = (rule for rule in objective.controllers.values() if rule.constant is None)
     return any(rule.team or (rule.update is hold and not rule.periodic) for rule in rules)
+
+
+def _refuse_empty_masks(
+    programs: Programs, data: Datasets, start: Start, monitors: Collection[Monitor]
+) -> None:
+    def training_rows() -> Iterator[Batch]:
+        yield from _read_lazily(data.train)
+        if programs.stages.augment:  # which may be what fills in the targets
+            model = start.checks.model
+            rows = device_rows(model, data.example)
+            yield transformed("augment", programs.stages.augment, start.state.key, model, rows)
+
+    if data.train.reads_whole and not data.train.draw:
+        refuse_empty_terms(start.checks, training_rows(), data.train.place)
+        refuse_empty_monitors(start.checks, training_rows(), data.train.place, "train", monitors)
+    for name, feed in data.valid.items():
+        refuse_empty_monitors(start.checks, _read_lazily(feed), feed.place, name, monitors)
+
+
+def _read_lazily(feed: Feed) -> Iterator[Batch]:
+    for rows, _ in feed.read_once():
+        yield rows
 
 
 def _refuse_solver_faults(programs: Programs, state: TrainState, batch: Batch) -> None:

@@ -237,3 +237,45 @@ def test_levenberg_marquardt_takes_a_model_without_losses_or_constraints_of_its_
         fitted(kernel_regularizer="l1")
     with pytest.raises(ValueError, match="constrains its parameters"):
         fitted(kernel_constraint="non_neg")
+
+
+@pytest.mark.parametrize(
+    ("last", "scorer"),
+    [
+        (lambda: [dense(1, activation="sigmoid"), layers.Flatten()], "binary_cross_entropy"),
+        (lambda: [dense(2), layers.Softmax()], "cross_entropy"),
+        (lambda: [dense(1, activation="sigmoid")], "accuracy"),
+    ],
+)
+def test_probabilities_are_refused_where_logits_are_taken(last, scorer):
+    made = getattr(jt.metrics if scorer == "accuracy" else jt.losses, scorer)()
+    net = keras.Sequential([keras.Input([4]), *last()])
+    trainer = trainer_of(net, jt.Objective(lambda ctx: ctx.output[:, 0]), metrics={"own": made})
+    with pytest.raises(ValueError, match="ends in a sigmoid or a softmax, but 'own' takes logits"):
+        s.fit(trainer, (X, 1 * (Y[:, 0] > 0)))
+
+
+def test_probabilities_serve_where_they_are_meant_or_turned_back():
+    net = keras.Sequential([keras.Input([4]), dense(2, activation="softmax")])
+    loss, y = jt.losses.cross_entropy(), 1 * (Y[:, 0] > 0)
+    metrics = {"accuracy": jt.metrics.accuracy()}
+    metrics["within"] = lambda ctx: loss(ctx.replace(output=jnp.log(ctx.output)))
+    trainer = trainer_of(net, jt.Objective(jt.head(loss, output=jnp.log)), metrics=metrics)
+    p = np.asarray(net(X))
+    entropy = -np.log(p[np.arange(8), y]).mean()
+    expected = {"task": entropy, "accuracy": np.mean(p.argmax(1) == y), "within": entropy}
+    s.assert_close(jt.evaluate(trainer, trainer.model, (X, y)), expected)
+
+
+def test_inner_layers_train_even_if_call_has_no_training_argument():
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.last = layers.BatchNormalization(momentum=0.5), dense(1)
+
+        def call(self, x):
+            return self.last(self.norm(x))
+
+    net = Net()
+    net(X)
+    s.assert_close(s.fit(trainer_of(net), DATA, epochs=1).model.state[0], X.mean(0) / 2)

@@ -114,3 +114,9 @@ def test_a_stream_with_too_many_groups_in_all_is_told_so():
     stream = [DATA | {"group": NUMBERS}, s.classes(3) | {"group": [1, 2, 3]}]
     with pytest.raises(ValueError, match="more than groups=3"):
         s.fit(TRAINER, stream)
+
+
+def test_a_limit_on_a_term_whose_gradient_is_reversed_is_refused():
+    dann = jt.across(jt.penalties.dann(2, "hidden"), "other")
+    with pytest.raises(ValueError, match="a larger mu raises its value"):
+        s.classifier().objective.add("dann", dann, jt.mu.target(0.3))

@@ -13,7 +13,14 @@ from jaxtrain.core.keys import derive
 from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.pytrees import PyTree, same_layout, shapes_of
 from jaxtrain.core.state import TermState
-from jaxtrain.core.terms.context import Context, Scope, cut_gradient, through_heads, under_mask
+from jaxtrain.core.terms.context import (
+    Context,
+    Scope,
+    cut_gradient,
+    reweighted,
+    through_heads,
+    under_mask,
+)
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.shared import state_name
 from jaxtrain.core.terms.term import call_scorer, rows_or_scalar
@@ -35,6 +42,7 @@ class Contexts:
     passes: Mapping[str | None, Context]
     states: Mapping[str, TermState]
     model_state: PyTree
+    mask_means: Mapping[str, jax.Array] = dataclasses.field(default_factory=dict)
 
     @property
     def own(self) -> Context:
@@ -67,9 +75,9 @@ class Contexts:
         ``mask`` is for rows that were cut from a batch, whose mask may have read the others.
         """
         scorers, view = self.scorers, self.scorers[name].view
-        ctx = self.passes[view.source]
+        ctx, is_of_batch = self.passes[view.source], mask is None
         batches = {source: each.batch for source, each in self.passes.items()}
-        mask, task = scorers.mask(name, batches) if mask is None else mask, scorers.task_of(name)
+        mask, task = scorers.mask(name, batches) if is_of_batch else mask, scorers.task_of(name)
         if view.across:
             ctx = _joined(ctx, self.passes[view.across])
         if task and scorers[task].view.is_masked:
@@ -82,6 +90,8 @@ class Contexts:
             output, features = cut_gradient(mask, (ctx.output, ctx.features))
             ctx = ctx.replace(output=output, features=features, batch=fill_masked(ctx.batch, mask))
             ctx = under_mask(ctx, mask, scorers[name].whole_rows)
+            if is_of_batch and name in self.mask_means:
+                ctx = reweighted(ctx, kept=scorers.kept(name, batches, self.mask_means))
         return self._with_task(ctx, task, refuses_masks=mask is None)
 
     def _with_state(self, name: str, ctx: Context) -> Context:

@@ -45,7 +45,7 @@ class Forward:
         passes: dict[str | None, Context] = {None: own}
         for name, rows in others.items():
             passes[name] = self.on(name, model, state, rows, key, train)[0]
-        return Contexts(self.scorers, passes, state.terms, model_state)
+        return Contexts(self.scorers, passes, state.terms, model_state, state.mask_means)
 
     def on(
         self,

@@ -18,7 +18,7 @@ from jaxtrain.core.state import TrainState, live_model
 from jaxtrain.core.step.accumulate import sum_over_microbatches
 from jaxtrain.core.step.forward import Forward, as_terms_see
 from jaxtrain.core.step.reduce import Measurement, Reduction, Totals, joined_totals
-from jaxtrain.core.terms.context import Context, kept_rows
+from jaxtrain.core.terms.context import Context
 from jaxtrain.core.terms.objective import Objective, term_weights
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.term import rows_or_scalar
@@ -218,8 +218,8 @@ class Loss:
         scorers, kept = self.scorers, {}
         batches: Any = {None: as_terms_see(live_model(self.model, state), rows)}
         for name in [name for name in self.objective.terms if not scorers[name].view.source]:
-            if (mask := scorers.mask(name, batches)) is not None:
-                kept[name] = (kept_rows(mask) if scorers[name].whole_rows else mask).sum()
+            if (total := scorers.kept(name, batches, state.mask_means)) is not None:
+                kept[name] = total
         return kept
 
 

@@ -1,7 +1,12 @@
-"""The losses and masks that a model brings with it, where the objective does not see to them."""
+"""A model's own losses, masks and last activation, where the objective does not see to them."""
+
+import functools
+import itertools
 
 import jax
 
+from jaxtrain.core.jaxprs import gives_probabilities
+from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.lookups import Lookups
 from jaxtrain.core.terms.term import call_scorer
@@ -35,6 +40,24 @@ def require_masks(contexts: Contexts) -> None:
                 f"jt.masked(loss, lambda batch: batch['x'] != 0), or read "
                 f"ctx.features[{feature!r}] in it."
             )
+
+
+def refuse_probabilities(contexts: Contexts) -> None:
+    """Refuse a built-in term or metric that would take the model's probabilities for logits."""
+    own, scorers = contexts.passes[None], contexts.scorers.all
+    if not own.model_call.model.rules.may_squash:
+        return
+
+    def outputs() -> dict[str, PyTree]:
+        output = own.apply(own.batch["x"])
+        shown = {name: scorer.view.of_output(output) for name, scorer in scorers.items()}
+        return {name: each for name, each in shown.items() if hasattr(each, "shape")}
+
+    program, shapes = jax.make_jaxpr(outputs, return_shape=True)()
+    for name in itertools.compress(sorted(shapes), gives_probabilities(program.jaxpr)):
+        ctx = contexts.of(name)
+        ctx = ctx.replace(scope=ctx.scope._replace(probabilities=ctx.output))
+        jax.eval_shape(functools.partial(call_scorer, name, scorers[name].value, ctx))
 
 
 def _reads(contexts: Contexts, name: str, feature: str) -> bool:

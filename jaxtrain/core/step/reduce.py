@@ -66,7 +66,7 @@ class Reduction:
 
         Args:
             share: The share of the batch's rows that a microbatch has.
-            kept: The sums of the whole batch's masks.
+            kept: What each masked term is divided by, for the whole batch.
             on: The sources whose terms and metrics count, with None for the batch's own rows.
         """
         on = contexts.passes.keys() if on is None else on
@@ -77,7 +77,7 @@ class Reduction:
                 continue
             ctx = cut_at_zero_weight(contexts.of(name), mus[name])
             if not term.view.source:  # every value is an estimate for the whole batch
-                ctx = reweighted(ctx, share=share, kept=(kept or {}).get(name))
+                ctx = reweighted(ctx, share=share, kept=(kept or {}).get(name, ctx.weighting.kept))
             if term.update:
                 memory = call_scorer(name, term.update, ctx)
                 memories[name] = conform(memory, ctx.memory, f"The memory of {name!r}")

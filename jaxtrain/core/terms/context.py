@@ -34,6 +34,7 @@ class Scope(NamedTuple):
     heads: tuple[tuple[Head, PyTree], ...] = ()  # each with the output that it was chosen from
     task: Callable[..., jax.Array] | None = None
     expected: Callable[..., jax.Array] | None = None
+    probabilities: jax.Array | None = None  # an output that is known not to hold logits
 
 
 class Weighting(NamedTuple):
@@ -44,7 +45,7 @@ class Weighting(NamedTuple):
     mask: jax.Array | None = None
     counts: jax.Array | None = None  # the weights of the term's values: as a rule, the mask
     share: float = 1.0  # of the step's rows, under accumulation
-    kept: jax.Array | None = None  # the sum of the counts over all microbatches
+    kept: jax.Array | None = None  # what a step divides by in place of the counts' sum
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -223,7 +224,7 @@ def reweighted(ctx: Context, **changes: Any) -> Context:
 
 def under_mask(ctx: Context, mask: jax.Array | None, whole_rows: bool = False) -> Context:
     counts = mask if mask is None or not whole_rows else kept_rows(mask)
-    return reweighted(ctx, mask=mask, counts=counts)
+    return reweighted(ctx, mask=mask, counts=counts, kept=None)
 
 
 def over_entries(ctx: Context, values: PyTree) -> Context:

@@ -76,10 +76,16 @@ class Objective:
         check_name("term", name, ["loss", *self.terms])
         if on is not None:
             check_name("source", on, KNOWN_KEYS)
+        term, mu = as_term(name, term), as_controller(name, mu)
+        if term.reverses_gradient and mu.limit is not None:
+            raise ValueError(
+                f"The gradient of {name!r} is reversed, so a larger mu raises its value and cannot "
+                f"keep it below a limit. Give it a number, or a schedule such as jt.mu.warmup."
+            )
         objective = copy.copy(self)
         vars(objective).update(
-            terms=FrozenDict({**self.terms, name: _on(as_term(name, term), on)}),
-            controllers=FrozenDict({**self.controllers, name: as_controller(name, mu)}),
+            terms=FrozenDict({**self.terms, name: _on(term, on)}),
+            controllers=FrozenDict({**self.controllers, name: mu}),
         )
         return objective
 

@@ -5,14 +5,16 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxtrain.core.batch.rows import Batch, row_count
 from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.pytrees import PyTree
+from jaxtrain.core.terms.context import kept_rows
 from jaxtrain.core.terms.objective import Objective, teachers_of
 from jaxtrain.core.terms.term import Metric, Scorer, Term, blaming
-from jaxtrain.core.terms.view import joint_mask, row_totals
+from jaxtrain.core.terms.view import View, joint_mask, row_totals
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,21 +71,43 @@ class Scorers:
         return None
 
     @standard_promotion()
-    def mask(self, name: str, batches: Mapping[str | None, Batch]) -> Any:
+    def mask(self, name: str, batches: Mapping[str | None, Batch], binary: bool = False) -> Any:
         """From the batch alone, by source, so that it is known before the model runs."""
         view, batch = self[name].view, batches[self[name].view.source]
         with blaming(name, batch, view.heads):
-            own = self.mask_on(name, batch)
+            own = self.mask_on(name, batch, binary)
         if own is None or not view.across:
             return own
         try:
-            other = self.mask_on(name, batches[view.across])
+            other = self.mask_on(name, batches[view.across], binary)
         except KeyError:  # a source without labels is kept whole
             other = jnp.ones((row_count(batches[view.across]), *own.shape[1:]))
         return jnp.concatenate([own, other])
 
-    def mask_on(self, name: str, batch: Batch) -> Any:
-        view, task = self[name].view, self.task_of(name)
-        if self[name].follows_task and task and self[task].view.is_masked:
-            return joint_mask(view.mask(batch), row_totals(self[task].view.mask(batch)))
-        return view.mask(batch)
+    def mask_on(self, name: str, batch: Batch, binary: bool = False) -> Any:
+        """With ``binary``, every entry that is kept counts as 1, whatever its weight."""
+
+        def of(view: View) -> Any:
+            mask = view.mask(batch)
+            return (mask > 0).astype(mask.dtype) if binary and mask is not None else mask
+
+        own, *followed = map(of, self.masking_views(name))
+        return joint_mask(own, row_totals(followed[0])) if followed else own
+
+    def masking_views(self, name: str) -> list[View]:
+        """Its own view, and that of a masked task which it follows."""
+        task = self.task_of(name) if self[name].follows_task else None
+        return [self[name].view, *([self[task].view] if task and self[task].view.is_masked else [])]
+
+    @standard_promotion()
+    def kept(
+        self, name: str, batches: Mapping[str | None, Batch], mask_means: Mapping[str, jax.Array]
+    ) -> jax.Array | None:
+        """What a step divides a masked term by, apart from the mean row weight.
+
+        It is the number of entries that are kept, times their mean weight in the whole data set.
+        The batch's own total would cancel the weights of a small batch.
+        """
+        if (mask := self.mask(name, batches, binary=name in mask_means)) is None:
+            return None
+        return (kept_rows(mask) if self[name].whole_rows else mask).sum() * mask_means.get(name, 1)

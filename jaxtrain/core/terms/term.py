@@ -90,6 +90,8 @@ class Term(Scorer):
         view: The outputs, targets and rows that it is shown, as ``jt.head`` and ``jt.masked`` set.
         exact_gradient: Set it to False if the gradient differs from that of the value on purpose,
             as when it is reversed or stopped. ``jt.check`` then does not compare the two.
+        reverses_gradient: Whether the model is trained to raise the value, as against a
+            discriminator. A controller that keeps a term below a limit is then refused.
         expected: For a task, a function ``expected(ctx)`` that converts the output to the predicted
             mean of ``y``, such as logits to probabilities.
         missing_targets: For a task, whether ``y`` may hold NaN to mark a missing target.
@@ -109,6 +111,7 @@ class Term(Scorer):
     optimizer: optax.GradientTransformation | None = None
     veto: TermFn | None = None
     exact_gradient: bool = True
+    reverses_gradient: bool = False
     expected: TermFn | None = None
     missing_targets: bool = False
     uses_exposure: bool = False

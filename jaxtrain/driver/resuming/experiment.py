@@ -136,6 +136,8 @@ def experiment_of(
     given = given_arrays(stages.solver, state)
     if options.mean_weight is None and not data.train.reads_whole:
         del given["mean_weight"]
+    if not data.train.reads_whole:
+        given = {path: a for path, a in given.items() if not path.startswith("mask_means/")}
     optimizer = [
         a for path, a in named_leaves({"opt_state": state.opt_state}).items() if path not in given
     ]
@@ -205,6 +207,7 @@ def given_arrays(solver: Solver, state: TrainState) -> dict[str, jax.Array]:
         {
             "mean_weight": state.mean_weight,
             "source_mean_weights": state.source_mean_weights,
+            "mask_means": state.mask_means,
             "terms": frozen,
         }
     )

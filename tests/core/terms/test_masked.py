@@ -148,10 +148,11 @@ def test_a_resume_within_an_epoch_keeps_every_denominator(tmp_path):
 
 def test_with_nothing_kept_a_step_gives_no_gradient_and_a_pass_gives_nan():
     data = DATA | {"y": DATA["y"] | {"size": np.full(24, np.nan)}}
-    result = s.fit(trainer_of(), data, epochs=1)
-    s.assert_close(result.model.params["size"], PARAMS["size"], rtol=1e-7)
-    assert np.isnan([result.history["train/size"], result.history["train/rmse"]]).all()
-    assert result.history["train/loss"] == result.history["train/task"]
+    state, info = s.step_once(trainer_of(), data)
+    s.assert_close(state.params["size"], PARAMS["size"], rtol=1e-7)
+    assert info.loss == info.terms["task"]
+    found = jt.evaluate(trainer_of(), state, data)
+    assert np.isnan([found["size"], found["rmse"]]).all()
 
 
 def test_rows_losses_and_expected_values_are_those_of_the_tasks_head():

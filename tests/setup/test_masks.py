@@ -1,0 +1,97 @@
+"""A mask's weights count alike at any batch size, and a mask that keeps nothing is refused."""
+
+import numpy as np
+import optax
+import pytest
+
+import jaxtrain as jt
+from tests import support as s
+from tests.setup.test_refusals import Loader
+
+CONSTANT = jt.from_function(lambda w, x: w + 0 * x, np.zeros(()))
+SQUARES = jt.losses.squared_error()
+WEIGHTED = jt.Trainer(CONSTANT, jt.Objective(jt.masked(SQUARES, "k")), optax.sgd(0.01))
+ROWS = {"x": np.zeros(4), "y": np.array([0.0, 1, 0, 1]), "k": np.array([9.0, 1, 9, 1])}
+SORTED = [{key: a[n : n + 1] for key, a in ROWS.items()} for n in (1, 3, 0, 2)]
+
+
+def by_hand(batches, mean=5):
+    """SGD on each batch's mean of k * (w - y)^2 over the data set's mean k."""
+    w = 0
+    for batch in batches:
+        w -= 0.01 * np.mean(2 * batch["k"] * (w - batch["y"])) / mean
+    return w
+
+
+@pytest.mark.parametrize(("size", "parts"), [(1, 1), (3, 2)])
+def test_the_weights_of_a_mask_do_not_cancel_in_small_batches(size, parts):
+    trainer = WEIGHTED.replace(accumulate=parts) if parts > 1 else WEIGHTED
+    result = s.fit(trainer, ROWS, batch_size=size, shuffle=False)
+    s.assert_close(result.model.params, by_hand(2 * list(jt.batches(ROWS, size))))
+
+
+def test_nor_on_a_stream_or_a_source_and_a_resumed_run_keeps_their_mean(tmp_path):
+    s.fit(WEIGHTED, Loader(SORTED), max_steps=6, run_dir=tmp_path)
+    resumed = s.fit(WEIGHTED, Loader(SORTED), run_dir=tmp_path)
+    s.assert_close(resumed.model.params, by_hand(2 * SORTED))
+    objective = jt.Objective(lambda ctx: 0 * ctx.output).add("a", jt.masked(SQUARES, "k"), on="s")
+    sources = {"s": jt.Source(ROWS | {"y": np.ones(4), "k": np.array([9.0, 0, 0, 1])}, 1)}
+    result = s.fit(WEIGHTED.replace(objective=objective), {"x": [0.0]}, sources=sources, epochs=4)
+    s.assert_close(result.model.params, 1 - (1 - 0.02 * 9 / 5) * (1 - 0.02 / 5))
+
+
+def test_a_penalty_of_the_task_has_the_tasks_denominator():
+    of_task = jt.Term(lambda ctx: ctx.task(), follows_task=True)
+    trainer = WEIGHTED.replace(objective=WEIGHTED.objective.add("again", of_task))
+    data = {"x": np.zeros((2, 3)), "y": np.ones((2, 3)), "k": np.array([[9.0, 3, 0], [3, 0, 0]])}
+    state = trainer.init(s.KEY, data)
+    terms = s.step_once(trainer, {key: a[:1] for key, a in data.items()}, state)[1].terms
+    s.assert_close([terms["task"], terms["again"]], [12 / (2 * 5)] * 2)
+
+
+KNOWN = WEIGHTED.replace(objective=jt.Objective(jt.masked(SQUARES, ignore=np.nan)))
+FULL, EMPTY = ({"x": np.zeros(2), "y": np.full(2, y)} for y in (10.0, np.nan))
+
+
+def with_term(**options):
+    objective = jt.Objective(lambda ctx: 0 * ctx.output)
+    return KNOWN.replace(objective=objective.add("a", KNOWN.objective.terms["task"], **options))
+
+
+@pytest.mark.parametrize(
+    ("trainer", "data", "options", "message"),
+    [
+        (KNOWN, EMPTY, {}, "'task' leaves out every entry of the training data"),
+        (KNOWN, Loader([EMPTY] * 3), {}, "every entry of the training data"),
+        (KNOWN, {**FULL, "y": [1, np.nan], "weight": [0, 1]}, {}, "every entry"),
+        (KNOWN.replace(objective=jt.Objective(jt.losses.reconstruction())), EMPTY, {}, "every"),
+        (with_term(on="s"), FULL, {"sources": {"s": EMPTY}}, "every entry of the source 's'"),
+        (KNOWN, FULL, {"valid": EMPTY, "stop": jt.EarlyStopping()}, "'valid/task' is monitored"),
+        (
+            KNOWN,
+            FULL,
+            {"valid": [EMPTY], "stop": jt.EarlyStopping(lambda logs: logs["valid/task"], "min")},
+            "is monitored",
+        ),
+        (
+            KNOWN,
+            FULL,
+            {"valid": EMPTY, "callbacks": jt.callbacks.reduce_on_plateau("valid/task")},
+            "is monitored",
+        ),
+    ],
+)
+def test_a_mask_that_keeps_nothing_is_refused(trainer, data, options, message):
+    with pytest.raises(ValueError, match=message):
+        s.fit(trainer, data, **options)
+
+
+def test_but_not_if_labels_come_late_or_nothing_needs_them():
+    late = Loader([EMPTY] * 2000 + [FULL])
+    options = {"valid": {"late": late, "bare": EMPTY}, "stop": jt.EarlyStopping(), "epochs": 1}
+    result = s.fit(KNOWN, late, **options)
+    s.assert_close(result.history["late/task"], [9.8**2])
+    assert np.isnan(result.history["bare/task"]).all()
+    assert np.isnan(s.fit(with_term(mu=0), EMPTY).history["train/a"]).all()
+    labelling = KNOWN.replace(augment=lambda key, batch: batch | {"y": batch["x"] + 10})
+    s.assert_close(s.fit(labelling, EMPTY, epochs=1).model.params, 0.2)
