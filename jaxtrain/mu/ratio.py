@@ -10,6 +10,9 @@ from jaxtrain.core.terms.controller import Controller, Signals, hold
 
 BOUNDS = (1e-15, 1e15)  # for a mu that sets itself
 
+# With equal curvatures, a network can settle on a solution that ignores its boundary conditions.
+_EMPHASIS = 10.0
+
 
 @factory
 def relative(mu: Scalar) -> Controller:
@@ -33,7 +36,9 @@ def relative(mu: Scalar) -> Controller:
 
 
 @factory
-def balance(ratio: Scalar = 1.0, *, every: int = 20, smoothing: Scalar = 0.9) -> Controller:
+def balance(
+    ratio: Scalar = 1.0, *, every: int | None = None, smoothing: Scalar | None = None
+) -> Controller:
     """Keep the weighted term's gradient norm at ``ratio`` times the unweighted task's.
 
     Neither then drowns out the other, whatever their units. Wang et al. (2023, arXiv:2308.08468)
@@ -46,25 +51,50 @@ def balance(ratio: Scalar = 1.0, *, every: int = 20, smoothing: Scalar = 0.9) ->
     mu stays within 1e-15 and 1e15. While either gradient is 0, mu stays as it is, which at the
     start is ``ratio``.
 
+    Levenberg-Marquardt steps to where the gradients cancel, whatever mu is. So under it, a term of
+    residuals is weighed by the Jacobians J, which the solver has already computed::
+
+        wanted = 10 * ratio * sum(J of the task ** 2) / sum(J of the term ** 2)
+
+    The factor of 10 suits a condition that can be met exactly, such as a boundary's. The first step
+    has ``mu = 10 * ratio``, and measures the ``wanted`` at which mu starts.
+
     Args:
-        every: Steps between updates. Each costs two extra gradient computations.
-        smoothing: The share of its old value that log mu keeps in an update.
+        every: Steps between updates, by default 20. Each costs two extra gradient computations.
+            From Jacobians they cost nothing, and the default is 1.
+        smoothing: The share of its old value that log mu keeps in an update. The default is 0.9,
+            or 0 with Jacobians.
 
     >>> objective = objective.add("sd", jt.penalties.spectral_decoupling(), jt.mu.balance())
     """
+    period, kept = 20 if every is None else every, 0.9 if smoothing is None else smoothing
     check_number("ratio", ratio, *BOUNDS)
-    check_number("smoothing", smoothing, 0, 1)
+    check_number("smoothing", kept, 0, 1)
 
-    def measure(mu: jax.Array, memory: None, signals: Signals) -> tuple[jax.Array, None]:
-        wanted = ratio * gradient_ratio(signals, mu / ratio)
-        return jnp.clip(mu**smoothing * wanted ** (1 - smoothing), *BOUNDS), None
+    def init(signals: Signals) -> tuple[jax.Array, None]:
+        if signals.name in signals.curvatures:  # the least weight lets the solver measure the term
+            return _by_curvature(signals, _EMPHASIS * ratio, BOUNDS[0]), None
+        return jnp.clip(ratio * gradient_ratio(signals, 1.0), *BOUNDS), None
+
+    def from_gradients(mu: jax.Array, memory: None, signals: Signals) -> tuple[jax.Array, None]:
+        if signals.name in signals.curvatures:
+            return mu, None
+        return _smoothed(mu, ratio * gradient_ratio(signals, mu / ratio), kept), None
+
+    def from_jacobians(mu: jax.Array, memory: None, signals: Signals) -> tuple[jax.Array, None]:
+        if signals.name not in signals.curvatures:
+            return mu, None
+        wanted = _by_curvature(signals, _EMPHASIS * ratio, mu)
+        later = wanted if smoothing is None else _smoothed(mu, wanted, smoothing)
+        later = jnp.where(signals.step % (every or 1) == 0, later, mu)
+        return jnp.where(signals.step == 1, wanted, later), None
 
     return Controller(
-        lambda signals: (jnp.clip(ratio * gradient_ratio(signals, 1.0), *BOUNDS), None),
-        hold,
-        periodic=measure,
-        every=every,
-        settings={"balance": ratio, "every": every, "smoothing": smoothing},
+        init,
+        from_jacobians,
+        periodic=from_gradients,
+        every=period,
+        settings={"balance": ratio, "every": period, "smoothing": kept},
     )
 
 
@@ -73,3 +103,12 @@ def gradient_ratio(signals: Signals, otherwise: Scalar) -> jax.Array:
     ratio = signals.grad_norm("task") / signals.grad_norm(signals.name)
     measured = jnp.isfinite(ratio) & (ratio > 0)
     return jnp.where(measured, jnp.clip(ratio, *BOUNDS), otherwise)
+
+
+def _by_curvature(signals: Signals, factor: Scalar, otherwise: Scalar) -> jax.Array:
+    wanted = factor * signals.curvatures["task"] / signals.curvatures[signals.name]
+    return jnp.where(jnp.isfinite(wanted) & (wanted > 0), jnp.clip(wanted, *BOUNDS), otherwise)
+
+
+def _smoothed(mu: jax.Array, wanted: jax.Array, smoothing: Scalar) -> jax.Array:
+    return jnp.clip(mu**smoothing * wanted ** (1 - smoothing), *BOUNDS)

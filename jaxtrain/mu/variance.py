@@ -36,6 +36,7 @@ def uncertainty(*, smoothing: Scalar = 0.99, floor: Scalar = 1e-6) -> Controller
     It is meant for positive losses that level off above 0, such as those of several heads. A
     penalty that the model can bring to 0 gains weight as it falls: use ``target`` for that. A
     negative loss has no best variance, so ``fit`` refuses it: use ``balance`` for that.
+    Levenberg-Marquardt, which can bring a loss to 0 within a few steps, refuses this rule.
     mu is 1 until both losses have been other than 0, and stays within 1e-15 and 1e15. A task loss
     of exactly 0 is not counted, since that is what a batch without labels gives.
 
@@ -66,7 +67,11 @@ def uncertainty(*, smoothing: Scalar = 0.99, floor: Scalar = 1e-6) -> Controller
         return _ratio(variances), UncertaintyMemory(variances, peaks)
 
     return Controller(
-        init, update, settings={"uncertainty": smoothing, "floor": floor}, positive_losses=True
+        init,
+        update,
+        settings={"uncertainty": smoothing, "floor": floor},
+        positive_losses=True,
+        needs_noise=True,
     )
 
 

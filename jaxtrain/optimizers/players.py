@@ -146,10 +146,10 @@ class Alternation(Solver):
             (needs for needs in each if needs.all_rows), Needs("jt.alternate", true_gradient=True)
         )
 
-    def curved_terms(self, names: Collection[str]) -> Collection[str]:
+    def curved_terms(self, objective: Objective, names: Collection[str]) -> Collection[str]:
         """Those of the player from which the task is measured."""
         own = next((p for p in self.players if p.every == 1 and "task" in p.terms), None)
-        return as_solver(own.optimizer).curved_terms(own.terms) if own else ()
+        return as_solver(own.optimizer).curved_terms(objective, own.terms) if own else ()
 
     def faults(self, step: Step) -> dict[str, jax.Array]:
         each = [

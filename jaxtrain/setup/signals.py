@@ -71,7 +71,7 @@ def measured_starts(
         shared = terms, terms, norm, rules, curvatures
         return {n: rules[n].init(Signals(n, jnp.int32(0), *shared)) for n in names}
 
-    curvatures = {name: jnp.ones(()) for name in stages.solver.curved_terms(objective.terms)}
+    curvatures = dict.fromkeys(stages.solver.curved_terms(objective, objective.terms), jnp.ones(()))
     coupled = {name for name, term in objective.terms.items() if term.couples_rows}
     terms, rules = means(sample), objective.controllers
     if coupled:

@@ -109,7 +109,7 @@ class Solver(abc.ABC):
         """Return what the solver requires of a run."""
         return Needs()
 
-    def curved_terms(self, names: Collection[str]) -> Collection[str]:
+    def curved_terms(self, objective: Objective, names: Collection[str]) -> Collection[str]:
         """Return those of these terms whose ``curvatures`` it adds to each step's measurement."""
         return ()
 

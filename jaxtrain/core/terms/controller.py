@@ -66,9 +66,9 @@ class Signals:
             gradient, on that step's batch and at the updated parameters. It costs a forward pass,
             which the rules share, and a backward pass, so prefer to call it in ``periodic``.
         controllers: Every ``jt.Controller`` of the objective, by the name of its term.
-        curvatures: The trace of each unweighted term's Gauss-Newton matrix in the step just taken,
-            if the solver measures it, as Levenberg-Marquardt does. It is 1 before the first step,
-            and may be 0 for a term whose weight was 0. With optax, the mapping is empty.
+        curvatures: The trace of each unweighted term's Gauss-Newton matrix J'J in the step just
+            taken. It holds the task and the terms of residuals under Levenberg-Marquardt, and is
+            otherwise empty. A trace is 1 before the first step, and 0 if the term's weight was.
 
     >>> def share(signals):
     ...     return signals.grad_norm(signals.name) / signals.grad_norm("task")
@@ -123,6 +123,8 @@ class Controller:
             counts its patience. It is called outside ``jit``.
         positive_losses: Whether the rule only makes sense for a task and a term that are not
             negative. An epoch with a negative mean then ends the run with an error.
+        needs_noise: Whether the rule relies on losses that level off slowly at their noise. A
+            solver that can bring one to 0 in a few steps refuses it.
         team: A name shared by controllers that steer their terms together.
         constant: The weight, if the rule is just that number.
 
@@ -143,6 +145,7 @@ class Controller:
     feedback: bool = True
     has_settled: Callable[[PyTree, jax.Array], Any] | None = None
     positive_losses: bool = False
+    needs_noise: bool = False
     team: str | None = None
     constant: Scalar | None = None
 

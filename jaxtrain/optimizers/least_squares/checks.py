@@ -84,6 +84,13 @@ def _check_term(name: str, objective: Objective) -> None:
         )
     if known is not None and known < 0:
         raise ValueError(f"The weight of {name!r} is {known}. Make it 0 or more, {_ADAM}")
+    if name in objective.controllers and objective.controllers[name].needs_noise:
+        raise ValueError(
+            f"The rule for the mu of {name!r} takes each loss for its noise, as jt.mu.uncertainty "
+            f"does. Levenberg-Marquardt can bring one loss to 0 in a few steps, and the rule would "
+            f"then give the other no weight. Use jt.mu.balance() for a condition that can be met, "
+            f"or for noisy data a constant: the task's noise variance divided by the term's."
+        )
     if term.couples_rows or term.groups or term.update:
         raise ValueError(mixes_rows(name))
 

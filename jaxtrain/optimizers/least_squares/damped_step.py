@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxtrain.core.pytrees import Scalar, all_finite, select
+from jaxtrain.core.pytrees import Scalar, select
 from jaxtrain.optimizers.least_squares.problem import Problem
 from jaxtrain.optimizers.least_squares.systems import Guess, InParameters, InResiduals, system_for
 
@@ -66,8 +66,8 @@ def step(
         rounded=state.rounded + (by_qr & (gain > 1e-3 * loss)).astype(jnp.int32),
     )
     # No damping repairs a Jacobian that is not finite, so that must not pass for a rejected step.
-    move = jnp.where(helps, move, 0)
-    move = jnp.where(problem.is_sound & all_finite(system.damping), move, jnp.nan)
+    is_sound = problem.is_sound & jnp.isfinite(system.curvature.mean())
+    move = jnp.where(is_sound, jnp.where(helps, move, 0), jnp.nan)
     return move, new, problem.curvatures(system.squares)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.loss import Loss
 from jaxtrain.core.step.reduce import cut_at_zero_weight
 from jaxtrain.core.terms.context import Context
+from jaxtrain.core.terms.objective import Objective
 from jaxtrain.core.terms.squares import MeanSquare, ParameterSquares
 from jaxtrain.core.terms.term import call_scorer
 from jaxtrain.core.terms.view import expand_like
@@ -73,17 +74,21 @@ class Problem:
     @standard_promotion()
     def ridge(self) -> jax.Array:
         """The weight of each parameter's own square, from ``l2`` terms."""
-        weighted = (self._mus[name] * each for name, each in self._ridges.items())
-        return sum(weighted, jnp.zeros_like(self.start)).astype(self.start.dtype)
+
+        def total(flat: jax.Array) -> jax.Array:
+            found = jnp.zeros((), flat.dtype)
+            for name, value in self._named(ParameterSquares).items():
+                ctx = self._first.of(name).replace(params=self.unravel(flat))
+                found += (self._mus[name] * call_scorer(name, value, ctx)).astype(flat.dtype)
+            return found
+
+        return jax.grad(total)(jnp.ones_like(self.start)) / 2
 
     @standard_promotion()
     def curvatures(self, squares: dict[str, jax.Array]) -> dict[str, jax.Array]:
-        """The trace of each unweighted term's J'J, from the diagonals of the weighted ones."""
-        traces = {
-            name: jnp.where(self._mus[name] > 0, each.sum() / self._mus[name], 0)
-            for name, each in squares.items()
-        }
-        return traces | {name: each.sum() for name, each in self._ridges.items()}
+        """The trace of each unweighted term's J'J, from the weighted diagonals."""
+        mus, names = self._mus, curved_terms(self.loss.objective, self._mus)
+        return {n: jnp.where(mus[n] > 0, squares[n].sum() / mus[n], 0) for n in names}
 
     @property
     def is_sound(self) -> jax.Array:
@@ -154,15 +159,6 @@ class Problem:
     def _mus(self) -> dict[str, Any]:
         return self.mus or self.loss.weights(self.state)
 
-    @functools.cached_property
-    def _ridges(self) -> dict[str, jax.Array]:
-        def half(name: str, value: ParameterSquares, flat: jax.Array) -> jax.Array:
-            ctx = self._first.of(name).replace(params=self.unravel(flat))
-            return call_scorer(name, value, ctx) / 2
-
-        ones, terms = jnp.ones_like(self.start), self._named(ParameterSquares)
-        return {name: jax.grad(half, 2)(name, value, ones) for name, value in terms.items()}
-
     def _named(self, kind: Any) -> dict[str, Any]:
         objective = self.loss.objective
         values = {name: term.value for name, term in objective.terms.items() if name in self._mus}
@@ -194,6 +190,12 @@ class Problem:
         if found.shape != row.scales.shape:
             raise ValueError(mixes_rows(name))
         return found
+
+
+def curved_terms(objective: Objective, names: Collection[str]) -> list[str]:
+    """Those with residuals, if the task is one. Without it, a rule has nothing to compare with."""
+    curved = [name for name in names if isinstance(objective.terms[name].value, MeanSquare)]
+    return curved if "task" in curved else []
 
 
 def mixes_rows(name: str) -> str:

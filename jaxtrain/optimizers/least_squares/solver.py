@@ -12,8 +12,9 @@ from jaxtrain.core.jaxprs import named_part
 from jaxtrain.core.pytrees import PyTree, Scalar
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.solver import Needs, Proposal, Solver, Step
+from jaxtrain.core.terms.objective import Objective
 from jaxtrain.optimizers.least_squares import checks, damped_step
-from jaxtrain.optimizers.least_squares.problem import Problem, mixes_rows
+from jaxtrain.optimizers.least_squares.problem import Problem, curved_terms, mixes_rows
 
 _ROUNDED_STEPS = 10  # that rounding may hold back before the user is told
 
@@ -24,7 +25,7 @@ def levenberg_marquardt(damping: Scalar = 1.0) -> Solver:
     Those are ``jt.squared``, ``jt.losses.squared_error`` and ``jt.penalties.l2``. A step solves
     ``(J'J + damping * D) v = -J'r`` for the residuals r and their Jacobian J, and adds geodesic
     acceleration. If that does not lower the batch's loss, the parameters stay as they are
-    and the damping rises.
+    and the damping rises. Where J'J is too ill-conditioned, the step comes from J's QR factors.
 
     Args:
         damping: The first step's, relative to the curvature D. It adapts from there.
@@ -57,8 +58,8 @@ class LevenbergMarquardt(Solver):
         result = optax.apply_updates(state.params, move), new
         return Proposal(move, measured._replace(curvatures=curvatures), lambda: result)
 
-    def curved_terms(self, names: Collection[str]) -> Collection[str]:
-        return names
+    def curved_terms(self, objective: Objective, names: Collection[str]) -> Collection[str]:
+        return curved_terms(objective, names)
 
     def needs(self, opt_state: PyTree) -> Needs:
         return Needs("Levenberg-Marquardt", all_rows=True, true_gradient=True)

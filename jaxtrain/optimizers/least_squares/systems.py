@@ -56,7 +56,8 @@ class InParameters:
             )
             upper, self.squares = jax.lax.fori_loop(0, chunks, add_chunk, zeros)
             matrix, self._pull_back = upper[:, :0], jax.vjp(problem.residuals, start)[1]
-        self.damping, self._problem = damping(sum(self.squares.values(), problem.ridge)), problem
+        self.curvature = sum(self.squares.values(), problem.ridge)
+        self.damping, self._problem = damping(self.curvature), problem
         self.factor = _either(
             by_qr, _by_qr, _by_cholesky, matrix, upper, problem.ridge + self.damping
         )
@@ -89,7 +90,8 @@ class InResiduals:
         sizes = {name: block.scales.size for name, block in problem.blocks.items()}
         jacobian = _joined({name: parts[name][:, : sizes[name]] for name in sizes}).T
         self.squares = _squares(parts)
-        self.damping = damping(sum(self.squares.values(), problem.ridge))
+        self.curvature = sum(self.squares.values(), problem.ridge)
+        self.damping = damping(self.curvature)
         self._root = jnp.sqrt(problem.ridge + self.damping)
         self._shrunk = -problem.ridge * problem.start / self._root**2
         self._jacobian = jacobian / self._root[None]
