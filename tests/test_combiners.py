@@ -147,7 +147,7 @@ def test_bfloat16(options):
         lambda w, x: x.astype(w.dtype) @ w, combine=COMBINERS["upgrad"], **options
     )
     state = jax.jit(trainer.train_step)(trainer.init(s.KEY, DATA), DATA)[0]
-    assert state.params.dtype == trainer.model.params.dtype
+    assert trainer.model_at(state).params.dtype == trainer.model.params.dtype
     wanted = START - 0.1 * upgrad_by_scipy(gradients_by_numpy(START))
     np.testing.assert_allclose(np.float32(state.params), wanted, atol=0.01)
 

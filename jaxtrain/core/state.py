@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from jaxtrain.core.arguments import check_choice, check_number
 from jaxtrain.core.batch.columns import Columns
-from jaxtrain.core.model import STATIC, Model, Statistics
-from jaxtrain.core.pytrees import PyTree, cast_like, widen
+from jaxtrain.core.model import STATIC, Model, Statistics, with_masters
+from jaxtrain.core.pytrees import PyTree, cast_like
 
 
 class TermState(NamedTuple):
@@ -68,8 +68,9 @@ class TrainState:
         step: The number of steps taken so far, including skipped ones.
         key: The run's random key. It never changes, because the key of each random draw is derived
             from it, the step number and a name.
-        params: The parameters that the optimizer updates. To get the model to evaluate, which can
-            differ from them, call ``trainer.model_at(state)``.
+        params: The parameters that the optimizer updates, in float32 where the model's own are in
+            half precision. To get the model to evaluate, which can differ from them, call
+            ``trainer.model_at(state)``.
         model_state: The arrays that the forward pass updates, such as batch statistics.
         statistics: The statistics that the trainer's ``preprocess`` fitted on the training data.
         opt_state: The optimizer's state.
@@ -177,8 +178,7 @@ class StepInfo:
 
 def live_model(model: Model, state: TrainState) -> Model:
     """The functions of ``model`` with the arrays that ``state`` is training."""
-    return model.replace(
-        params=state.params,
+    return with_masters(model, state.params).replace(
         state=state.model_state,
         statistics=state.statistics,
         columns=state.columns,
@@ -193,7 +193,7 @@ def own_step(state: TrainState, name: str) -> jax.Array:
 
 
 def first_average(state: TrainState) -> AverageState:
-    return AverageState(widen(state.params), state.model_state, jnp.int32(0))
+    return AverageState(state.params, state.model_state, jnp.int32(0))
 
 
 def averaged_model(model: Model, average: AverageState) -> Model:

@@ -13,8 +13,8 @@ from jaxtrain.core.batch.checks import TRAINING
 from jaxtrain.core.batch.columns import Columns
 from jaxtrain.core.batch.rows import Batch, take
 from jaxtrain.core.keys import as_key
-from jaxtrain.core.model import Model, all_params, left_out
-from jaxtrain.core.pytrees import Scalar, conform
+from jaxtrain.core.model import Model, all_params, left_out, with_masters
+from jaxtrain.core.pytrees import Scalar, conform, widen
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.data.feed import MAX_UNSIZED_BATCHES, Feed, FeedRequest
@@ -135,6 +135,7 @@ def continued_model(programs: Programs, previous: TrainState | None) -> Model:
             "This state was trained with preprocess=, which this trainer lacks. Pass the same "
             "preprocess=, or build the trainer from result.model, which carries it."
         )
+    model = with_masters(model, widen(model.params))
     whole = conform(all_params(previous), all_params(model), "state.params, against the model,")
     is_split = model.frozen is not None
     return model.replace(

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxtrain.core.batch.rows import Batch, sample
 from jaxtrain.core.digests import digest_of
 from jaxtrain.core.keys import derive
-from jaxtrain.core.model import Model
-from jaxtrain.core.pytrees import PyTree, Scalar, as_arrays
+from jaxtrain.core.model import Model, with_masters
+from jaxtrain.core.pytrees import PyTree, Scalar, as_arrays, widen
 from jaxtrain.core.state import ControllerState, TermState, TrainState, first_average
 from jaxtrain.core.step.model_rules import refuse_probabilities, require_masks
 from jaxtrain.core.step.optax_adapter.calls import first_opt_state
@@ -52,6 +52,7 @@ def first_state(
     Compile this, so that the forward pass is dropped unless something measures it.
     """
     loss, objective, model = stages.loss, stages.loss.objective, as_arrays(inputs.model)
+    model = with_masters(model, widen(model.params)) if train else model
     state = TrainState(
         step=jnp.asarray(inputs.step, jnp.int32),
         key=inputs.key,
@@ -129,7 +130,7 @@ def _real(value: Any) -> jax.Array:
 def _term_state(name: str, term: Term, ctx: Context) -> TermState:
     params = opt_state = None
     if term.init_params and term.optimizer:
-        params = as_arrays(call_scorer(name, term.init_params, ctx))
+        params = as_arrays(widen(call_scorer(name, term.init_params, ctx)))
         opt_state = first_opt_state(term.optimizer, params)
     ctx = ctx.replace(term_params=params, key=derive(ctx.key, "memory"))
     memory = call_scorer(name, term.init, ctx) if term.init else None

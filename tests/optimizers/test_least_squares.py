@@ -202,6 +202,7 @@ def plain(apply=lambda w, x: x @ w, objective=SQUARES, optimizer=None, w=None, *
         ({"optimizer": optax.chain(optax.clip(1.0), LM())}, "does not use the gradient"),
         ({"combine": jt.combiners.upgrad()}, "Leave out combine="),
         ({"precision": "bfloat16"}, "Leave out precision="),
+        ({"w": jnp.zeros(2, jnp.bfloat16), "apply": lambda w, x: x @ w.astype(float)}, "bfloat16"),
         ({"w": np.zeros(2, np.complex64), "apply": lambda w, x: x @ w.real}, "is complex64"),
     ],
 )

@@ -13,7 +13,7 @@ from jaxtrain.core.batch.convert import require_input
 from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.jaxprs import named_part
 from jaxtrain.core.keys import derive
-from jaxtrain.core.model import Model, Preprocess
+from jaxtrain.core.model import Model, Preprocess, in_own_dtypes
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import StepInfo, TrainState, averaged_model, live_model
 from jaxtrain.core.step.batch import Augment, device_batch, transformed
@@ -184,8 +184,8 @@ class Stages:
         """Return the model to evaluate: the average if there is one, or the solver's result."""
         model = live_model(self.loss.model, state)
         if state.average is None:
-            return model.replace(params=evaluated_params(self.solver, model, state))
-        return averaged_model(model, state.average)
+            return in_own_dtypes(model.replace(params=evaluated_params(self.solver, model, state)))
+        return in_own_dtypes(averaged_model(model, state.average))
 
     def _info(
         self, state: TrainState, totals: Totals, finite: jax.Array, applied: jax.Array

@@ -6,7 +6,7 @@ import optax
 
 from jaxtrain.core.model import Model, constrained
 from jaxtrain.core.promotion import standard_promotion
-from jaxtrain.core.pytrees import PyTree, cast_like, conform, select, stayed_finite
+from jaxtrain.core.pytrees import PyTree, conform, select, stayed_finite
 from jaxtrain.core.state import AverageState, TermState, TrainState, live_model
 from jaxtrain.core.step.optax_adapter.calls import optimizer_update
 from jaxtrain.core.step.reduce import Measurement
@@ -79,6 +79,6 @@ def _moved_average(
 
     params = jax.tree.map(moved, params, evaluated_params(solver, step.loss.model, state))
     if jax.tree.leaves(model_state):  # the compiler drops all of this but the forward pass
-        state = state.replace(params=cast_like(params, state.params), model_state=model_state)
+        state = state.replace(params=params, model_state=model_state)
         model_state = step.loss.measure(state, step.batch, step.key).model_state
     return AverageState(params, model_state, updates + 1)

@@ -30,6 +30,7 @@ import numpy as np
 from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.closures import contents_of
 from jaxtrain.core.digests import WHOLE, digests
+from jaxtrain.core.model import in_own_dtypes
 from jaxtrain.core.pytrees import named_leaves, shapes_of
 from jaxtrain.core.state import TrainState, live_model
 from jaxtrain.core.step.solver import Solver
@@ -141,7 +142,8 @@ def experiment_of(
     optimizer = [
         a for path, a in named_leaves({"opt_state": state.opt_state}).items() if path not in given
     ]
-    arrays = {"params": state.params, "model_state": state.model_state, "opt_state": optimizer}
+    params = in_own_dtypes(live_model(stages.loss.model, state)).params
+    arrays = {"params": params, "model_state": state.model_state, "opt_state": optimizer}
     arrays |= {} if start.is_partial else {"statistics": state.statistics}
     callbacks = {name: each for name, each in by_name(options.callbacks).items() if may_steer(each)}
     record = {

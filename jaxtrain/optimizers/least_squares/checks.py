@@ -7,9 +7,9 @@ import numpy as np
 from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.batch.whole import holds_whole
 from jaxtrain.core.jaxprs import needed_inputs
-from jaxtrain.core.model import all_params
+from jaxtrain.core.model import all_params, in_own_dtypes
 from jaxtrain.core.pytrees import PyTree, named_leaves
-from jaxtrain.core.state import TrainState
+from jaxtrain.core.state import TrainState, live_model
 from jaxtrain.core.step.loss import Loss
 from jaxtrain.core.terms.objective import Objective, constant_weight
 from jaxtrain.core.terms.squares import MeanSquare, ParameterSquares
@@ -36,6 +36,7 @@ def dtype_of(params: PyTree) -> jnp.dtype:
 def check_problem(problem: Problem) -> None:
     """All that can be told from the shapes."""
     loss = problem.loss
+    dtype_of(in_own_dtypes(live_model(loss.model, problem.state)).params)
     if loss.forward.precision == "bfloat16":
         raise ValueError(
             f"Levenberg-Marquardt needs float32 or more. Leave out precision=, {_ADAM}"
