@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import jax
@@ -75,6 +75,7 @@ class Feed(abc.ABC):
         shuffles: Whether any rows can meet in a batch.
         reads_whole: Whether ``read_once`` covers all rows. It need not when a run is resumed.
         own_rows: Which of the rows this process brought.
+        pause: What all processes call now and then while they wait for a loader. It may raise.
     """
 
     unsupported: ClassVar[Mapping[str, str]] = {}
@@ -85,6 +86,7 @@ class Feed(abc.ABC):
     shuffles = False
     reads_whole = True
     own_rows = slice(None)
+    pause: Callable[[], Any] | None = None
 
     def __init__(self, data: Any, request: FeedRequest) -> None:
         self.data, self.request = data, request

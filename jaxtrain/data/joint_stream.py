@@ -37,7 +37,7 @@ class JointStreamFeed(StreamFeed):
         """Reading is in the background, but exchanges are here: they must keep their order."""
         hosts, is_first = self.runtime.hosts, True
         own = dataclasses.replace(at, bookmark=at.bookmark and at.bookmark["processes"][hosts.rank])
-        groups = prefetch(lambda closed: self._packs(own, closed))
+        groups = prefetch(lambda closed: self._packs(own, closed), self._all_have_read)
         with contextlib.closing(groups):
             for packs, mark in groups:
                 self._require_alike(packs)

@@ -273,8 +273,14 @@ class StreamFeed(Feed):
             lambda closed: (
                 (packs, packs.to_device(self.runtime.placement, mark))
                 for packs, mark in self._packs(at, closed)
-            )
+            ),
+            self._all_have_read,
         )
+
+    def _all_have_read(self, has_read: bool) -> bool:
+        if not (all_have := all(self.runtime.hosts.exchange(has_read))) and self.pause:
+            self.pause()
+        return all_have
 
     def _packs(self, at: Position, closed: threading.Event) -> Iterator[tuple[Packs, Bookmark]]:
         for packs in pack(self._read(at, closed), closed, self.runtime.hosts.size == 1):

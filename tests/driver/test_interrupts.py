@@ -101,3 +101,30 @@ def test_a_signal_cuts_a_validation_short_and_the_resumed_run_repeats_it(
     assert (cut.stop_reason, saved.stop_reason, saved.step) == ("interrupted", "interrupted", step)
     assert len(saved.validations["step"]) == earlier
     s.assert_same_run(s.fit(SLOW, TRAIN, run_dir=tmp_path, **options), whole)
+
+
+def test_a_signal_does_not_wait_for_a_slow_loader_of_validation_data(tmp_path):
+    class Loader:
+        def __iter__(self):
+            for number in range(40):
+                if is_slow:
+                    read.append(number)
+                    time.sleep(0.1)
+                    if number == 1:
+                        os.kill(os.getpid(), signal.SIGTERM)
+                yield s.classes(2, number)
+
+    def slow_down(event):
+        is_slow.append(True)
+
+    trainer, is_slow, read = s.classifier(), [], []
+    options = {"valid": jt.Validation(Loader(), keep_predictions=True)}
+    whole = s.fit(trainer, s.classes(), **options)
+    with s.handling(signal.SIGTERM, lambda number, frame: None):
+        slow = jt.Callback(on_epoch_end=slow_down, writes=True)
+        s.fit(trainer, s.classes(), run_dir=tmp_path, callbacks=[slow], **options)
+    assert (jt.load(tmp_path).step, len(read) < 20) == (2, True)
+    is_slow.clear()
+    resumed = s.fit(trainer, s.classes(), run_dir=tmp_path, **options)
+    s.assert_same_run(resumed, whole)
+    s.assert_same(resumed.predictions, whole.predictions)

@@ -62,7 +62,7 @@ class Evaluator:
         self, model: Model, state: TrainState, pause: Callable[[], Any] | None = None
     ) -> dict[str, float]:
         """Several times a second it calls ``pause``, which must exchange a message, or raise."""
-        runtime = self.feed.runtime
+        runtime, self.feed.pause = self.feed.runtime, pause
         programs, total, kept = self.programs, None, []
         drawn = redrawn_rows(self._source_feeds, programs.drawer(model))
         fixed = model, state, self.sources | programs.placement.whole(drawn)

@@ -76,7 +76,7 @@ def placed(model: Any, devices: Devices) -> Iterator[tuple[Model, Runtime]]:
 def outputs(model: Model, feed: Feed, pause: Callable[[], Any] | None = None) -> PyTree:
     """``pause`` is as for ``Evaluator.measure``."""
     placement, hosts = feed.runtime.placement, feed.runtime.hosts
-    parts = []
+    parts, feed.pause = [], pause
     for number, x in enumerate(feed.inputs()):
         (pause or hosts.exchange)()
         with model_input(x, feed.place):
