@@ -179,10 +179,12 @@ def _end(run: Run, now: Boundary, reason: StopReason) -> Result:
     now = run.callbacks.call("on_train_end", now, run.history.latest())
     if run.checkpoints:
         run.checkpoints.directory.wait()
-    result = _result(run, now, reason, final, run.validator.predictions(final.best or now.model))
+    is_cut = reason == StopReason.INTERRUPTED  # then the signal must not wait for a further pass
+    predictions = {} if is_cut else run.validator.predictions(final.best or now.model)
+    result = _result(run, now, reason, final, predictions)
     for name, report in result.targets.items():
         run.progress.note(limits.describe(name, report))
-    for extension in run.extensions if reason != StopReason.INTERRUPTED else ():
+    for extension in () if is_cut else run.extensions:
         extension.end(now)
     return result
 

@@ -64,7 +64,7 @@ class Result(Generic[M]):
         stop_message: The reason given to ``jt.Stop``, or the message of the error that ended the
             run.
         predictions: The outputs of ``model`` on each validation set, if you asked for them with
-            ``jt.Validation(keep_predictions=True)``.
+            ``jt.Validation(keep_predictions=True)``. An interrupted run has none.
         targets: A ``jt.TargetReport`` for each term whose mu is set by ``jt.mu.target``. It
             describes the epoch of ``model``.
         setup: The settings of the call, such as its key, batch size and terms, as ``run.json``
