@@ -27,10 +27,9 @@ from jaxtrain.core.terms.controller import Schedule
 from jaxtrain.core.terms.objective import Objective
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.term import Metric, Scorer, TermFn, as_metric
-from jaxtrain.devices.placement import Placement
 from jaxtrain.devices.runtime import Runtime
 from jaxtrain.setup.datasets import SetupOptions, open_other_data, open_training_data
-from jaxtrain.setup.programs import Programs
+from jaxtrain.setup.programs import Programs, runtime_of
 from jaxtrain.setup.start import build_state
 
 MAX_PARTS = 1024
@@ -148,20 +147,20 @@ class Trainer(TrainerFields):
             batch_size: The batch size that you will train with. Give it if a controller sets the mu
                 of a term whose value depends on the batch size, as those of group penalties do.
         """
-        programs, data = Programs.of(self, Placement()), as_mapping(data)
+        runtime = runtime_of(self)
+        runtime = runtime if runtime.placement.split else Runtime()
+        programs, data = Programs.of(self, runtime.placement), as_mapping(data)
         train, sources = split_sources(data, programs.scorers.sources)
         options = SetupOptions(
             key=key, batch_size=batch_size, sources=sources, mean_weight=mean_weight
         )
-        with contextlib.ExitStack() as stack:
-            feed = stack.enter_context(open_training_data(programs, train, options, Runtime()))
+        with runtime.placement.active(), contextlib.ExitStack() as stack:
+            feed = stack.enter_context(open_training_data(programs, train, options, runtime))
             datasets = open_other_data(programs, feed, options, stack)
-            start = build_state(programs, datasets, options)
-        batch = datasets.example | {name: each.whole() for name, each in start.sources.items()}
-        programs.compiled(Stages.preview).eval_shape(
-            start.state, batch
-        )  # to find a faulty term now
-        return start.state
+            state, _, drawn, _ = build_state(programs, datasets, options)
+            batch = datasets.example | {name: each.whole() for name, each in drawn.items()}
+            programs.compiled(Stages.preview).eval_shape(state, batch)  # to find a faulty term now
+        return runtime.placement.returned(state, runtime.placement.home)
 
     def train_step(self, state: TrainState, batch: Any) -> tuple[TrainState, StepInfo]:
         """Take one step from ``state`` on ``batch``, and return the new state and a ``StepInfo``.

@@ -34,7 +34,8 @@ def from_nnx(
     The result's ``.params`` is a plain dict of the module's ``nnx.Param`` values. Your module is
     never changed: each forward pass uses a copy, whose mode is set with ``train()`` or ``eval()``,
     and whose random streams are seeded from the step's key. Values sown as ``nnx.Intermediate``
-    become features.
+    become features. A parameter's ``optimizer_sharding`` is the layout of its optimizer state. The
+    variables of the copy, and of ``unwrap()``, are plain ones, without ``hijax`` or ``ref``.
 
     Args:
         call: A function ``call(module, x, train)`` that returns the output, for a module that must
@@ -54,7 +55,8 @@ def from_nnx(
 
     if not isinstance(module, nnx.Module):
         raise TypeError(f"from_nnx needs an nnx.Module, got {type(module).__name__}.")
-    graph, *parts = nnx.split(nnx.clone(module), nnx.Param, nnx.RngState, ...)
+    plain = nnx.with_vars(module, hijax=False, ref=False, allow_duplicates=True)
+    graph, *parts = nnx.split(nnx.clone(plain), nnx.Param, nnx.RngState, ...)
     params, streams, rest = parts
     switches = [
         Switch(_name(path), getattr(layer, flag) is True, flag == "use_running_average")
@@ -64,7 +66,7 @@ def from_nnx(
     names = [] if call else parameters(module.__call__)[1:]
     unsaid = optional_flags(module.__call__) if names and modes.keep else []
     adapter = _Nnx(graph, streams, call, layer_outputs, names, unsaid, modes)
-    rules = Rules(holds_norms=True)
+    rules = Rules(holds_norms=True, optimizer_specs=_optimizer_specs(params))
     return Model(
         adapter.apply, _values(params), _values(rest), unwrap_fn=adapter.rebuild, rules=rules
     )
@@ -89,11 +91,14 @@ class _Nnx(Adapter):
     def apply(
         self, params: PyTree, state: PyTree, x: PyTree, key: jax.Array, train: bool
     ) -> tuple[PyTree, PyTree, Features]:
+        from flax import nnx
+
         if train and self.modes.ambiguity:
             raise ValueError(self.modes.ambiguity)
-        result, replaced = self._run(params, state, x, key, train)
-        if train and replaced and not self.checked_writes:
-            self._check_writes(params, state, x, key)
+        with nnx.var_defaults(hijax=False, ref=False):
+            result, replaced = self._run(params, state, x, key, train)
+            if train and replaced and not self.checked_writes:
+                self._check_writes(params, state, x, key)
         return result
 
     def _run(
@@ -145,6 +150,17 @@ def _values(state: Any) -> PyTree:
 
     return nnx.to_pure_dict(
         state, lambda leaf: leaf.get_raw_value() if isinstance(leaf, nnx.Variable) else leaf
+    )
+
+
+def _optimizer_specs(params: Any) -> tuple[tuple[str, jax.sharding.PartitionSpec], ...]:
+    """The layouts that ``nnx.Optimizer`` would give, after any rules for logical axes."""
+    from flax import nnx
+
+    return tuple(
+        (_name(path), nnx.get_partition_spec(param.replace(out_sharding=own)).get_raw_value())
+        for path, param in nnx.to_flat_state(params)
+        if (own := param.get_metadata().get("optimizer_sharding")) is not None
     )
 
 

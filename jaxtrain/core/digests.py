@@ -55,7 +55,7 @@ def _outputs(
 
     for equation in jaxpr.eqns:
         operands, name = list(map(read, equation.invars)), part_of(equation) or within
-        if equation.primitive.name == "sharding_constraint":
+        if equation.primitive.name in ("sharding_constraint", "reshard", "copy"):
             values[equation.outvars[0]] = operands[0]
             continue
         params = sorted(item for item in equation.params.items() if item[0] != "name")

@@ -75,6 +75,8 @@ class Rules:
         holds_norms: Whether ``apply`` sees to frozen layers' statistics, by ``frozen_parts``.
         may_squash: Whether its losses take probabilities, so that its models often end in a
             sigmoid or a softmax.
+        optimizer_specs: The paths of parameters whose optimizer state has a layout of its own, each
+            with its ``PartitionSpec``.
     """
 
     constrain: Callable[[PyTree, PyTree], PyTree] | None = None
@@ -82,6 +84,7 @@ class Rules:
     mask: str | None = None
     holds_norms: bool = False
     may_squash: bool = False
+    optimizer_specs: tuple[tuple[str, jax.sharding.PartitionSpec], ...] = ()
 
 
 STATIC = {"static": True}

@@ -100,7 +100,10 @@ def conform(new: T, old: T, what: str) -> T:
                 f"{what} changed at {path_name(path)!r}, from {before.dtype}{list(before.shape)} "
                 f"to {after.dtype}{list(after.shape)}. Keep the shape and type it started with."
             )
-        return jnp.asarray(after, before.dtype)
+        after, layout = jnp.asarray(after, before.dtype), jax.typeof(before).sharding
+        # Under Explicit axes, an array's layout is a part of its type.
+        is_moved = layout.mesh.explicit_axes and jax.typeof(after).sharding != layout
+        return jax.sharding.reshard(after, layout.spec) if is_moved else after
 
     return jax.tree.map_with_path(leaf, new, old)
 

@@ -1,8 +1,10 @@
 """A stream of which each process reads its own share. Their batches join, side by side."""
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Generator
+from typing import Any
 
 import jax
 import numpy as np
@@ -70,12 +72,12 @@ class JointStreamFeed(StreamFeed):
     def _joined(self, packs: Packs, bookmark: Bookmark) -> Block:
         packed = packs.first
         placement, size = self.runtime.placement, self.runtime.hosts.size
-        mesh, axis = placement.mesh, placement.axis
-        assert mesh is not None
-        here = mesh.local_mesh.shape[axis]
-        if here * size != mesh.shape[axis] or packed.batch_size % here:
+        assert placement.mesh is not None
+        sharding = jax.NamedSharding(
+            placement.mesh, jax.sharding.PartitionSpec(None, placement.axes)
+        )
+        if size * packed.batch_size % placement.shares or not _is_apart(sharding, placement.shares):
             return _pooled(packs).to_device(placement, bookmark)
-        sharding = jax.NamedSharding(mesh, jax.sharding.PartitionSpec(None, axis))
 
         def join(own: np.ndarray) -> jax.Array:
             shape = (len(own), size * packed.batch_size, *own.shape[2:])
@@ -83,6 +85,14 @@ class JointStreamFeed(StreamFeed):
 
         rows, index = jax.tree.map(join, packed.batches), placement.whole(packed.index)
         return Block(rows, index, 0, packed.count, packs.last, bookmark)
+
+
+def _is_apart(sharding: jax.NamedSharding, shares: int) -> bool:
+    """Whether the processes hold equally many shares of a batch, and no two hold the same."""
+    parts: Any = sharding.devices_indices_map((1, shares)).items()
+    held = {(device.process_index, index[1].start) for device, index in parts}
+    counts = collections.Counter(process for process, _ in held)
+    return len(held) == shares and len(set(counts.values())) == 1
 
 
 def _pooled(packs: Packs) -> Packs:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -28,14 +28,14 @@ class Runtime:
     shortest_chunk: Callable[[int], int] | None = None
 
     @classmethod
-    def of(cls, devices: Devices, params: PyTree, shard_params: bool = False) -> Self:
-        placement = Placement.of(devices, params, shard_params)
+    def of(cls, devices: Devices, given: PyTree, shard_params: bool = False) -> Self:
+        placement = Placement.of(devices, given, shard_params)
         return cls(placement, Hosts.of(placement.mesh))
 
     @property
     def splits_among_hosts(self) -> bool:
-        """Whether each process lacks some of the parameters."""
-        return self.hosts.size > 1 and bool(self.placement.split)
+        """Whether each process may lack some of the state."""
+        return self.hosts.size > 1 and self.placement.split
 
     def agree(self, steps: int) -> int:
         """The length of the next chunk of steps: the least that anyone asks for."""
@@ -67,20 +67,17 @@ class Runtime:
                 ),
                 tree,
             )
-        return dataclasses.replace(
-            self, placement=dataclasses.replace(self.placement, home=None)
-        ).local(tree)
+        return self._without_others(tree)
 
     def local(self, tree: PyTree) -> PyTree:
-        """As the caller can use it: on their mesh, and if it is whole, without other processes."""
+        """As the caller can use it: on their mesh, or if it is whole, without other processes."""
         home = self.placement.home
+        tree = self.placement.returned(tree, home)
+        return tree if home else self._without_others(tree)
 
-        def leaf(array: jax.Array) -> jax.Array:
-            if not isinstance(array, jax.Array):
-                return array
-            if home is not None and isinstance(array.sharding, jax.NamedSharding):
-                return jax.device_put(array, jax.NamedSharding(home, array.sharding.spec))
-            if array.is_fully_addressable or not array.is_fully_replicated:
+    def _without_others(self, tree: PyTree) -> PyTree:
+        def leaf(array: Any) -> Any:
+            if getattr(array, "is_fully_addressable", True) or not array.is_fully_replicated:
                 return array
             if is_key(array):
                 words = jax.device_put(np.asarray(jax.random.key_data(array.addressable_data(0))))

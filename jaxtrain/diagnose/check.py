@@ -15,8 +15,6 @@ from jaxtrain.core.keys import as_key
 from jaxtrain.core.state import TrainState
 from jaxtrain.data.feed import Feed
 from jaxtrain.data.position import START
-from jaxtrain.devices.placement import Placement
-from jaxtrain.devices.runtime import Runtime
 from jaxtrain.diagnose import behaviour, datasets, differences, magnitudes, memory, paths
 from jaxtrain.diagnose.changing_loss import changing_loss
 from jaxtrain.diagnose.findings import Checkup, Finding
@@ -29,7 +27,7 @@ from jaxtrain.driver.options import Options
 from jaxtrain.driver.phases import extensions_of, monitors_of, table_columns
 from jaxtrain.driver.stepping.training import Training
 from jaxtrain.setup.datasets import Datasets, open_other_data, open_training_data
-from jaxtrain.setup.programs import Programs
+from jaxtrain.setup.programs import Programs, runtime_of
 from jaxtrain.setup.start import Start, build_state, refuse_unfit_run
 from jaxtrain.trainer import Trainer, as_trainer
 
@@ -77,7 +75,8 @@ def check(
     trainer, key = as_trainer(trainer), jax.random.key(0) if key is None else as_key(key)
     for name in fit_options:
         check_choice("An argument", name, inspect.signature(fit).parameters)
-    programs = Programs.of(trainer, Placement())
+    runtime = runtime_of(trainer, state)
+    programs = Programs.of(trainer, runtime.placement)
     if isinstance(data, Mapping):  # sources may be among the data, as trainer.init takes them
         inside = {name: data[name] for name in programs.scorers.sources if name in data}
         data, sources = (
@@ -88,16 +87,17 @@ def check(
     given.setdefault("epochs", 2)
     with contextlib.ExitStack() as stack:
         try:
+            stack.enter_context(runtime.placement.active())
             options = Options(
                 key=key,
                 valid=valid,
                 batch_size=batch_size,
                 balanced=balanced,
                 sources=sources,
-                state=state,
+                state=runtime.placement.state(state),
                 **given,
             )
-            feed = stack.enter_context(open_training_data(programs, data, options, Runtime()))
+            feed = stack.enter_context(open_training_data(programs, data, options, runtime))
             sets = open_other_data(programs, feed, options, stack)
             start = build_state(programs, sets, options)
             stopper = Stopper(options.stop, trainer.objective, list(sets.valid), options.stop_on)
@@ -120,23 +120,24 @@ def check(
             message = " ".join([str(error), *notes])
             return Checkup([Finding("error", "refused", None, message)], {})
 
-    backward = paths.backward_programs(trial)
-    reached = paths.reach(trial, backward)
-    inexact = [inexact] if isinstance(inexact, str) else inexact
-    found += [
-        *paths.without_a_path(trial, reached),
-        *magnitudes.unsound(table, reached),
-        *magnitudes.drowning(trial, table),
-        *_tried("which parameters move", lambda: paths.untrained(trial, reached)),
-        *_tried("the gradients", lambda: differences.disagreements(trial, reached, inexact)),
-        *_tried("whether rows affect each other", lambda: behaviour.rows_and_keys(trial)),
-        *_tried("how 'group' is read", lambda: behaviour.group_codes(trial)),
-        *unread_arrays(trial, start.checks, options.reweight),
-        *_tried("the model's output", lambda: behaviour.squashed_output(trial)),
-        *ignored_conditions(trial, options.stop),
-        *paths.slow_pooling(backward),
-        *memory.too_much(sizes),
-    ]
+    with runtime.placement.active():
+        backward = paths.backward_programs(trial)
+        reached = paths.reach(trial, backward)
+        inexact = [inexact] if isinstance(inexact, str) else inexact
+        found += [
+            *paths.without_a_path(trial, reached),
+            *magnitudes.unsound(table, reached),
+            *magnitudes.drowning(trial, table),
+            *_tried("which parameters move", lambda: paths.untrained(trial, reached)),
+            *_tried("the gradients", lambda: differences.disagreements(trial, reached, inexact)),
+            *_tried("whether rows affect each other", lambda: behaviour.rows_and_keys(trial)),
+            *_tried("how 'group' is read", lambda: behaviour.group_codes(trial)),
+            *unread_arrays(trial, start.checks, options.reweight),
+            *_tried("the model's output", lambda: behaviour.squashed_output(trial)),
+            *ignored_conditions(trial, options.stop),
+            *paths.slow_pooling(backward),
+            *memory.too_much(sizes),
+        ]
     shown = ("value", "mu", "share", "cosine")
     terms = {name: {kind: row[kind] for kind in shown} for name, row in table.items()}
     return Checkup(sorted(found, key=lambda finding: _LEVELS.index(finding.level)), terms, sizes)

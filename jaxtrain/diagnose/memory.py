@@ -37,4 +37,5 @@ def too_much(sizes: dict[str, int]) -> Iterator[Finding]:
 
 def _size(tree: PyTree) -> int:
     """An array that is held twice counts once."""
-    return sum({id(leaf): leaf.nbytes for leaf in jax.tree.leaves(tree)}.values())
+    arrays = {id(leaf): leaf for leaf in jax.tree.leaves(tree)}.values()
+    return sum((a.addressable_data(0) if isinstance(a, jax.Array) else a).nbytes for a in arrays)

@@ -1,7 +1,6 @@
 """The learning-rate finder."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +13,7 @@ from jaxtrain.core.arguments import check_count, check_number
 from jaxtrain.core.batch.convert import as_batch
 from jaxtrain.core.batch.rows import Batch, row_count, sample
 from jaxtrain.core.state import TrainState
+from jaxtrain.core.step.stages import Stages
 from jaxtrain.data.arrays import ArrayFeed
 from jaxtrain.data.feeds import feed_kind
 from jaxtrain.data.order import clamp_batch_size
@@ -21,6 +21,7 @@ from jaxtrain.driver.callbacks.events import Callback, Event, Stop
 from jaxtrain.driver.fit import fit
 from jaxtrain.driver.stepping.nonfinite import NonFiniteError
 from jaxtrain.report import charts
+from jaxtrain.setup.programs import Programs, runtime_of
 from jaxtrain.trainer import Trainer, as_trainer
 
 _DECAY = 0.67
@@ -114,8 +115,10 @@ def find_rate(
         nonlocal running, best, first
         if first is None:
             first = event.previous
-            probe.update(event.batch() | ({} if arrays is None else sample(arrays)))
-        loss = float(measure(first, event.previous, probe))
+            rows = event.batch() | ({} if arrays is None else sample(arrays))
+            probe.update(placement.arguments(rows))
+        with placement.active():
+            loss = float(measure(*placement.state((first, event.previous)), probe))
         if not math.isfinite(loss):
             return Stop()
         running = _DECAY * running + (1 - _DECAY) * loss
@@ -124,7 +127,8 @@ def find_rate(
         return Stop() if len(losses) > _GRACE_STEPS and losses[-1] > best + 3 * abs(best) else None
 
     trial = as_trainer(trainer).replace(optimizer=optimizer(schedule), on_nonfinite="raise")
-    measure = jax.jit(functools.partial(_loss, trial))
+    placement = runtime_of(trial, fit_options.get("state"), fit_options.get("devices")).placement
+    measure = Programs.of(trial, placement).compiled(_loss)
     options: dict[str, Any] = {"epochs": steps, "max_steps": steps, "progress": False} | fit_options
     options["callbacks"] = [*options.get("callbacks", ()), Callback(on_step=watch)]
     try:
@@ -137,8 +141,8 @@ def find_rate(
     return RateSearch(high / 4, high, rates, np.array(losses))
 
 
-def _loss(trainer: Trainer, first: TrainState, now: TrainState, probe: Batch) -> jax.Array:
-    return trainer.loss(now.params, first.replace(model_state=now.model_state), probe)[0]
+def _loss(stages: Stages, first: TrainState, now: TrainState, probe: Batch) -> jax.Array:
+    return stages.preview(first.replace(params=now.params, model_state=now.model_state), probe).loss
 
 
 def _steepest(losses: np.ndarray, width: int) -> int:

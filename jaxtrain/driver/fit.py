@@ -6,18 +6,17 @@ from typing import Any
 
 import jax
 
-from jaxtrain.core.model import Model, all_params
+from jaxtrain.core.model import Model
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.stopping import EarlyStopping
 from jaxtrain.devices.placement import Devices
-from jaxtrain.devices.runtime import Runtime
 from jaxtrain.driver import interrupts
 from jaxtrain.driver.callbacks.events import Callback
 from jaxtrain.driver.options import Options
 from jaxtrain.driver.phases import run_phases
 from jaxtrain.driver.result import Result
 from jaxtrain.reweighting import Reweighting
-from jaxtrain.setup.programs import Programs
+from jaxtrain.setup.programs import Programs, runtime_of
 from jaxtrain.trainer import Trainer, as_trainer
 
 
@@ -96,9 +95,10 @@ def fit(
             read once before training, so give it for one that has no end.
         keep_on_device: Whether the data's arrays stay on the device, instead of being sent there a
             few batches at a time. By default they stay if they fit.
-        devices: A list of devices, or a mesh, among which each batch is divided. The default is the
-            devices that the parameters are on. If the devices belong to several processes, each
-            process gives its own share of the rows.
+        devices: A list of devices, or a mesh, among which each batch is divided. To name the mesh's
+            axes that divide the rows, give a ``jax.NamedSharding``. The default is the mesh that
+            the model or a teacher is on, or else that of ``jax.set_mesh``. If the devices belong
+            to several processes, each process gives its own share of the rows.
         shard_params: Whether to also divide the parameters and the optimizer's state among the
             devices.
         progress: Whether to show progress. It is a bar in a terminal or a notebook, and one line
@@ -113,8 +113,8 @@ def fit(
     """
     given = dict(locals())
     options = Options(**{name: given[name] for name in given.keys() & Options.__dataclass_fields__})
-    runtime = Runtime.of(devices, all_params(state or as_trainer(trainer).model), shard_params)
-    programs = Programs.of(as_trainer(trainer), runtime.placement)
+    runtime = runtime_of(as_trainer(trainer), state, devices, shard_params)
+    programs = Programs.of(trainer, runtime.placement)
     is_joint = runtime.hosts.size > 1
     with interrupts.deferred(run_dir is not None or is_joint, is_joint) as interrupt:
         return run_phases(programs, train, options, runtime, interrupt)

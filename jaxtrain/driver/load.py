@@ -226,12 +226,17 @@ def _stored_model(
 
 
 def _placed(stored: Model, like: Trainer | Model) -> Model:
-    """With the types and the devices of ``like``."""
-    whole = all_params(_model_of(like))
+    """With the types, the devices and the layouts of ``like``."""
+    model, whole = _model_of(like), all_params(_model_of(like))
     trained = whole if stored.frozen is None else left_out(stored.frozen, whole)
-    model = stored.replace(params=cast_like(stored.params, as_arrays(trained)))
-    placement = Placement.of(None, whole)
-    return placement.state(model) if placement.mesh else jax.device_put(model)
+    frozen = None if stored.frozen is None else left_out(stored.params, whole)
+    placement = Placement.of(None, model)
+    if placement.mesh:
+        like = stored.replace(params=trained, frozen=frozen, state=model.state)
+        stored = placement.returned(placement.state(stored, like), placement.home)
+    else:
+        stored = jax.device_put(stored)
+    return stored.replace(params=cast_like(stored.params, as_arrays(trained)))
 
 
 def _model_of(like: Trainer | Model) -> Model:

@@ -127,7 +127,7 @@ def open_other_data(
 
 def continued_model(programs: Programs, previous: TrainState | None) -> Model:
     """Return the trainer's model on its devices, with the values of ``previous``, if any."""
-    model = programs.placement.state(programs.stages.loss.model)
+    model = programs.placed(programs.stages.loss.model)
     if previous is None:
         return model
     if previous.statistics and model.preprocess_fn is None:
@@ -138,13 +138,13 @@ def continued_model(programs: Programs, previous: TrainState | None) -> Model:
     model = with_masters(model, widen(model.params))
     whole = conform(all_params(previous), all_params(model), "state.params, against the model,")
     is_split = model.frozen is not None
-    return model.replace(
+    like = model.replace(statistics=previous.statistics, columns=previous.columns)
+    continued = like.replace(
         params=left_out(model.frozen, whole) if is_split else whole,
         frozen=left_out(model.params, whole) if is_split else None,
         state=conform(previous.model_state, model.state, "state.model_state"),
-        statistics=previous.statistics,
-        columns=previous.columns,
     )
+    return programs.placement.state(continued, like)
 
 
 def evaluation_order_key(scorers: Scorers) -> jax.Array | None:

@@ -51,7 +51,8 @@ def continued_state(
             fresh = programs.first_state(inputs, True, batch_size).replace(
                 definitions=fresh.definitions
             )
-    return _carried_over(programs.trainer.objective, fresh, previous, same)
+    state = _carried_over(programs.trainer.objective, fresh, previous, same)
+    return programs.placement.state(state, fresh.replace(schedule_starts=state.schedule_starts))
 
 
 def _defined_as_before(programs: Programs, fresh: TrainState, previous: TrainState) -> set[str]:

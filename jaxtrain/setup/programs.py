@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+import weakref
+from collections.abc import Callable, Hashable, MutableMapping
 from typing import Any, Self
 
 import jax
@@ -15,7 +16,8 @@ from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.stages import Stages, TrainerFields
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.data.draw import Draw, Drawer
-from jaxtrain.devices.placement import Placement
+from jaxtrain.devices.placement import Devices, Layouts, Placement
+from jaxtrain.devices.runtime import Runtime
 from jaxtrain.setup.first_state import StateInputs, first_state
 from jaxtrain.setup.term_checks import TermChecks, model_output
 
@@ -28,6 +30,9 @@ class Programs:
     trainer: TrainerFields
     placement: Placement
     _kept: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
+    _copies: MutableMapping[Hashable, Any] = dataclasses.field(
+        default_factory=weakref.WeakValueDictionary, init=False, repr=False
+    )
 
     @staticmethod
     def of(trainer: TrainerFields, placement: Placement) -> "Programs":
@@ -36,7 +41,9 @@ class Programs:
 
     @functools.cached_property
     def stages(self) -> Stages:
-        return Stages.of(self.trainer, self.placement.rows)
+        stages = Stages.of(self.trainer, self.placement.rows)
+        loss = dataclasses.replace(stages.loss, model=self.placement.typed(stages.loss.model))
+        return dataclasses.replace(stages, loss=loss)
 
     @property
     def scorers(self) -> Scorers:
@@ -49,6 +56,10 @@ class Programs:
             if self.trainer.augment
             else self
         )
+
+    def placed(self, own: PyTree) -> PyTree:
+        """Put the trainer's own arrays on its devices. Those that are still there stay shared."""
+        return self.placement.state(own, copies=self._copies)
 
     def compiled(self, fn: Function, /, **static: Hashable) -> Any:
         """``jit(partial(fn, stages, **static))``."""
@@ -70,6 +81,7 @@ class Programs:
             self.compiled(model_output),
             train,
             prepare if self.trainer.prepare else None,
+            max(2, self.placement.shares),
         )
 
     def drawer(self, model: Model) -> Drawer:
@@ -87,9 +99,11 @@ class Programs:
         self, inputs: StateInputs, train: bool, batch_size: int | None = None
     ) -> TrainState:
         placement = self.placement
-        build = self.compiled(_first_state, placement=placement, train=train, batch_size=batch_size)
-        inputs = StateInputs(placement.state(inputs.model), *placement.arguments(inputs[1:]))
-        return placement.state(_with_given(build(inputs), inputs, _shared))
+        model, frozen = placement.state(inputs.model), self.placed(inputs.frozen)
+        inputs = StateInputs(model, frozen, *placement.arguments(inputs[2:]))
+        static = {"layouts": placement.layouts(model), "train": train, "batch_size": batch_size}
+        build = self.compiled(_first_state, placement=placement, **static)
+        return _with_given(build(inputs), inputs, _shared)
 
     def _program(
         self, name: Name, make: Callable[["Programs"], Function], donate: bool = False
@@ -98,6 +112,17 @@ class Programs:
         if name not in self._kept:
             self._kept[name] = jax.jit(make(self), donate_argnums=(0,) * donate)
         return self._kept[name]
+
+
+def runtime_of(
+    trainer: TrainerFields,
+    state: TrainState | None = None,
+    devices: Devices = None,
+    shard_params: bool = False,
+) -> Runtime:
+    """By default, it has the mesh that the state, the model or a teacher is on."""
+    frozen = Scorers(trainer.objective, trainer.metrics).frozen
+    return Runtime.of(devices, (state, trainer.model, frozen), shard_params)
 
 
 def without_augment(trainer: TrainerFields) -> TrainerFields:
@@ -115,11 +140,17 @@ def _drawn_once(
 
 
 def _first_state(
-    stages: Stages, inputs: StateInputs, placement: Placement, **static: Any
+    stages: Stages, inputs: StateInputs, placement: Placement, layouts: Layouts, **static: Any
 ) -> TrainState:
     """Within the program, so that no device ever holds all of a sharded state."""
-    state = first_state(stages, inputs, **static)
-    return _with_given(placement.state(state), inputs, _without_large)
+
+    def without_given(own: PyTree, given: PyTree) -> PyTree:
+        """What a compiled program returns is a copy, and may have another layout."""
+        return jax.tree.map(lambda a: None if placement.split or is_large(a) else a, own)
+
+    state = _with_given(first_state(stages, inputs, **static), inputs, without_given)
+    moments = placement.following(state.opt_state, layouts, inputs.model.rules.optimizer_specs)
+    return placement.following(state.replace(opt_state=None), layouts).replace(opt_state=moments)
 
 
 def _with_given(state: TrainState, inputs: StateInputs, fn: Function) -> TrainState:
@@ -133,11 +164,6 @@ def _with_given(state: TrainState, inputs: StateInputs, fn: Function) -> TrainSt
             n: t._replace(frozen=fn(t.frozen, inputs.frozen[n])) for n, t in state.terms.items()
         },
     )
-
-
-def _without_large(own: PyTree, given: PyTree) -> PyTree:
-    """What a compiled program returns is a copy."""
-    return jax.tree.map(lambda leaf: None if is_large(leaf) else leaf, own)
 
 
 def _shared(own: PyTree, given: PyTree) -> PyTree:

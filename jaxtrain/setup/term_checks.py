@@ -35,6 +35,7 @@ class TermChecks:
     predict: Any  # ``model_output``, compiled, so that it is traced once
     train: bool
     prepare: Callable[[Batch], Batch] | None = None  # the trainer's, with a fixed key
+    probe_rows: int = 2  # a number of rows that the devices can divide
 
     trained_on: PyTree = None  # the shapes of the training rows' ``x``, if these are other rows
     show: Callable[[Batch], Batch] = dict  # makes the batch that a check is given
@@ -145,7 +146,7 @@ class TermChecks:
         if self.trained_on is None or _described(x) == _described(self.trained_on):
             return
         try:
-            self.predict.eval_shape(self.model, shapes_of(x, 2))
+            self.predict.eval_shape(self.model, shapes_of(x, self.probe_rows))
         except Exception as error:
             raise ValueError(
                 f"In {place}, 'x' has shape {_described(x)}, but the model is trained on "
@@ -154,15 +155,15 @@ class TermChecks:
             ) from None
 
     def _output(self, x: PyTree, place: str) -> PyTree:
-        """For two rows, so that a model which squeezes its output keeps its row axis."""
+        """For several rows, so that a model which squeezes its output keeps its row axis."""
         with model_input(x, place):
-            output = self.predict.eval_shape(self.model, shapes_of(x, 2))
-        if any(leaf.shape[:1] != (2,) for leaf in jax.tree.leaves(output)):
+            output = self.predict.eval_shape(self.model, shapes_of(x, self.probe_rows))
+        if any(leaf.shape[:1] != (self.probe_rows,) for leaf in jax.tree.leaves(output)):
             shapes = jax.tree.map(lambda leaf: leaf.shape, output)
             raise ValueError(
-                f"For 2 rows of 'x' the model returned shape {shapes}. It must take a batch and "
-                f"return arrays of shape [rows, ...]. If it is a function of one example, wrap it "
-                f"in jax.vmap."
+                f"For {self.probe_rows} rows of 'x' the model returned shape {shapes}. It must "
+                f"take a batch and return arrays of shape [rows, ...]. If it is a function of one "
+                f"example, wrap it in jax.vmap."
             )
         return output
 

@@ -17,10 +17,17 @@ from jaxtrain.core.batch.rows import scattered, with_row_axis
 from jaxtrain.core.model import Model
 from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.pytrees import PyTree, is_float, named_leaves
+from jaxtrain.devices.mesh_apply import is_about_meshes, unconstrained
+from jaxtrain.devices.placement import Placement
 from jaxtrain.store.files import locate
 
 MAX_BYTES = 2**31 - 2**26  # a FlatBuffer holds 2 GiB, and the program needs some of that
 _TRIAL_ROWS = 8
+_TIED = (
+    "The model's code is tied to its mesh, so an export could not serve on one device. Leave out "
+    "the mesh= of jax.shard_map, and keep arrays that are on the mesh in the model's parameters or "
+    "state, not in a closure."
+)
 
 
 def export(
@@ -32,7 +39,8 @@ def export(
 ) -> Path:
     """Write a model, with its preprocessing and weights, to a file that needs only JAX to use.
 
-    It needs the ``export`` extra, and returns the file's path.
+    It needs the ``export`` extra, and returns the file's path. The file serves on one device, even
+    if the model is sharded.
 
     The exported function takes arrays, and reads their columns by position. If the model was
     trained on a DataFrame, or ``x`` is one, the file's ``fun_name`` holds the column names as JSON.
@@ -65,22 +73,36 @@ def export(
     file = locate(path)
     frames = matching_columns({"x": x}, model.columns)
     columns = {key: names for key, names in frames if key.partition("/")[0] == "x"}
-    x = jax.device_put(scattered(as_batch({"x": x}), _TRIAL_ROWS)["x"])
-    model = jax.tree.map(lambda a: jax.device_put(np.asarray(a)), model)  # off any mesh
-    _require_rows_apart(model, x)
-
-    def of_row(row: PyTree) -> PyTree:
-        # Code such as x.reshape(len(x), -1) cannot take a symbolic number of rows, but vmap can.
-        output = model(jax.tree.map(lambda a: a[None], row))
-        return jax.tree.map(lambda a: with_row_axis(a, 1)[0], output)
-
-    (rows,) = jax.export.symbolic_shape("rows")
-    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype), x)
-    exported = jax.export.export(jax.jit(jax.vmap(of_row)), platforms=platforms)(shapes)
+    model = Placement.of(None, model).typed(model)
+    with jax.set_mesh(None):
+        x = scattered(jax.device_get(as_batch({"x": x})), _TRIAL_ROWS)["x"]
+        try:
+            exported = _exported(
+                jax.device_put(jax.device_get(model)), jax.device_put(x), platforms
+            )
+        except ValueError as error:
+            if not is_about_meshes(error):
+                raise
+            raise ValueError(_TIED) from error
+    if exported.nr_devices > 1:
+        raise ValueError(_TIED)
     # The function's name is the one free text that JAX stores, and gives back without jaxtrain.
     exported = dataclasses.replace(exported, fun_name=json.dumps({"columns": columns}))
     file.write(bytes(exported.serialize()))
     return file.as_path()
+
+
+def _exported(model: Model, x: PyTree, platforms: Sequence[str]) -> jax.export.Exported:
+    _require_rows_apart(model, x)
+
+    def of_row(row: PyTree) -> PyTree:
+        # Code such as x.reshape(len(x), -1) cannot take a symbolic number of rows, but vmap can.
+        output = unconstrained(model, jax.tree.map(lambda a: a[None], row))
+        return jax.tree.map(lambda a: with_row_axis(a, 1)[0], output)
+
+    (rows,) = jax.export.symbolic_shape("rows")
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype), x)
+    return jax.export.export(jax.jit(jax.vmap(of_row)), platforms=platforms)(shapes)
 
 
 @standard_promotion()

@@ -4,6 +4,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import linen, nnx
 
@@ -131,3 +132,12 @@ def test_an_nnx_parameter_that_the_forward_pass_assigns_is_refused():
     lifted = nnx.jit(nnx.remat(lambda net, x: net(x)))
     handed_on = jt.from_nnx(Scale(nnx.Param), call=lambda net, x, train: lifted(net, x))
     jax.eval_shape(lambda: [m.forward(X, s.KEY, train=True) for m in (normed, handed_on)])
+
+
+@pytest.mark.parametrize("kind", ["hijax", "ref"])
+def test_nnx_variables_of_other_kinds_train_and_are_left_unchanged(kind):
+    with nnx.var_defaults(**{kind: True}):
+        net = Scale(nnx.Param)
+        objective = jt.Objective(jt.losses.squared_error())
+        result = s.fit(jt.Trainer(jt.from_nnx(net), objective, optax.sgd(0.25)), ([1.0], [5.0]))
+    s.assert_close([result.model.unwrap().w[...], net.w[...]], [4, 1])  # 1, 3, 4 on the way to 5

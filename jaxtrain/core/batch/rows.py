@@ -68,8 +68,9 @@ def sample(batch: Batch) -> Batch:
 
 
 def sample_size(batch: Batch) -> int:
-    """The most rows in a sample: fewer if rows are large."""
-    return min(SAMPLE_ROWS, max(_LEAST_SAMPLE_ROWS, _rows_at_once(_inputs(batch))))
+    """The most rows in a sample: fewer if they are large, and a power of 2, for devices."""
+    size = 2 ** int(math.log2(_rows_at_once(_inputs(batch))))
+    return min(SAMPLE_ROWS, max(_LEAST_SAMPLE_ROWS, size))
 
 
 def chunks(batch: Batch) -> Iterator[tuple[int, Batch]]:

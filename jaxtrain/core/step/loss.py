@@ -128,7 +128,7 @@ class Loss:
             "norm": norms,
             "share": {name: size / sum(sizes.values()) for name, size in sizes.items()},
             "cosine": {
-                name: jnp.real(optax.tree.vdot(grad, grads["task"])) / norms[name] / norms["task"]
+                name: _inner(grad, grads["task"]) / norms[name] / norms["task"]
                 for name, grad in grads.items()
             },
         }
@@ -221,6 +221,11 @@ class Loss:
             if (total := scorers.kept(name, batches, state.mask_means)) is not None:
                 kept[name] = total
         return kept
+
+
+def _inner(a: PyTree, b: PyTree) -> jax.Array:
+    """For the matrix product in ``optax.tree.vdot``, XLA gathers some sharded arrays."""
+    return optax.tree.sum(jax.tree.map(lambda x, y: jnp.real(x.conj() * y), a, b))
 
 
 def _each_gradient(

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any, cast
 
+import jax
+
 from jaxtrain.core.arguments import MAX_COUNT
 from jaxtrain.core.errors import warn
 from jaxtrain.core.pytrees import conform
@@ -77,7 +79,7 @@ class Callbacks:
             logs |= chunk.optimizer
             period = prefixed("train", self._layout.means(total))
             details: dict[str, Any] = {
-                "previous": chunk.previous,
+                "previous": self._runtime.placement.shown(chunk.previous),
                 "_batch_fn": chunk.batch_fn,
             }
             details |= {"running": running(), "period": period}
@@ -141,9 +143,10 @@ class Callbacks:
                 runtime.gathered(getattr(now, part))
             return now
 
+        @functools.cache
         def handed_out(part: str) -> Any:
             if not alone:
-                return now.shared(getattr(now, part))
+                return runtime.placement.shown(now.shared(getattr(now, part)))
             with runtime.placement.active():
                 runtime.hosts.exchange(part)  # the others wait to help with this
                 return runtime.gathered(now.shared(getattr(now, part)))
@@ -163,7 +166,7 @@ class Callbacks:
             **details,
         )
         what, watched = f"{hook} of {name!r}", weakref.ref(event)
-        with runtime.placement.inactive():
+        with runtime.placement.inactive(None if alone else runtime.placement.ambient):
             answer = getattr(callback, hook)(event)
             del event
             if kept := watched():
@@ -174,14 +177,21 @@ class Callbacks:
                         f"{name!r} has writes=True, so it may not return a state, because only the "
                         f"first process calls it. Change the state in a separate callback."
                     )
-                answer = conform(answer, now.state, f"The state returned by {what}")
+                answer = conform(answer, handed_out("state"), f"The state returned by {what}")
         if alone:
             runtime.hosts.exchange()
         self._collect(what, logs, shown, None if alone else added)
         if answer is not None and hook != "on_train_end":
             self._acted.add(name)
         if isinstance(answer, TrainState):
-            return now._replace(state=runtime.placement.state(answer), step=int(answer.step))
+            # An array that comes back as it went must stay the same object, to be stored only once.
+            trios = zip(
+                *map(jax.tree.leaves, (answer, handed_out("state"), now.state)), strict=True
+            )
+            leaves = [own if new is seen else new for new, seen, own in trios]
+            state = jax.tree.unflatten(jax.tree.structure(now.state), leaves)
+            state = runtime.placement.state(state, like=now.state)
+            return now._replace(state=state, step=int(answer.step))
         if not isinstance(answer, Stop | None):
             raise TypeError(
                 f"{what} returned {answer!r}. Return None, jt.Stop(reason), or a state such as "

@@ -112,11 +112,12 @@ class Event:
                 "Only an on_step event has a batch and gradients. Call this from "
                 "jt.Callback(on_step=...)."
             )
-        return self._batch_fn()
+        with self._placement.active():
+            return self._placement.shown(self._batch_fn())
 
     def gradients(self) -> PyTree:
         """Recompute and return the gradient of the step just taken. Call it in ``on_step``."""
-        return self._compiled(_gradients)(self.previous, self.batch())
+        return self._computed(_gradients, self.previous, self.batch())
 
     def undo(self) -> TrainState:
         """Return the state as it would be if the step just taken had been skipped.
@@ -127,14 +128,21 @@ class Event:
             raise ValueError(
                 "Only an on_step event has a step to undo. Call this from jt.Callback(on_step=...)."
             )
-        return self._compiled(Stages.skip)(self.previous)
+        return self._computed(Stages.skip, self.previous)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy outlives the call, so it must hold the state itself."""
         return vars(self) | {"state": self.state, "_model_fn": None}
 
-    def _compiled(self, fn: Callable[..., Any]) -> Any:
-        return (self._programs or Programs.of(self.trainer, Placement())).compiled(fn)
+    @property
+    def _placement(self) -> Placement:
+        return self._programs.placement if self._programs else Placement()
+
+    def _computed(self, fn: Callable[..., Any], *arguments: PyTree) -> Any:
+        placement = self._placement
+        program = (self._programs or Programs.of(self.trainer, placement)).compiled(fn)
+        with placement.active():
+            return placement.shown(program(*placement.state(arguments)))
 
     def __repr__(self) -> str:
         return f"Event(epoch={self.epoch}, step={self.step}, logs={self.logs})"

@@ -21,6 +21,7 @@ from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.stages import Stages, with_objective
 from jaxtrain.core.terms.context import Context
 from jaxtrain.core.terms.objective import Objective
+from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.term import Term, call_scorer, row_arrays
 from jaxtrain.core.terms.view import View
 from jaxtrain.data.feed import FeedRequest
@@ -194,7 +195,8 @@ def _opened(
     if isinstance(trained, Pipeline):
         data, trained = _encoded(trained, data), trained.network
     state = trained if isinstance(trained, TrainState) else None
-    with placed(trainer.model_at(state) if state else trained, devices) as (model, runtime):
+    beside = state or Scorers(trainer.objective, trainer.metrics).frozen
+    with placed(trainer.model_at(state) if state else trained, devices, beside) as (model, runtime):
         if trainer.preprocess and model.preprocess_fn is None:
             raise ValueError(
                 "The trainer has preprocess=, but this model does not carry it yet. Pass "
@@ -216,7 +218,7 @@ def _opened(
                 for name, a in inputs.frozen.items()
                 if name not in state.terms
             }
-            state = state.replace(terms=state.terms | runtime.placement.arguments(frozen))
+            state = state.replace(terms=state.terms | programs.placed(frozen))
             yield Evaluator(programs, checks, feed, drawn), (model, state)
 
 

@@ -10,7 +10,7 @@ import jax
 
 from jaxtrain.core.batch.rows import take, with_row_axis
 from jaxtrain.core.keys import evaluation_key
-from jaxtrain.core.model import Model, all_params
+from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.data.feed import Feed, FeedRequest
 from jaxtrain.data.feeds import open_feed
@@ -60,13 +60,14 @@ def predict(
 
 
 @contextlib.contextmanager
-def placed(model: Any, devices: Devices) -> Iterator[tuple[Model, Runtime]]:
+def placed(model: Any, devices: Devices, beside: PyTree = None) -> Iterator[tuple[Model, Runtime]]:
+    """``beside`` holds the other arrays that will be used, such as a teacher's."""
     if not isinstance(model, Model):
         raise TypeError(
             f"Expected a jt.Model, such as result.model or trainer.model_at(state), got "
             f"{type(model).__name__}."
         )
-    runtime = Runtime.of(devices, all_params(model))
+    runtime = Runtime.of(devices, (model, beside))
     with runtime.hosts.failing_together():
         model = runtime.placement.state(model)
         with runtime.placement.active():
@@ -98,4 +99,4 @@ def _predict(model: Model, x: PyTree, number: int, placement: Placement) -> PyTr
             )
         return leaf
 
-    return placement.whole(jax.tree.map(with_rows, output))
+    return placement.readable(jax.tree.map(with_rows, output))

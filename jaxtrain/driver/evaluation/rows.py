@@ -75,4 +75,4 @@ def _batches(
     empty = jax.tree.map(
         lambda a: jnp.zeros((capacity, *a.shape), a.dtype), jax.eval_shape(values, 0)
     )
-    return placement.whole(jax.lax.fori_loop(start, stop, fill, empty))
+    return placement.readable(jax.lax.fori_loop(start, stop, fill, empty))

@@ -135,7 +135,7 @@ def _restored(
 
     def restored(name: str, like: Any, saved: Checkpoint = saved) -> Any:
         tree = saved.restore(name, like)
-        return placement.state(tree) if placement.mesh else jax.device_put(tree)
+        return placement.state(tree, like) if placement.mesh else jax.device_put(tree)
 
     ownership.share(training.constant_arrays(fresh))  # these may serve for their stored copies
     ownership.share(fresh.controllers)

@@ -68,7 +68,7 @@ class Stepper:
         self._waits = is_large and programs.placement.platform == "cpu"
         self.can_branch = not slow_in_loops(traced.jaxpr.jaxpr)
         self.loops = self.can_branch and not self._waits
-        self.body = Body(step, self.layout.row)
+        self.body = Body(step, self.layout.row, programs.placement.specs(self.split(carry)[0]))
         runner = looped if self.loops else _single
         self._run = programs.stepping(runner, for_donation is not None, body=self.body)
 
@@ -106,6 +106,7 @@ class Stepper:
 class Body(NamedTuple):
     step: StepFn
     row: jax.ShapeDtypeStruct  # of its log
+    specs: tuple[jax.sharding.PartitionSpec, ...]  # the layouts that the changing arrays keep
 
 
 def filled(carry: PyTree, changing: Changing) -> PyTree:
@@ -152,7 +153,7 @@ def looped(
         both = jax.lax.while_loop(lambda carry: carry[0] < stop, steps_of_span, (start, both))[1]
     else:
         both = steps(start, stop, functools.partial(gather, rows, index), both)
-    return _placed(programs.placement, rest[0], both[0]), programs.placement.whole(both[1])
+    return _placed(programs.placement, body, both[0]), programs.placement.whole(both[1])
 
 
 def _single(
@@ -181,7 +182,7 @@ def _step(
             "up. Make its shape independent of the batch's. Under a mask, an output [rows, n] is "
             "read as n labels; for a sequence, give it the shape [rows, positions, 1]."
         )
-    return _placed(programs.placement, rest[0], changes), row
+    return _placed(programs.placement, body, changes), row
 
 
 def _changes(
@@ -196,10 +197,10 @@ def _slots(tree: PyTree) -> Changing:
     return jax.tree.leaves(tree, is_leaf=is_none)
 
 
-def _placed(placement: Placement, constant: PyTree, changing: Changing) -> Changing:
+def _placed(placement: Placement, body: Body, changing: Changing) -> Changing:
     """Tell the compiler on which devices the changing arrays are."""
-    pairs = zip(_slots(placement.state(filled(constant, changing))), changing, strict=True)
-    return [None if old is None else new for new, old in pairs]
+    pairs = zip(changing, body.specs, strict=True)
+    return [None if array is None else placement.put(array, spec) for array, spec in pairs]
 
 
 def _span(placement: Placement, rows: Batch, index: jax.Array | None) -> int:
