@@ -245,7 +245,11 @@ def _moved(array: Any, sharding: NamedSharding) -> jax.Array:
         with jax.set_mesh(None):
             words = _moved(jax.random.key_data(array), sharding)
             return jax.random.wrap_key_data(words, impl=jax.random.key_impl(array))
-    if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
+    is_here = getattr(array, "is_fully_addressable", True)
+    if not is_here and array.sharding.is_equivalent_to(sharding, array.ndim):
+        shards = [shard.data for shard in array.addressable_shards]  # device_put would copy them
+        return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
+    if sharding.is_fully_addressable or not is_here:
         return jax.device_put(array, sharding)
     # Across processes, device_put would send the array around to see that all have the same.
     array = np.asarray(array)
