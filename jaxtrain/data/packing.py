@@ -19,7 +19,7 @@ from jaxtrain.devices.placement import Placement
 # A block's capacity follows from the batch's shape alone, so a batch meets the same compiled
 # program wherever the blocks happen to be cut.
 _BLOCK_BYTES = 2**25
-_BLOCK_BATCHES = 256
+_BLOCK_BATCHES, _JOINT_BATCHES = 256, 64  # several processes take slower steps, so fewer will do
 _MIXED_BYTES, _MIXED_BATCHES = 2**27, 1024  # of a block whose batches have several shapes
 _BLOCK_SECONDS = 0.25  # a slow loader's blocks leave part full
 
@@ -45,9 +45,9 @@ class Pack:
         return len(self.numbers)
 
     @classmethod
-    def open(cls, first: Numbered, layout: tuple[Any, ...], leaves: list[Any]) -> "Pack":
+    def open(cls, first: Numbered, layout: tuple[Any, ...], leaves: list[Any], most: int) -> "Pack":
         fits = _BLOCK_BYTES // max(1, sum(leaf.nbytes for leaf in leaves))
-        rows = len(leaves[0]) * max(1, min(_BLOCK_BATCHES, fits))
+        rows = len(leaves[0]) * max(1, min(most, fits))
         return cls(first, layout, len(leaves[0]), [_pages(rows, leaf) for leaf in leaves])
 
     @property
@@ -105,9 +105,9 @@ class Packs:
         """The number of the batch that follows them."""
         return self.first.numbers[0] + self.count
 
-    def add(self, item: Numbered, layout: tuple[Any, ...], leaves: list[Any]) -> None:
+    def add(self, item: Numbered, layout: tuple[Any, ...], leaves: list[Any], most: int) -> None:
         if (own := self.by_layout.get(layout)) is None:
-            own = self.by_layout[layout] = Pack.open(item, layout, leaves)
+            own = self.by_layout[layout] = Pack.open(item, layout, leaves, most)
             self.nbytes += own.nbytes
         own.add(item.number, leaves)
         self.count += 1
@@ -159,7 +159,7 @@ def pack(batches: Iterator[Numbered], closed: threading.Event, is_alone: bool) -
             if enough or not current.has_room(layout, mixes=is_alone and not is_first):
                 yield current
                 current, is_first, opened = Packs(), False, time.perf_counter()
-        current.add(item, layout, leaves)
+        current.add(item, layout, leaves, _BLOCK_BATCHES if is_alone else _JOINT_BATCHES)
 
 
 def _pages(rows: int, like: Any) -> np.ndarray:

@@ -149,7 +149,9 @@ def run_phases(
             ),
             setup=setup | ({"changes": begin.changes} if begin.changes else {}),
         )
-        return loop.train(run, boundaries(training, start.checks, begin.state, position))
+        steps = boundaries(training, start.checks, begin.state, position)
+        del start, begin  # or the first state would stay in memory
+        return loop.train(run, steps)
 
 
 def monitors_of(options: Options, stopper: Stopper) -> list[Monitor]:

@@ -33,6 +33,10 @@ def skip_bad_step(
     On a CPU the update runs in a ``cond``, and so in place. Choosing between old and new arrays
     would make it hold both. An accelerator does that within each array's update.
     """
+    if (
+        jax.sharding.get_abstract_mesh().size > 1
+    ):  # or each sum would split the gradient's all-reduce
+        grads = jax.lax.optimization_barrier(grads)
     finite = _forward_was_finite(old, measured) & all_finite(jax.tree.map(jnp.sum, widen(grads)))
     applied = finite & (measured.totals.vetoes == 0) & allowed
     if jax.default_backend() == "cpu" and not slow_in_loops(jax.make_jaxpr(update)().jaxpr):
