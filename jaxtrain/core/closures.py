@@ -2,7 +2,7 @@
 
 They stand in for the digests of a traced program where there is none to compare, as for a callback.
 Equal checksums mean the same code and constants, whichever process built the function. What lies
-within another library's objects is not seen, apart from the arrays of a pytree.
+within an installed package's objects is not seen, apart from the arrays of a pytree.
 """
 
 import collections
@@ -12,10 +12,13 @@ import functools
 import inspect
 import itertools
 import numbers
+import os
 import sys
+import sysconfig
 import types
 import zlib
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -23,6 +26,7 @@ import numpy as np
 
 from jaxtrain.core.pytrees import checksum
 
+_LIBRARY_FOLDERS = sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + os.sep
 _MOST_ENTRIES = 10_000  # that are read of one container
 _Parts: TypeAlias = list[tuple[str, Any]]  # each with its name, if it is a variable or attribute
 
@@ -59,7 +63,7 @@ def contents_of(roots: Mapping[str, Any]) -> Contents:
 def _opened(value: Any, words: set[str], is_variable: bool) -> tuple[Any, _Parts]:
     """Return what describes a value itself, and the values that it holds."""
     if isinstance(value, numbers.Real | np.bool_):
-        return float(value), []
+        return str(value).removesuffix(".0"), []  # 2 is the same setting as 2.0
     if isinstance(value, str | bytes | complex | range | slice | enum.Enum | None):
         words.update([value] if is_variable and isinstance(value, str) else [])
         return value, []
@@ -81,15 +85,15 @@ def _opened(value: Any, words: set[str], is_variable: bool) -> tuple[Any, _Parts
 
 
 def _function(function: types.FunctionType, words: set[str]) -> tuple[Any, _Parts]:
-    """A library's function is known by its name and its closure."""
+    """The global variables of an installed package are not followed."""
     code, cells = function.__code__, function.__closure__ or ()
     parts: _Parts = [("defaults", (function.__defaults__, function.__kwdefaults__))]
     for name, cell in zip(code.co_freevars, cells, strict=True):
         with contextlib.suppress(ValueError):  # it has not been assigned yet
             parts.append((name, cell.cell_contents))
-    if _is_library(function.__globals__.get("__name__")):
-        return code.co_qualname, parts
     text = list(_code(code))
+    if _is_installed(code.co_filename):
+        return text, parts
     used = [each for each in text if isinstance(each, str)]
     words.update(used)
     scope = function.__globals__
@@ -114,7 +118,8 @@ def _object(value: Any, words: set[str]) -> tuple[Any, _Parts]:
     if kind is not value and module.startswith("jaxtrain."):
         return kind.__name__, _unnamed(own.values())
     parts: _Parts = []
-    if not _is_library(module) or kind.__name__.endswith("Namespace"):
+    path = getattr(sys.modules.get(module), "__file__", None) or ""
+    if (module != "builtins" and not _is_installed(path)) or kind.__name__.endswith("Namespace"):
         for name in sorted({*words, "__call__"}):
             part = inspect.getattr_static(value, name, None)
             if inspect.isfunction(part) and name not in own:
@@ -129,7 +134,5 @@ def _unnamed(values: Any) -> _Parts:
     return [("", value) for value in itertools.islice(values, _MOST_ENTRIES)]
 
 
-def _is_library(module: str | None) -> bool:
-    package = (module or "").partition(".")[0]
-    path = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package in ("jaxtrain", *sys.stdlib_module_names) or "-packages" in path
+def _is_installed(path: str) -> bool:
+    return "-packages" in path or path.startswith(_LIBRARY_FOLDERS)
