@@ -7,6 +7,7 @@ within an installed package's objects is not seen, apart from the arrays of a py
 
 import collections
 import contextlib
+import dis
 import enum
 import functools
 import inspect
@@ -91,22 +92,25 @@ def _function(function: types.FunctionType, words: set[str]) -> tuple[Any, _Part
     for name, cell in zip(code.co_freevars, cells, strict=True):
         with contextlib.suppress(ValueError):  # it has not been assigned yet
             parts.append((name, cell.cell_contents))
-    text = list(_code(code))
+    steps = list(_instructions(code))
+    text = [(name, sorted(map(repr, a)) if isinstance(a, frozenset) else a) for name, a in steps]
     if _is_installed(code.co_filename):
         return text, parts
-    used = [each for each in text if isinstance(each, str)]
-    words.update(used)
-    scope = function.__globals__
+    words.update(argument for _, argument in steps if isinstance(argument, str))
+    used, scope = (
+        [argument for name, argument in steps if name == "LOAD_GLOBAL"],
+        function.__globals__,
+    )
     return text, parts + [(name, scope[name]) for name in dict.fromkeys(used) if name in scope]
 
 
-def _code(code: types.CodeType) -> Iterator[Any]:
-    yield from (code.co_code, *code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _code(constant)
-        else:
-            yield sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
+def _instructions(code: types.CodeType) -> Iterator[tuple[str, Any]]:
+    """Yield each operation with its argument, also those of the functions defined within."""
+    for each in dis.get_instructions(code):
+        if isinstance(each.argval, types.CodeType):
+            yield from _instructions(each.argval)
+        else:  # the names of local variables do not matter
+            yield each.opname, each.arg if "FAST" in each.opname else each.argval
 
 
 def _object(value: Any, words: set[str]) -> tuple[Any, _Parts]:

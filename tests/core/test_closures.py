@@ -76,3 +76,8 @@ def test_another_process_gets_the_same_checksums():
     code = f"from tests.core.test_closures import built_in; assert built_in() == {built_in()}"
     env = os.environ | {"PYTHONHASHSEED": "7"}
     subprocess.run([sys.executable, "-c", code], cwd=s.ROOT, env=env, check=True)
+
+
+def test_a_key_or_an_attribute_is_not_taken_for_a_global_variable():
+    made = [eval("lambda ctx: ctx.output - ctx.batch['y']", {"y": n, "output": n}) for n in (1, 2)]
+    assert contents_of({"": made[0]}) == contents_of({"": made[1]})
