@@ -97,20 +97,19 @@ def _function(function: types.FunctionType, words: set[str]) -> tuple[Any, _Part
     if _is_installed(code.co_filename):
         return text, parts
     words.update(argument for _, argument in steps if isinstance(argument, str))
-    used, scope = (
-        [argument for name, argument in steps if name == "LOAD_GLOBAL"],
-        function.__globals__,
-    )
+    used = [argument for name, argument in steps if name == "LOAD_GLOBAL"]
+    scope = function.__globals__
     return text, parts + [(name, scope[name]) for name in dict.fromkeys(used) if name in scope]
 
 
 def _instructions(code: types.CodeType) -> Iterator[tuple[str, Any]]:
     """Yield each operation with its argument, also those of the functions defined within."""
     for each in dis.get_instructions(code):
-        if isinstance(each.argval, types.CodeType):
-            yield from _instructions(each.argval)
+        argument = code.co_consts[each.arg or 0] if each.opcode in dis.hasconst else each.argval
+        if isinstance(argument, types.CodeType):
+            yield from _instructions(argument)
         else:  # the names of local variables do not matter
-            yield each.opname, each.arg if "FAST" in each.opname else each.argval
+            yield each.opname, each.arg if "FAST" in each.opname else argument
 
 
 def _object(value: Any, words: set[str]) -> tuple[Any, _Parts]:

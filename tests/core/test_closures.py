@@ -54,6 +54,7 @@ def calling(model):
         recursive,
         lambda n: Rule(n).is_over,
         lambda n: eval(f"lambda value: value > {n}"),
+        lambda n: eval(f"lambda state: state.replace(field{n}=0)"),
         lambda n: lambda value, limit=n: value > limit,
         lambda n: functools.partial(np.clip, a_max=n),
         lambda n: jax.jit(recursive(n)),
