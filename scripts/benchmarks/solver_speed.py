@@ -2,10 +2,12 @@
 
     uv run scripts/benchmarks/solver_speed.py
 
-Each contender is one jitted step. They take turns, and a ratio is the median over the turns.
+Each contender is one jitted step. They take turns, and a ratio is the median over the turns. A
+start-up is the time to the end of the first step, in a fresh process and from after the imports.
 """
 
 import argparse
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -78,6 +80,36 @@ def levenberg_marquardt(points: int, turns: int, by_hand: bool = True) -> None:
     )
 
 
+def first_step(who: str) -> None:
+    """Print the seconds, and the CPU seconds, of one side's start-up."""
+    jax.config.update("jax_enable_x64", True)
+    problem = pinn.Helmholtz()
+    params = jax.block_until_ready(pinn.init(KEY, problem.widths))
+    began = time.perf_counter(), time.process_time()
+    if who == "ours":
+        model, solver = jt.from_function(pinn.net, params), jt.optimizers.levenberg_marquardt()
+        trainer = jt.Trainer(model, equations.objective("helmholtz", jt.mu.balance()), solver)
+        data = equations.samplers("helmholtz", 1200, steps=20)
+        jt.fit(trainer, **data, key=KEY, epochs=1, max_steps=1, progress=False)
+    else:
+        carry, step = pinn.lm(problem, params, 0)
+        advance = jax.jit(
+            lambda carry, n: step(carry, problem.draw(jax.random.fold_in(KEY, n), 1200, 240))
+        )
+        jax.block_until_ready(advance(carry, 0))
+    print(time.perf_counter() - began[0], time.process_time() - began[1])
+
+
+def start_up(turns: int) -> None:
+    def seconds(who: str) -> np.ndarray:
+        output = subprocess.check_output([sys.executable, __file__, "--first-step", who], text=True)
+        return np.array(output.split(), float)
+
+    found = np.array([[seconds("ours"), seconds("hand")] for _ in range(turns)])
+    for number, clock in enumerate(["by the clock", "in CPU time"]):
+        show(f"Start-up, {clock}", {"ours": found[:, 0, number], "hand": found[:, 1, number]})
+
+
 def combiner(name: str, turns: int) -> None:
     """Three heads on an MLP of 784, 256, 256 and 30 units, with batches of 256 rows."""
     rng, model, adam = np.random.default_rng(0), mlp(KEY, [784, 256, 256, 30]), optax.adam(1e-3)
@@ -101,13 +133,19 @@ def combiner(name: str, turns: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=12)
-    parser.add_argument("--only", choices=["solver", "combiners"])
+    parser.add_argument("--only", choices=["solver", "start", "combiners"])
+    parser.add_argument("--first-step", choices=["ours", "hand"], help="time one start-up")
     options = parser.parse_args()
-    if options.only != "combiners":
+    if options.first_step:
+        first_step(options.first_step)
+        return
+    if options.only in (None, "start"):
+        start_up(max(1, options.turns // 2))
+    if options.only in (None, "solver"):
         with jax.enable_x64(True):
             levenberg_marquardt(1200, options.turns)
             levenberg_marquardt(12_000, max(1, options.turns // 3), by_hand=False)
-    if options.only != "solver":
+    if options.only in (None, "combiners"):
         for name in jt.combiners.__all__:
             combiner(name, options.turns)
 

@@ -62,6 +62,8 @@ class Settings(NamedTuple):
     stretch: float  # the factor on the first layer's weights, without which it is nearly linear
     points: int  # inside, in a step; a fifth as many lie on the boundary
     every: int = 1  # steps for which the points are kept
+    nodes: int = 0  # along each axis of a fixed grid, in place of Helmholtz's random points
+    ratio: float = 1.0  # of Levenberg-Marquardt's balance()
     rate: float = 0.0  # Adam's largest learning rate
     steps: int = 1  # over which that falls to 0, and which about fill 60 seconds
 
@@ -82,7 +84,7 @@ def build(name: str, method: str, key: jax.Array, settings: Settings) -> jt.Trai
     model = jt.from_function(pinn.net, [first, *rest])
     if method == "lm":
         solver = jt.optimizers.levenberg_marquardt()
-        return jt.Trainer(model, objective(name, jt.mu.balance()), solver)
+        return jt.Trainer(model, objective(name, jt.mu.balance(settings.ratio)), solver)
     adam = optax.adam(optax.warmup_cosine_decay_schedule(0, settings.rate, 500, settings.steps))
     if method == "config":
         return jt.Trainer(model, objective(name, 1.0), adam, combine=jt.combiners.config())
@@ -104,6 +106,15 @@ def samplers(
     inside = jt.Sampler(interior, steps=steps, every=every)
     edge = jt.Sampler(lambda key: {"x": draw(key)[1]}, every=every)
     return {"train": inside, "sources": {"edge": edge}}
+
+
+def gauss_grid(nodes: int, steps: int) -> dict[str, Any]:
+    """The arguments of ``fit`` for Gauss-Legendre quadrature on the square and on its edge."""
+    x, w = np.polynomial.legendre.leggauss(nodes)
+    inside = {"x": np.stack(np.meshgrid(x, x), -1).reshape(-1, 2), "weight": np.outer(w, w).ravel()}
+    sides = np.concatenate([np.c_[x, np.full(nodes, wall)] for wall in (-1, 1)])
+    edge = {"x": np.concatenate([sides, sides[:, ::-1]]), "weight": np.tile(w, 4)}
+    return {"train": jt.Sampler(lambda key: inside, steps=steps), "sources": {"edge": edge}}
 
 
 class Curve:
@@ -137,7 +148,12 @@ def by_fit(name: str, method: str, seed: int, options: argparse.Namespace) -> Cu
     changed = {field: value for field in Settings._fields if (value := getattr(options, field))}
     settings = SETTINGS[name, method]._replace(**changed)
     trainer = build(name, method, key, settings)
-    data = samplers(name, settings.points, 20 if is_lm else 1000, settings.every, evenly=not is_lm)
+    epoch = 20 if is_lm else 1000
+    data = (
+        gauss_grid(settings.nodes, epoch)
+        if settings.nodes
+        else samplers(name, settings.points, epoch, settings.every, evenly=not is_lm)
+    )
     callbacks, steps = [jt.Callback(on_epoch_end=watch)], None if is_lm else settings.steps
     jt.fit(
         trainer, **data, key=key, epochs=10**6, max_steps=steps, callbacks=callbacks, progress=False
@@ -200,6 +216,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/equations"))
     options = parser.parse_args()
     name, curves = options.problem, {}
+    if options.nodes and name != "helmholtz":
+        parser.error("--nodes is for the Helmholtz equation.")
     options.out.mkdir(parents=True, exist_ok=True)
     for method in options.methods:
         for seed in options.seeds:

@@ -16,7 +16,7 @@ _WORTHWHILE = 0.02  # the share of the linear step's gain that a correction must
 class LevenbergMarquardtState(NamedTuple):
     damping: jax.Array  # relative to the curvature
     growth: jax.Array  # the factor on the damping if the next step is rejected
-    least: jax.Array  # the damping below which Cholesky's factorisation has failed, and QR serves
+    least: jax.Array  # the damping below which J'J is too coarse, so that J itself is factored
     rounded: jax.Array  # how many good steps had more damping than they needed, for that reason
 
 
@@ -33,11 +33,12 @@ class _Search(NamedTuple):
     goes_on: jax.Array
 
 
-def first_state(damping: Scalar, dtype: jnp.dtype) -> LevenbergMarquardtState:
+def first_state(damping: Scalar, dtype: jnp.dtype, size: int) -> LevenbergMarquardtState:
+    """J'J is rounded relative to its norm, which can be ``size`` times the mean curvature."""
     return LevenbergMarquardtState(
         damping=jnp.asarray(damping, dtype),
         growth=jnp.asarray(2, dtype),
-        least=jnp.zeros((), dtype),
+        least=jnp.asarray(2 * size * jnp.finfo(dtype).eps, dtype),
         rounded=jnp.int32(0),
     )
 

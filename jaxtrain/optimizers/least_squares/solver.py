@@ -41,7 +41,9 @@ class LevenbergMarquardt(Solver):
     damping: Scalar
 
     def init(self, params: PyTree) -> damped_step.LevenbergMarquardtState:
-        return damped_step.first_state(self.damping, checks.dtype_of(params))
+        return damped_step.first_state(
+            self.damping, checks.dtype_of(params), optax.tree.size(params)
+        )
 
     def step(self, step: Step, grads: PyTree, value: jax.Array) -> tuple[PyTree, PyTree]:
         return self.propose(step).result()
