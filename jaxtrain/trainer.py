@@ -28,7 +28,7 @@ from jaxtrain.core.terms.objective import Objective
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.term import Metric, Scorer, TermFn, as_metric
 from jaxtrain.devices.runtime import Runtime
-from jaxtrain.setup.datasets import SetupOptions, open_other_data, open_training_data
+from jaxtrain.setup.datasets import SetupOptions, open_data
 from jaxtrain.setup.programs import Programs, runtime_of
 from jaxtrain.setup.start import build_state
 
@@ -155,8 +155,7 @@ class Trainer(TrainerFields):
             key=key, batch_size=batch_size, sources=sources, mean_weight=mean_weight
         )
         with runtime.placement.active(), contextlib.ExitStack() as stack:
-            feed = stack.enter_context(open_training_data(programs, train, options, runtime))
-            datasets = open_other_data(programs, feed, options, stack)
+            datasets = open_data(programs, train, options, runtime, stack)
             state, _, drawn, _ = build_state(programs, datasets, options)
             batch = datasets.example | {name: each.whole() for name, each in drawn.items()}
             programs.compiled(Stages.preview).eval_shape(state, batch)  # to find a faulty term now
@@ -250,17 +249,13 @@ def _check_accumulate(parts: int, objective: Objective) -> None:
 def _check_views(scorers: Scorers, augment: Any) -> None:
     for name, scorer in scorers.all.items():
         view = scorer.view
-        if (
-            view.is_masked
-            and not scorers[name].view.source
-            and isinstance(augment, BlendingAugment)
-        ):
+        is_blended = isinstance(augment, BlendingAugment) and not view.source
+        if is_blended and view.is_masked:
             raise ValueError(
                 f"mixup would blend labels that {name!r} leaves out into those that it keeps. "
                 f"Leave out mixup, or drop those rows instead of masking them."
             )
-        compares = scorer.groups and name in scorers.objective.terms and not view.across
-        if compares and not view.source and isinstance(augment, BlendingAugment):
+        if is_blended and scorer.groups and name in scorers.objective.terms and not view.across:
             raise ValueError(
                 f"mixup would blend rows of different groups, which {name!r} must tell apart. "
                 f"Leave out mixup, or give that term rows of its own with on=."

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
 from typing import cast
 
 import jax
@@ -15,12 +14,12 @@ from jaxtrain.boosting.trees import Trees
 from jaxtrain.core.arguments import MAX_COUNT
 from jaxtrain.core.batch.checks import require_rows
 from jaxtrain.data.arrays import ArrayFeed
-from jaxtrain.data.feed import Feed
 from jaxtrain.data.position import Position
 from jaxtrain.driver.extensions.base import Extension, Saved
 from jaxtrain.driver.extensions.reweighting import Reweigher
 from jaxtrain.driver.stepping.boundaries import Boundary
 from jaxtrain.driver.stepping.training import Chunk
+from jaxtrain.setup.datasets import Datasets
 from jaxtrain.store.journal import Row
 
 
@@ -48,8 +47,8 @@ class Grower(Extension):
         self._order = 0, np.zeros(0, np.int32)  # of the latest epoch
         self.has_pulled = False  # whether any round has had a gradient to follow
 
-    def begin(self, train: Feed, valid: Sequence[Feed], saved: Saved) -> None:
-        self._feeds = cast(list[ArrayFeed], [train, *valid])  # boosting takes only arrays
+    def begin(self, data: Datasets, saved: Saved) -> None:
+        self._feeds = cast(list[ArrayFeed], [*data.feeds.values()])  # boosting takes only arrays
         if saved.arrays:
             self.forest.restore(saved.arrays["booster"])
             self._best = saved.best_step, int(saved.arrays["best_rounds"])

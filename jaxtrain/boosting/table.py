@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.core.batch.checks import DataError, located, require_rows
-from jaxtrain.core.batch.columns import as_columns, matching_columns
 from jaxtrain.core.batch.convert import as_array_tree
-from jaxtrain.core.batch.frames import column_names, is_table
+from jaxtrain.core.batch.frames import as_columns, column_names, is_table, matching_columns
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,19 +7,15 @@ of promotion they then take the half-precision type where they first meet a para
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from jaxtrain.core.pytrees import PyTree, cast_floats, is_float
+from jaxtrain.core.pytrees import PyTree, cast_floats, is_float, is_half
 
 T = TypeVar("T")
 _IMAGE_AXES, _SEQUENCE_AXES = 4, 3
-
-
-def is_half(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and is_float(leaf) and leaf.dtype.itemsize < 4
 
 
 def with_inputs_in(

@@ -10,11 +10,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxtrain.core.batch.checks import check_values
-from jaxtrain.core.batch.columns import Columns, matching_columns
 from jaxtrain.core.batch.convert import as_array_tree
-from jaxtrain.core.batch.frames import check_pandas_alignment, naming_columns
+from jaxtrain.core.batch.frames import (
+    Columns,
+    check_pandas_alignment,
+    matching_columns,
+    naming_columns,
+)
 from jaxtrain.core.batch.rows import Batch
-from jaxtrain.core.half import is_half, with_inputs_in
+from jaxtrain.core.half import with_inputs_in
 from jaxtrain.core.jaxprs import named_part
 from jaxtrain.core.promotion import users_call
 from jaxtrain.core.pytrees import (
@@ -22,6 +26,7 @@ from jaxtrain.core.pytrees import (
     cast_floats,
     conform,
     is_float,
+    is_half,
     is_none,
     merged,
     named_leaves,
@@ -254,7 +259,7 @@ def in_own_dtypes(model: Model) -> Model:
 
 def as_inputs(model: Model, x: PyTree) -> PyTree:
     """Convert ``x`` to JAX arrays, with uint8 as float so that ``x - 128`` cannot wrap."""
-    floats = [a.dtype for a in jax.tree.leaves(all_params(model)) if _is_float_array(a)]
+    floats = [a.dtype for a in jax.tree.leaves(all_params(model)) if is_float(a)]
     widest = max([jnp.dtype(jnp.float32), *floats], key=lambda dtype: dtype.itemsize)
     dtype = jax.dtypes.canonicalize_dtype(widest)
     return jax.tree.map(lambda a: jnp.asarray(a, dtype if a.dtype == "uint8" else None), x)
@@ -344,10 +349,6 @@ def constrained(model: Model, params: PyTree) -> PyTree:
         return jnp.where(new == old.astype(new.dtype), old, new.astype(old.dtype))
 
     return jax.tree.map(kept, params, whole, is_leaf=is_none)
-
-
-def _is_float_array(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and is_float(leaf)
 
 
 def blanked(model: Model) -> Model:

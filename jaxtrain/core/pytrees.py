@@ -46,8 +46,16 @@ def is_large(leaf: Any) -> bool:
     return leaf.size * leaf.dtype.itemsize >= 2**16
 
 
+def total_bytes(tree: PyTree) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
 def is_float(leaf: Any) -> bool:
-    return jnp.issubdtype(leaf.dtype, jnp.floating)
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def is_half(leaf: Any) -> bool:
+    return is_float(leaf) and leaf.dtype.itemsize < 4
 
 
 def is_key(leaf: Any) -> bool:
@@ -64,10 +72,8 @@ def cast_like(tree: T, like: T) -> T:
 
 def widen(tree: T) -> T:
     """Raise half-precision leaves to float32 and leave the rest."""
-    return jax.tree.map(
-        lambda a: a.astype(jnp.float32) if is_float(a) and a.dtype.itemsize < 4 else a,
-        jax.tree.map(jnp.asarray, tree),
-    )
+    arrays = jax.tree.map(jnp.asarray, tree)
+    return jax.tree.map(lambda a: a.astype(jnp.float32) if is_half(a) else a, arrays)
 
 
 def as_arrays(tree: T) -> T:
@@ -87,7 +93,7 @@ def copied(tree: T) -> T:
 
 def conform(new: T, old: T, what: str) -> T:
     """Give ``new`` the dtypes of ``old``; refuse any change that a cast would hide."""
-    if not _same_structure(new, old):
+    if jax.tree.structure(new) != jax.tree.structure(old):  # type: ignore[operator]
         raise ValueError(
             f"{what} changed structure, from {jax.tree.structure(old)} to "
             f"{jax.tree.structure(new)}. Keep the structure that it started with."
@@ -129,14 +135,8 @@ def stayed_finite(new: T, old: T) -> jax.Array:
 
 def same_layout(a: PyTree, b: PyTree) -> bool:
     """Whether two trees have one structure and the same shapes."""
-    return _same_structure(a, b) and all(
-        jnp.shape(x) == jnp.shape(y)
-        for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
-    )
-
-
-def _same_structure(a: PyTree, b: PyTree) -> bool:
-    return operator.eq(jax.tree.structure(a), jax.tree.structure(b))
+    (ours, structure), (theirs, other) = jax.tree.flatten(a), jax.tree.flatten(b)
+    return operator.eq(structure, other) and [*map(jnp.shape, ours)] == [*map(jnp.shape, theirs)]
 
 
 def is_traced(tree: PyTree) -> bool:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxtrain.core.arguments import check_choice, check_number
-from jaxtrain.core.batch.columns import Columns
+from jaxtrain.core.batch.frames import Columns
 from jaxtrain.core.model import STATIC, Model, Statistics, with_masters
 from jaxtrain.core.pytrees import PyTree, cast_like
 
@@ -74,7 +74,7 @@ class TrainState:
         model_state: The arrays that the forward pass updates, such as batch statistics.
         statistics: The statistics that the trainer's ``preprocess`` fitted on the training data.
         opt_state: The optimizer's state.
-        rate_scale: A factor that multiplies the optimizer's updates. It starts at 1.
+        rate_scale: A factor that multiplies the optimizer's learning rate. It starts at 1.
         mu: The weight that each term other than the task will have in the next step, by name.
         controllers: The ``settings`` and ``memory`` of each controller, by the name of its term.
         terms: The ``memory``, ``params``, ``opt_state`` and ``frozen`` arrays of each term.

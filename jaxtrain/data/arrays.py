@@ -4,19 +4,23 @@ import contextlib
 import copy
 import dataclasses
 import threading
-from collections.abc import Generator, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 
 from jaxtrain.core.batch.checks import TRAINING, check_data, located
-from jaxtrain.core.batch.columns import matching_columns
 from jaxtrain.core.batch.convert import as_batch
-from jaxtrain.core.batch.frames import check_categories, naming_columns, without_rows
+from jaxtrain.core.batch.frames import (
+    check_categories,
+    matching_columns,
+    naming_columns,
+    without_rows,
+)
 from jaxtrain.core.batch.rows import Batch, row_count, scattered, take
 from jaxtrain.core.batch.whole import holds_whole
-from jaxtrain.core.pytrees import PyTree
+from jaxtrain.core.pytrees import PyTree, total_bytes
 from jaxtrain.data.block import Block, CheckFn
 from jaxtrain.data.feed import Batches, Feed, FeedRequest
 from jaxtrain.data.order import batches, clamp_batch_size, row_order
@@ -35,6 +39,7 @@ class ArrayFeed(Feed):
     Each of several devices keeps them all, so that it finds its part of any batch by itself.
     """
 
+    unsupported: ClassVar[Mapping[str, str]] = {}
     rows: int
     batch_size: int
 
@@ -109,10 +114,8 @@ class ArrayFeed(Feed):
     def inputs(self) -> Iterator[PyTree]:
         if holds_whole(self.data):
             return super().inputs()
-        return (
-            self.runtime.placement.rows(b["x"])
-            for b in batches({"x": self.data["x"]}, self.batch_size)
-        )
+        parts = batches({"x": self.data["x"]}, self.batch_size)
+        return (self.runtime.placement.rows(part["x"]) for part in parts)
 
     def revise(self, **arrays: Any) -> None:
         """Put other arrays under some keys."""
@@ -165,7 +168,7 @@ def _fits(data: Batch) -> bool:
         return False
     stats = jax.local_devices()[0].memory_stats() or {}
     limit = _DEVICE_SHARE * stats["bytes_limit"] if "bytes_limit" in stats else _CPU_BYTES
-    return sum(leaf.nbytes for leaf in on_host) <= limit
+    return total_bytes(on_host) <= limit
 
 
 def _is_mapped(array: object) -> bool:

@@ -58,7 +58,7 @@ class Drawer(NamedTuple):
     def prepared(self, sampler: Sampler, place: str) -> Draw:
         """Return a sampler as a ``Draw``. Refuse one that does not depend on its key alone."""
         draw = Draw(sampler.draw, place, int(sampler.every))
-        if (contents := contents_of(draw, self.model)) != contents_of(draw, self.model):
+        if (contents := draw_digest(draw, self.model)) != draw_digest(draw, self.model):
             raise ValueError(
                 f"The function that draws {place} gives another result each time that it is called "
                 f"with the same key, as it would with numpy.random or an iterator. It is compiled "
@@ -71,7 +71,7 @@ class Drawer(NamedTuple):
         return jax.device_get(self.program(draw, key, self.model if draw.takes_model else None))
 
 
-def contents_of(draw: Draw, model: Model) -> int:
+def draw_digest(draw: Draw, model: Model) -> int:
     """Return a digest of the function as it would be traced now, without the model's own code."""
     is_jitted = hasattr(draw.fn, "lower") and hasattr(draw.fn, "__wrapped__")
     uncached = dataclasses.replace(draw, fn=draw.fn.__wrapped__) if is_jitted else draw  # type: ignore[attr-defined]

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 import jax
 import numpy as np
 
-from jaxtrain.core.batch.columns import Columns
+from jaxtrain.core.batch.frames import Columns
 from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.batch.whole import unpacked
 from jaxtrain.core.pytrees import PyTree, checksum, named_leaves
@@ -20,6 +20,10 @@ from jaxtrain.devices.runtime import Runtime
 
 Fingerprint: TypeAlias = dict[str, Any]  # JSON values, which a checkpoint stores
 MAX_UNSIZED_BATCHES = 1_000_000
+_OWN_BATCHES = (
+    "This data is read as a stream, which makes its own batches. Leave out batch_size and max_rows "
+    "(for a quick trial, use max_steps), or pass arrays as (x, y)."
+)
 
 
 class Batches(NamedTuple):
@@ -68,6 +72,7 @@ class Feed(abc.ABC):
 
     Attributes:
         unsupported: The options of ``fit`` that do not apply, each with the error's message.
+            By default they are those that select rows, so that none is silently ignored.
         rows: The number of rows, if they are held in arrays.
         batch_size: The number of rows in a batch, if it is fixed.
         steps: The number of batches in a pass, once that is known.
@@ -78,7 +83,14 @@ class Feed(abc.ABC):
         pause: What all processes call now and then while they wait for a loader. It may raise.
     """
 
-    unsupported: ClassVar[Mapping[str, str]] = {}
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "batch_size": _OWN_BATCHES,
+        "max_rows": _OWN_BATCHES,
+        "balanced": "balanced=True samples rows, so it needs arrays and shuffle=True.",
+        "reweight": "reweight keeps a factor for each row, so it needs arrays. For a stream, "
+        "weight the rows inside a term instead, with weights computed from "
+        "jax.lax.stop_gradient(ctx.expected()).",
+    }
     rows: int | None = None
     batch_size: int | None = None
     steps: int | None = None
@@ -136,10 +148,11 @@ class Feed(abc.ABC):
         return {"checksums": checksums_by_key([part.rows for part in self.read_once()])}
 
     def changes_since(self, stored: Fingerprint) -> list[str] | None:
-        """Return the keys that differ from a stored fingerprint's, or None if it cannot tell."""
-        if "checksums" not in stored:
-            return None
-        return differing_keys(stored["checksums"], self.fingerprint()["checksums"])
+        """Return the keys that differ from a stored fingerprint's, or None if it cannot tell.
+
+        It is called only if one of the two fingerprints has no ``checksums`` to compare.
+        """
+        return None
 
     def pass_sum(self) -> Sequence[Any] | None:
         """Return JSON values that sum up what has been read, if the fingerprint covers less."""
@@ -163,9 +176,8 @@ class Feed(abc.ABC):
     def inputs(self) -> Iterator[PyTree]:
         """Yield ``x`` on the device, in order, one batch at a time."""
         for block in self.in_order().blocks():
-            yield from (
-                unpacked(block.batch(number))["x"] for number in range(block.start, block.stop)
-            )
+            for number in range(block.start, block.stop):
+                yield unpacked(block.batch(number))["x"]
 
     def row_numbers(self, at: Position) -> np.ndarray | None:
         """Return the numbers of the rows in the rest of a pass, if rows have numbers."""

@@ -9,11 +9,8 @@ from jaxtrain.data.joint_stream import JointStreamFeed
 from jaxtrain.data.sampled import SamplerFeed
 from jaxtrain.data.stream import StreamFeed
 
-KINDS: list[type[Feed]] = [
-    SamplerFeed,
-    StreamFeed,
-    ArrayFeed,
-]  # the first to accept the data gets it
+# The first that accepts the data gets it.
+KINDS: list[type[Feed]] = [SamplerFeed, StreamFeed, ArrayFeed]
 
 
 def feed_kind(data: Any) -> type[Feed]:

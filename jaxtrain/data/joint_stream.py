@@ -27,7 +27,7 @@ class JointStreamFeed(StreamFeed):
         hosts, shares = self.runtime.hosts, stored.get("processes", ())
         if len(shares) != hosts.size:
             return None
-        verdicts = hosts.exchange(self._own_changes(shares[hosts.rank]))
+        verdicts = hosts.exchange(super().changes_since(shares[hosts.rank]))
         changed = sorted({key for verdict in verdicts for key in verdict or ()})
         return changed or (None if None in verdicts else [])
 

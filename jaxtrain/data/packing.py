@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxtrain.core.batch.rows import SAMPLE_ROWS, Batch, take
+from jaxtrain.core.pytrees import total_bytes
 from jaxtrain.data.block import Block
 from jaxtrain.data.position import Bookmark
 from jaxtrain.devices.placement import Placement
@@ -46,7 +47,7 @@ class Pack:
 
     @classmethod
     def open(cls, first: Numbered, layout: tuple[Any, ...], leaves: list[Any], most: int) -> "Pack":
-        fits = _BLOCK_BYTES // max(1, sum(leaf.nbytes for leaf in leaves))
+        fits = _BLOCK_BYTES // max(1, total_bytes(leaves))
         rows = len(leaves[0]) * max(1, min(most, fits))
         return cls(first, layout, len(leaves[0]), [_pages(rows, leaf) for leaf in leaves])
 
@@ -68,10 +69,6 @@ class Pack:
     @property
     def is_full(self) -> bool:
         return self.count * self.batch_size == len(self.buffers[0])
-
-    @property
-    def nbytes(self) -> int:
-        return sum(buffer.nbytes for buffer in self.buffers)
 
     def add(self, number: int, leaves: list[Any]) -> None:
         start = self.count * self.batch_size
@@ -108,7 +105,7 @@ class Packs:
     def add(self, item: Numbered, layout: tuple[Any, ...], leaves: list[Any], most: int) -> None:
         if (own := self.by_layout.get(layout)) is None:
             own = self.by_layout[layout] = Pack.open(item, layout, leaves, most)
-            self.nbytes += own.nbytes
+            self.nbytes += total_bytes(own.buffers)
         own.add(item.number, leaves)
         self.count += 1
 

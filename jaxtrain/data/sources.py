@@ -9,9 +9,14 @@ import jax.numpy as jnp
 
 from jaxtrain.core.arguments import accepts, check_count
 from jaxtrain.core.batch.checks import check_data
-from jaxtrain.core.batch.columns import Columns, matching_columns
 from jaxtrain.core.batch.convert import as_batch, as_mapping
-from jaxtrain.core.batch.frames import check_categories, frames_of, naming_columns
+from jaxtrain.core.batch.frames import (
+    Columns,
+    check_categories,
+    frames_of,
+    matching_columns,
+    naming_columns,
+)
 from jaxtrain.core.batch.rows import Batch, row_count, scattered, take
 from jaxtrain.core.batch.whole import repacked, unpacked
 from jaxtrain.core.keys import derive, host_generator

@@ -7,15 +7,19 @@ import itertools
 import operator
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from jaxtrain.core.arguments import MAX_COUNT
 from jaxtrain.core.batch.checks import TRAINING, DataError, check_data, relocated
-from jaxtrain.core.batch.columns import matching_columns
 from jaxtrain.core.batch.convert import as_batch
-from jaxtrain.core.batch.frames import check_categories, naming_columns, without_rows
+from jaxtrain.core.batch.frames import (
+    check_categories,
+    matching_columns,
+    naming_columns,
+    without_rows,
+)
 from jaxtrain.core.batch.rows import Batch, row_count, take
 from jaxtrain.core.errors import warn
 from jaxtrain.core.pytrees import checksum
@@ -40,10 +44,6 @@ _HELD_BYTES, _HELD_BATCHES = 2**28, 10_000  # of a first pass that is read ahead
 _MARK_EVERY = 16  # batches between the positions that a loader is asked for, which takes time
 _MOST_AHEAD = 8192  # more batches than are ever read ahead of training
 _END = object()
-_OWN_BATCHES = (
-    "This data is read as a stream, which makes its own batches. Leave out batch_size and max_rows "
-    "(for a quick trial, use max_steps), or pass arrays as (x, y)."
-)
 
 
 def is_stream(data: Any) -> bool:
@@ -54,15 +54,6 @@ def is_stream(data: Any) -> bool:
 
 class StreamFeed(Feed):
     """Reads, checks and packs batches in the background, once for each pass."""
-
-    unsupported: ClassVar[Mapping[str, str]] = {
-        "batch_size": _OWN_BATCHES,
-        "max_rows": _OWN_BATCHES,
-        "balanced": "balanced=True samples rows, so it needs arrays and shuffle=True.",
-        "reweight": "reweight keeps a factor for each row, so it needs arrays. For a stream, "
-        "weight the rows inside a term instead, with weights computed from "
-        "jax.lax.stop_gradient(ctx.expected()).",
-    }
 
     def __init__(self, data: Iterable[Any], request: FeedRequest) -> None:
         super().__init__(data, request)
@@ -85,9 +76,7 @@ class StreamFeed(Feed):
             self._head, again = (StreamHead.of(self._first_epoch()) for _ in range(2))
             self._repeats = again.batches == self._head.batches and not self._loader.has_hooks
 
-    @staticmethod
-    def accepts(data: Any) -> bool:
-        return is_stream(data)
+    accepts = staticmethod(is_stream)
 
     @contextlib.contextmanager
     def preview(self) -> Iterator[Batches]:
@@ -156,9 +145,6 @@ class StreamFeed(Feed):
         # One that drops other rows in each pass can be known only by its length and its first rows.
         return now[:3] == then[:3] and not self._is_used_up and self._summed_like(then) != now
 
-    def changes_since(self, stored: Fingerprint) -> list[str] | None:
-        return self._own_changes(stored)
-
     def _own_fingerprint(self) -> Fingerprint:
         """A list is known by all of its batches, and any other stream by its first."""
         if self._is_list:
@@ -167,12 +153,10 @@ class StreamFeed(Feed):
             self._read_ahead(self.request.position)
         return self._head.as_json()
 
-    def _own_changes(self, stored: Fingerprint) -> list[str] | None:
+    def changes_since(self, stored: Fingerprint) -> list[str] | None:
         if self._is_list:
             then = stored.get("checksums")
-            return (
-                None if then is None else differing_keys(then, self._own_fingerprint()["checksums"])
-            )
+            return then and differing_keys(then, self._own_fingerprint()["checksums"])
         changed = changes_in_head(stored, head := self._own_fingerprint())
         if changed and not (self._is_resumed or self._is_used_up):  # as for validation data
             self._repeats = not changes_in_head(head, StreamHead.of(self._first_epoch()).as_json())

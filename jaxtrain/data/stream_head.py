@@ -80,11 +80,8 @@ def changes_in_any_order(then: Fingerprint, batches: Iterable[Batch]) -> list[st
             matched |= {row} & rows
         if len(matched) >= min(_ROWS_TO_FIND, len(rows)):
             return []
-    return (
-        [key for key in then["first_batches"][0] if key.partition("/")[0] != "x"]
-        if has_inputs
-        else None
-    )
+    others = [key for key in then["first_batches"][0] if key.partition("/")[0] != "x"]
+    return others if has_inputs else None
 
 
 def _row_checksums(batch: Batch) -> Iterator[tuple[int, int]]:

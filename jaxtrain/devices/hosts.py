@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from jaxtrain.core.batch.rows import Batch, row_count
-from jaxtrain.core.pytrees import checksum, named_leaves
+from jaxtrain.core.pytrees import checksum, named_leaves, total_bytes
 
 T = TypeVar("T")
 
@@ -125,10 +125,8 @@ class Hosts(NamedTuple):
         self.require_same(
             {f"the arrays of {place}": layout}, "Give them the same types and widths."
         )
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves(batch))
-        rows, sizes, sums = zip(
-            *self.exchange([row_count(batch), size, checksum(batch)]), strict=True
-        )
+        own = [row_count(batch), total_bytes(batch), checksum(batch)]
+        rows, sizes, sums = zip(*self.exchange(own), strict=True)
         if len(set(zip(rows, sums, strict=True))) == 1:
             return batch, slice(None)
         if self.size * max(sizes) > MAX_POOLED_BYTES:
@@ -142,9 +140,8 @@ class Hosts(NamedTuple):
             padded = np.pad(leaf, [(0, max(rows) - len(leaf))] + [(0, 0)] * (leaf.ndim - 1))
             return np.concatenate([a[:n] for a, n in zip(stacked(padded), rows, strict=True)])
 
-        return jax.tree.map(pooled, batch), slice(
-            sum(rows[: self.rank]), sum(rows[: self.rank + 1])
-        )
+        start = sum(rows[: self.rank])
+        return jax.tree.map(pooled, batch), slice(start, start + rows[self.rank])
 
 
 ALONE = Hosts()

@@ -118,11 +118,8 @@ class MeshApply:
 
 def is_about_meshes(error: Exception) -> bool:
     """Whether JAX objects to the current mesh. It has no class for such errors."""
-    return bool(
-        re.search(
-            r"AxisType\.|axis_types=.*Explicit|jax\.set_mesh|^shard_map|to shard_map", str(error)
-        )
-    )
+    signs = "AxisType[.]|axis_types=.*Explicit|jax[.]set_mesh|^shard_map|to shard_map"
+    return bool(re.search(signs, str(error)))
 
 
 def unconstrained(function: Callable[..., Any], *arguments: PyTree) -> Any:

@@ -1,4 +1,4 @@
-"""Where a run takes place, and with whom it has to keep step."""
+"""The devices of a run, and the other processes or runs that it is synchronised with."""
 
 import dataclasses
 from collections.abc import Callable
@@ -39,12 +39,12 @@ class Runtime:
 
     def agree(self, steps: int) -> int:
         """The length of the next chunk of steps: the least that anyone asks for."""
-        return (
-            self.shortest_chunk(steps) if self.shortest_chunk else min(self.hosts.exchange(steps))
-        )
+        if self.shortest_chunk:
+            return self.shortest_chunk(steps)
+        return min(self.hosts.exchange(steps))
 
     def on_host(self, rows: Batch, place: str) -> Batch:
-        """Rows that come on devices have to leave them, to be laid out on a mesh."""
+        """Bring rows to the host if the run has a mesh, on which they will be laid out anew."""
         if is_traced(rows):
             return rows
         if not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(rows)):
@@ -55,22 +55,19 @@ class Runtime:
         return rows if self.placement.mesh is None else jax.tree.map(np.asanyarray, rows)
 
     def gathered(self, tree: PyTree) -> PyTree:
-        """``local``, and whole. If parameters are split among processes, all must call this."""
+        """Return whole arrays in this process. If the state is split among them, all must call."""
+
+        def whole(array: Any) -> Any:  # one at a time, so that no device holds them all
+            is_whole = getattr(array, "is_fully_replicated", True)
+            return array if is_whole else np.asarray(self.placement.whole(array))
+
         if self.splits_among_hosts:
             self.hosts.exchange()
-            # One array at a time, so that no device holds them all.
-            tree = jax.tree.map(
-                lambda a: (
-                    a
-                    if getattr(a, "is_fully_replicated", True)
-                    else np.asarray(self.placement.whole(a))
-                ),
-                tree,
-            )
+            tree = jax.tree.map(whole, tree)
         return self._without_others(tree)
 
     def local(self, tree: PyTree) -> PyTree:
-        """As the caller can use it: on their mesh, or if it is whole, without other processes."""
+        """Return results for the caller: on their own mesh, or else local to this process."""
         home = self.placement.home
         tree = self.placement.returned(tree, home)
         return tree if home else self._without_others(tree)

@@ -12,18 +12,15 @@ import jax.numpy as jnp
 from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import TrainState
-from jaxtrain.core.terms.controller import hold
+from jaxtrain.core.terms.controller import is_held
 from jaxtrain.data.draws import Draws
 from jaxtrain.diagnose.findings import Finding
-from jaxtrain.driver.options import Options
-from jaxtrain.driver.stepping.training import Training
+from jaxtrain.driver.plan import Plan
 
 
-def changing_loss(
-    training: Training, state: TrainState, example: Batch, options: Options
-) -> Iterator[Finding]:
-    needs = training.programs.stages.solver.needs(state.opt_state)
-    if needs.fixed_loss and (change := next(_changes(training, state, example, options), None)):
+def changing_loss(plan: Plan) -> Iterator[Finding]:
+    needs = plan.training.programs.stages.solver.needs(plan.start.state.opt_state)
+    if needs.fixed_loss and (change := next(_changes(plan), None)):
         yield Finding(
             "warning",
             "changing_loss",
@@ -33,10 +30,9 @@ def changing_loss(
         )
 
 
-def _changes(
-    training: Training, state: TrainState, example: Batch, options: Options
-) -> Iterator[str]:
-    """Each is a cause with its repair."""
+def _changes(plan: Plan) -> Iterator[str]:
+    """Yield each reason why the loss changes between steps, with its repair."""
+    options, data, (state, *_), training, *_ = plan
     programs, feed, draws = training.programs, training.feed, training.draws
     objective, first = programs.trainer.objective, int(state.step)
     last = first + options.epochs * (feed.steps or 1) - 1
@@ -59,7 +55,7 @@ def _changes(
         if varies(Draws(None, {name: source})):
             yield f"the source {name!r} gives other rows in every step. Pass it as plain arrays"
     for name, controller in objective.controllers.items():
-        if controller.update is not hold or controller.periodic:
+        if not is_held(controller):
             yield f"mu of {name!r} changes. Give it a number, such as float(state.mu[{name!r}])"
     for name, term in objective.terms.items():
         if term.update or term.optimizer:
@@ -69,7 +65,7 @@ def _changes(
         rows = rows | rows_of(state.step, state, draws)
         return programs.stages.preview(state.replace(step=step), rows).loss
 
-    if _reads_the_step(loss, state, draws, example):
+    if _reads_the_step(loss, state, draws, data.example):
         yield (
             "the model or a term draws random numbers, as dropout does, or a term or task_weight "
             "depends on the step. Turn that off"

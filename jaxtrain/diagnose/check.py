@@ -24,11 +24,11 @@ from jaxtrain.diagnose.unread import unread_arrays
 from jaxtrain.driver.evaluation.stopper import Stopper
 from jaxtrain.driver.fit import fit
 from jaxtrain.driver.options import Options
-from jaxtrain.driver.phases import extensions_of, monitors_of, table_columns
-from jaxtrain.driver.stepping.training import Training
-from jaxtrain.setup.datasets import Datasets, open_other_data, open_training_data
+from jaxtrain.driver.phases import extensions_of
+from jaxtrain.driver.plan import plan_run
+from jaxtrain.setup.datasets import Datasets, open_data
 from jaxtrain.setup.programs import Programs, runtime_of
-from jaxtrain.setup.start import Start, build_state, refuse_unfit_run
+from jaxtrain.setup.start import Start
 from jaxtrain.trainer import Trainer, as_trainer
 
 _ROWS = 256
@@ -79,10 +79,8 @@ def check(
     programs = Programs.of(trainer, runtime.placement)
     if isinstance(data, Mapping):  # sources may be among the data, as trainer.init takes them
         inside = {name: data[name] for name in programs.scorers.sources if name in data}
-        data, sources = (
-            {k: v for k, v in data.items() if k not in inside},
-            {**(sources or {}), **inside},
-        )
+        data = {name: rows for name, rows in data.items() if name not in inside}
+        sources = {**(sources or {}), **inside}
     given = {name: fit_options[name] for name in fit_options.keys() - {"devices", "shard_params"}}
     given.setdefault("epochs", 2)
     with contextlib.ExitStack() as stack:
@@ -97,21 +95,12 @@ def check(
                 state=runtime.placement.state(state),
                 **given,
             )
-            feed = stack.enter_context(open_training_data(programs, data, options, runtime))
-            sets = open_other_data(programs, feed, options, stack)
-            start = build_state(programs, sets, options)
-            stopper = Stopper(options.stop, trainer.objective, list(sets.valid), options.stop_on)
-            refuse_unfit_run(programs, sets, start, monitors_of(options, stopper))
-            training = Training.of(programs, sets, start, options)
-            stopper = Stopper(options.stop, trainer.objective, list(sets.valid), options.stop_on)
-            extensions = extensions_of(trainer, options, ())
-            table_columns(training, start.state, sets.valid, extensions, stopper)
-            sizes = memory.of_a_step(training, start.state, sets.example)
-            trial = Trial(programs, start.state, _trial_batch(sets, start))
-            found = [
-                *_of_data(trainer, sets),
-                *changing_loss(training, start.state, sets.example, options),
-            ]
+            stopper = Stopper(options, trainer.objective)
+            sets = open_data(programs, data, options, runtime, stack)
+            plan = plan_run(programs, sets, options, stopper, extensions_of(trainer, options, ()))
+            sizes = memory.of_a_step(plan.training, plan.start.state, sets.example)
+            trial = Trial(programs, plan.start.state, _trial_batch(sets, plan.start))
+            found = [*_of_data(trainer, sets), *changing_loss(plan)]
             table = magnitudes.measured(trial)
         except (TypeError, ValueError) as error:
             notes = [
@@ -132,7 +121,7 @@ def check(
             *_tried("the gradients", lambda: differences.disagreements(trial, reached, inexact)),
             *_tried("whether rows affect each other", lambda: behaviour.rows_and_keys(trial)),
             *_tried("how 'group' is read", lambda: behaviour.group_codes(trial)),
-            *unread_arrays(trial, start.checks, options.reweight),
+            *unread_arrays(trial, plan.start.checks, options.reweight),
             *_tried("the model's output", lambda: behaviour.squashed_output(trial)),
             *ignored_conditions(trial, options.stop),
             *paths.slow_pooling(backward),

@@ -9,7 +9,7 @@ from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.stages import Stages
-from jaxtrain.core.terms.controller import hold
+from jaxtrain.core.terms.controller import is_held
 from jaxtrain.core.terms.objective import term_weights
 from jaxtrain.diagnose.findings import Finding
 from jaxtrain.diagnose.paths import Reach
@@ -60,8 +60,7 @@ def unsound(table: Table, reached: Reach) -> Iterator[Finding]:
 
 def drowning(trial: Trial, table: Table) -> Iterator[Finding]:
     sizes = {name: abs(row["mu"]) * row["norm"] if row["mu"] else 0 for name, row in table.items()}
-    controllers = trial.objective.controllers.values()
-    steered = any(each.update is not hold or each.periodic for each in controllers)
+    steered = not all(map(is_held, trial.objective.controllers.values()))
     for name, size in sizes.items():
         rest = sum(other for n, other in sizes.items() if n != name)
         factor = _DROWNS if name != "task" else math.inf if steered else _TASK_DROWNS

@@ -11,8 +11,8 @@ from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.stages import Stages
-from jaxtrain.core.terms.controller import hold
-from jaxtrain.core.terms.objective import Objective
+from jaxtrain.core.terms.controller import is_held
+from jaxtrain.core.terms.objective import Objective, is_switched_off
 from jaxtrain.setup.programs import Programs
 
 
@@ -42,13 +42,10 @@ class Trial:
     def active(self) -> list[str]:
         """The terms whose weight is ever other than 0."""
         objective, steps = self.objective, [0, *(10**n for n in range(9))]
-        names = (
-            [] if not callable(objective.task_weight) and not objective.task_weight else ["task"]
-        )
+        names = [] if is_switched_off(objective, "task") else ["task"]
         for name, controller in objective.controllers.items():
             if controller.feedback:
-                moves = controller.update is not hold or controller.periodic
-                names += [name] if moves or self.state.mu[name] else []
+                names += [name] if not is_held(controller) or self.state.mu[name] else []
             elif any(self._scheduled(name, step) for step in steps):
                 names.append(name)
         return names

@@ -9,7 +9,7 @@ from jaxtrain.diagnose.findings import Finding
 from jaxtrain.diagnose.trial import Trial
 from jaxtrain.reweighting import Reweighting
 from jaxtrain.setup.term_checks import TermChecks
-from jaxtrain.setup.unread import is_looked_up, read_paths
+from jaxtrain.setup.unread import Readers
 
 
 def unread_arrays(
@@ -17,8 +17,8 @@ def unread_arrays(
 ) -> Iterator[Finding]:
     """Baselines share their data with methods that need ``group``, and ``y`` may go unused too."""
     paths, sources = list(named_leaves(trial.batch)), trial.programs.scorers.sources
-    read = read_paths(trial.programs, trial.state, trial.batch)
-    unread, rule = [], reweight.fn if reweight else None
+    readers = Readers(trial.programs, checks, trial.state, trial.batch, reweight)
+    read, unread = readers.read_paths(), []
     for path in paths:
         steps = path.split("/")
         key, *inner = steps[steps[0] in sources :]
@@ -29,9 +29,7 @@ def unread_arrays(
             continue
         # The program lacks the data checks, the fit of the preprocessing and reweight.
         source = steps[0] if steps[0] in sources else None
-        if is_part or not is_looked_up(
-            trial.programs, checks, trial.state, trial.batch, key, source, rule
-        ):
+        if is_part or not readers.is_looked_up(key, source):
             unread.append(path)
     if unread:
         near = {

@@ -2,48 +2,19 @@
 
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from jaxtrain.core.batch.checks import TRAINING, check_some_weight
-from jaxtrain.core.step.stages import TrainerFields
 from jaxtrain.driver.result import Table, as_table
 from jaxtrain.driver.stepping.boundaries import Boundary
 from jaxtrain.driver.stepping.logs import Layout, add_rows, prefixed
-from jaxtrain.driver.stepping.training import Chunk, can_skip
+from jaxtrain.driver.stepping.training import Chunk
 from jaxtrain.store.journal import Row
 
 TableColumns: TypeAlias = dict[str, tuple[str, ...]]
-
-
-def columns_of(
-    trainer: TrainerFields,
-    names: Sequence[str],
-    sets: Sequence[str],
-    more: Sequence[str],
-    judged: Sequence[str],
-    optimizer: Sequence[str],
-) -> TableColumns:
-    """``names`` are those of the terms and metrics; ``judged`` is computed for early stopping."""
-    valid = [f"{prefix}/{name}" for prefix in sets for name in names]
-    history = (
-        *("epoch", "step", "seconds", "train_seconds"),
-        *(["skipped"] if can_skip(trainer) else []),
-        *(f"train/{name}" for name in ["loss", *names]),
-        *valid,
-        *(f"mu/{name}" for name in trainer.objective.controllers),
-        *more,
-        *judged,
-        *optimizer,
-    )
-    if len(set(history)) < len(history):
-        raise ValueError(
-            f"Two of the columns {history} coincide. Take '/' out of the names of the validation "
-            f"sets."
-        )
-    return {"history": history, "validations": ("epoch", "step", *valid, *judged)}
 
 
 class History:
@@ -96,9 +67,8 @@ class History:
         layout, (count, steps, _) = self._layout, logs.shape
         applied = layout.read(logs, "applied") != 0
         totals = add_rows(None, np.where(applied[..., None], logs, 0).swapaxes(0, 1))
-        last = prefixed("mu", layout.read(logs[:, -1], "mu")) | layout.read(
-            logs[:, -1], "optimizer"
-        )
+        last = prefixed("mu", layout.read(logs[:, -1], "mu"))
+        last |= layout.read(logs[:, -1], "optimizer")
         table = {name: values.tolist() for name, values in last.items()}
         for own in layout.tables(totals).values():
             table |= prefixed("train", own)
@@ -108,9 +78,8 @@ class History:
         return table | {"skipped": (steps - applied.sum(1)).tolist()}
 
     def set_last_step(self, row: np.ndarray) -> None:
-        self._mu, self._optimizer = (
-            self._layout.numbers(row, part) for part in ("mu", "optimizer")
-        )
+        self._mu = self._layout.numbers(row, "mu")
+        self._optimizer = self._layout.numbers(row, "optimizer")
 
     def amend(self, values: Row) -> Row:
         """Put what callbacks added into the last epoch's row, and give that row."""

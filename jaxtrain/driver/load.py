@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxtrain.core.batch.columns import as_columns
+from jaxtrain.core.batch.frames import as_columns
 from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.model import Model, Preprocess, all_params, left_out
 from jaxtrain.core.pytrees import PyTree, as_arrays, cast_like, named_leaves, widen
@@ -192,24 +192,23 @@ def _stored_model(
     """With its arrays as they were stored: an average is at least float32."""
     if not isinstance(like, Trainer | Model):
         raise TypeError(f"Pass a jt.Trainer or a jt.Model to load into, not {type(like).__name__}.")
-    if facts["preprocess"] and _model_of(like).preprocess_fn is None:
+    model = _model_of(like)
+    if facts["preprocess"] and model.preprocess_fn is None:
         raise RunDirectoryError(
             "The saved model was trained with preprocess=, and a run directory holds no code. Pass "
             "the same one, as in jt.load(run_dir, model, preprocess=jt.preprocess.normalize()), or "
             "load into a trainer that has it."
         )
-    if _model_of(like).preprocess_fn is not None and not facts["preprocess"]:
+    if model.preprocess_fn is not None and not facts["preprocess"]:
         raise RunDirectoryError(
             "The saved model was trained without preprocess=. Load it without one too."
         )
-    if isinstance(_model_of(like).preprocess_fn, Unfitted) and (
-        statistics := saved.names(places[2])
-    ):
+    if isinstance(model.preprocess_fn, Unfitted) and (statistics := saved.names(places[2])):
         raise RunDirectoryError(
             f"The saved model's preprocessing had fitted {sorted(statistics)}, which a plain "
             f"function would not use. Pass the same preprocess= as in training."
         )
-    model, frozen = _model_of(like), saved.names(places[3])
+    frozen = saved.names(places[3])
     if frozen or model.frozen is not None:  # as the run had it, whatever ``like`` freezes
         model = model.replace(params=all_params(model), frozen=None)
         model = model.freeze(lambda path, array: path in frozen) if frozen else model
@@ -220,7 +219,6 @@ def _stored_model(
         row_keys=tuple(facts.get("row_keys", ())),
         state=saved.restore(places[1], model.state),
         statistics=saved.under(places[2]),
-        preprocess_fn=_model_of(like).preprocess_fn,
         frozen=saved.restore(places[3], model.frozen),
     )
 

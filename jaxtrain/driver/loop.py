@@ -53,14 +53,17 @@ def train(run: Run, boundaries: Boundaries) -> Result:
                     continue
                 with _saving_on_error(run, now):
                     now = boundaries.send(_request(run, now))
-                has_moved = now.chunk is not None
-                if now.chunk is None:
+                chunk, has_moved = now.chunk, now.chunk is not None
+                if chunk is None:
                     now = run.callbacks.call("on_epoch_begin", now)
                     continue
-                run.history.add(now.chunk)
-                run.progress.steps(now.position, now.chunk.batches.stop, run.feed.steps)
-                now = run.callbacks.after_steps(now, now.chunk, run.history.means)
-                now = _after_steps(run, now)
+                run.history.add(chunk)
+                run.progress.steps(now.position, chunk.batches.stop, run.feed.steps)
+                now = run.callbacks.after_steps(now, chunk, run.history.means)
+                for extension in run.extensions:
+                    run.feed.runtime.hosts.exchange()
+                    extension.after_steps(now, chunk)
+                now = _from_validation_on(run, now)
         return _end(run, now, reason or StopReason.INTERRUPTED)
     except (NonFiniteError, SaveError) as error:
         now = now._replace(state=getattr(error, "state", now.state))
@@ -107,20 +110,10 @@ def _request(run: Run, now: Boundary) -> Request:
         *(every - now.step % every for every in periods if every),
         *(extension.steps_until_due(now.position) for extension in run.extensions),
     )
-    if run.callbacks.looks_back(now.step) or any(
-        e.looks_back(now.position) for e in run.extensions
-    ):
+    looks_back = any(each.looks_back(now.position) for each in run.extensions)
+    if looks_back or run.callbacks.looks_back(now.step):
         now.shared(now.state)
     return Request(now.state, now.position, int(most), augment=not run.stopper.in_extra_epochs)
-
-
-def _after_steps(run: Run, now: Boundary) -> Boundary:
-    chunk = now.chunk
-    assert chunk is not None
-    for extension in run.extensions:
-        run.feed.runtime.hosts.exchange()
-        extension.after_steps(now, chunk)
-    return _from_validation_on(run, now)
 
 
 def _from_validation_on(run: Run, now: Boundary) -> Boundary:

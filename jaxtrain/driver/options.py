@@ -41,21 +41,11 @@ class Options(SetupOptions):
     def schedule(self) -> dict[str, str]:
         """All that decides what happens when, on which several processes must agree."""
         plan, named = self.valid, by_name(self.callbacks).values()
-        counts = (
-            "epochs",
-            "max_steps",
-            "max_rows",
-            "checkpoint_every",
-            "gradients",
-            "stop",
-            "allow_changes",
-        )
-        found = {name: getattr(self, name) for name in (*counts, "keep_on_device")} | {
+        names = "epochs", "max_steps", "max_rows", "checkpoint_every", "gradients", "stop"
+        timing = [value for name, value in vars(plan).items() if name != "data"]
+        facts = {n: getattr(self, n) for n in (*names, "allow_changes", "keep_on_device")} | {
             "whether there is a run_dir": self.run_dir is not None,
             "callbacks": [[c.every, c.writes, *(h for h in HOOKS if getattr(c, h))] for c in named],
-            "valid": [
-                list(validation_sets(plan)),
-                *(v for name, v in vars(plan).items() if name != "data"),
-            ],
+            "valid": [list(validation_sets(plan)), *timing],
         }
-        return {name: re.sub(" at 0x\\w+", "", str(value)) for name, value in found.items()}
+        return {name: re.sub(" at 0x\\w+", "", str(value)) for name, value in facts.items()}

@@ -13,44 +13,32 @@ from jaxtrain.core.batch.checks import DataError, relocated
 from jaxtrain.core.pytrees import checksum
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.stages import TrainerFields
-from jaxtrain.data.feed import Feed
 from jaxtrain.data.position import START, Position
 from jaxtrain.devices.runtime import Runtime
 from jaxtrain.driver import loop
 from jaxtrain.driver.callbacks.dispatch import Callbacks
 from jaxtrain.driver.callbacks.events import by_name, may_steer
-from jaxtrain.driver.evaluation.evaluator import measured_columns
 from jaxtrain.driver.evaluation.stopper import Stopper
 from jaxtrain.driver.evaluation.validation import Validator
 from jaxtrain.driver.extensions.base import Extension, Saved
 from jaxtrain.driver.extensions.gradient_log import GradientLog
 from jaxtrain.driver.extensions.pass_metrics import PassMetrics
 from jaxtrain.driver.extensions.reweighting import Reweigher
-from jaxtrain.driver.extensions.rule_watch import RuleWatch
-from jaxtrain.driver.extensions.stale_draws import StaleDraws
-from jaxtrain.driver.history import History, TableColumns, columns_of
+from jaxtrain.driver.extensions.watches import RuleWatch, StaleDraws
+from jaxtrain.driver.history import History
 from jaxtrain.driver.interrupts import Interrupt
 from jaxtrain.driver.options import Options
+from jaxtrain.driver.plan import Plan, plan_run
 from jaxtrain.driver.progress import Progress
 from jaxtrain.driver.result import Result
 from jaxtrain.driver.resuming.checkpoints import EXTENSIONS, Checkpoints
-from jaxtrain.driver.resuming.differences import differences
-from jaxtrain.driver.resuming.experiment import (
-    call_setup,
-    data_setup,
-    experiment_of,
-    named_feeds,
-    to_be_saved,
-)
+from jaxtrain.driver.resuming.experiment import call_setup, data_setup, experiment_of, to_be_saved
 from jaxtrain.driver.resuming.resume import Resumed, resumed
 from jaxtrain.driver.run import Budget, Run
 from jaxtrain.driver.stepping.boundaries import boundaries
 from jaxtrain.driver.stepping.training import Training
-from jaxtrain.setup.datasets import Datasets, open_other_data, open_training_data
-from jaxtrain.setup.masks import Monitor
+from jaxtrain.setup.datasets import open_data
 from jaxtrain.setup.programs import Programs
-from jaxtrain.setup.start import build_state, refuse_unfit_run
-from jaxtrain.setup.validation import validation_sets
 from jaxtrain.store.checkpoint import Checkpoint
 from jaxtrain.store.directory import RunDirectory
 
@@ -68,96 +56,66 @@ def run_phases(
     interrupt: Interrupt,
     extensions: Sequence[Extension] = (),
 ) -> Result:
-    deadline = time.perf_counter() + (
-        math.inf if options.max_seconds is None else options.max_seconds
-    )
-    replay = (
-        None
-        if extensions
-        else functools.partial(_replay, programs, train, options, runtime, interrupt)
-    )
-    trainer, sets = programs.trainer, list(validation_sets(options.valid))
+    seconds = math.inf if options.max_seconds is None else options.max_seconds
+    deadline = time.perf_counter() + seconds
+    trainer, can_replay = programs.trainer, not extensions
+    replay = functools.partial(_replay, programs, train, options, runtime, interrupt)
     extensions = extensions_of(trainer, options, extensions)
     with runtime.hosts.failing_together(), contextlib.ExitStack() as stack:
         options = _on_devices(programs, options, runtime, stack)
-        stopper = Stopper(options.stop, trainer.objective, sets, options.stop_on)
+        stopper = Stopper(options, trainer.objective)
         checkpoints = _checkpoints(options, runtime, stack)
         saved = checkpoints.latest() if checkpoints else None
         position = Position.of(saved.record["position"]) if saved else START
 
         # 1. Open the data.
-        feed = stack.enter_context(open_training_data(programs, train, options, runtime, position))
-        setup = call_setup(trainer, options, feed, stopper, extensions)
+        data = open_data(programs, train, options, runtime, stack, position)
+        setup = call_setup(trainer, options, data.train, stopper, extensions)
         runtime.hosts.require_same(setup, _CALL_ALIKE)
-        data = open_other_data(programs, feed, options, stack)
 
         # 2. Build the state, and trace the steps that will run.
-        start = build_state(programs, data, options)
-        refuse_unfit_run(programs, data, start, monitors_of(options, stopper))
-        training = Training.of(programs, data, start, options)
+        plan = plan_run(programs, data, options, stopper, extensions)
+        start, training = plan.start, plan.training
         validator = Validator(options.valid, data, programs, start)
-        columns = table_columns(training, start.state, data.valid, extensions, stopper)
         setup |= data_setup(data, start)
 
         # 3. Resume, if the run directory holds this experiment.
         begin, tables = Resumed(start.state, {}, []), {}
         if checkpoints:
             stored = saved.record["experiment"] if saved else {}
-            experiment = experiment_of(
-                setup, options, data, start, training, stopper, extensions, stored
-            )
+            experiment = experiment_of(plan, setup, stored)
             if saved:
-                acted = saved.record["position"].get("acted", ())
-                found = differences(stored, experiment, named_feeds(data), acted)
-                begin = resumed(
-                    saved,
-                    checkpoints.directory,
-                    found,
-                    named_feeds(data),
-                    start.state,
-                    training,
-                    stopper,
-                    options,
-                    replay,
-                )
-            record = to_be_saved(experiment, stored, begin.applies_changes, data, training, options)
+                directory = checkpoints.directory
+                begin = resumed(plan, experiment, saved, directory, replay if can_replay else None)
+            record = to_be_saved(plan, experiment, stored, begin.applies_changes)
             tables = checkpoints.begin(saved, record, begin)
         if begin.state.schedule_starts.keys() != start.state.schedule_starts.keys():
             training = Training.of(programs, data, start._replace(state=begin.state), options)
-        _begin_extensions(extensions, data, saved, stopper.best_step)
+        _begin_extensions(plan, saved)
         if begin.applies_changes and stopper.best:
             stopper.rescore(validator.measure(stopper.best, begin.state))
 
         # 4. Run.
-        history = History(columns, training.layout, tables, begin.record)
-        progress = Progress(
-            options.progress and runtime.hosts.leads, options.epochs, options.max_steps
-        )
+        history = History(plan.columns, training.layout, tables, begin.record)
+        named = by_name(options.callbacks)
+        shows_progress = options.progress and runtime.hosts.leads
+        progress = Progress(shows_progress, options.epochs, options.max_steps)
+        most_steps = _most_steps(options, begin.state, position)
         run = Run(
-            feed=feed,
+            feed=data.train,
             history=history,
             validator=validator,
             stopper=stopper,
-            callbacks=Callbacks(
-                by_name(options.callbacks), runtime, training.layout, history, begin.record
-            ),
+            callbacks=Callbacks(named, runtime, training.layout, history, begin.record),
             extensions=extensions,
             checkpoints=checkpoints,
             progress=stack.enter_context(contextlib.closing(progress)),
-            budget=Budget(
-                options.epochs, _most_steps(options, begin.state, position), deadline, interrupt
-            ),
+            budget=Budget(options.epochs, most_steps, deadline, interrupt),
             setup=setup | ({"changes": begin.changes} if begin.changes else {}),
         )
         steps = boundaries(training, start.checks, begin.state, position)
-        del start, begin  # or the first state would stay in memory
+        del plan, start, begin  # or the first state would stay in memory
         return loop.train(run, steps)
-
-
-def monitors_of(options: Options, stopper: Stopper) -> list[Monitor]:
-    """Return the columns, or functions of them, that early stopping and the callbacks watch."""
-    watched = [each.traits.monitor for each in by_name(options.callbacks).values()]
-    return [stopper.monitor, options.stop.monitor if options.stop else None, *watched]
 
 
 def _on_devices(
@@ -197,31 +155,11 @@ def _replay(
         return run_phases(programs, train, quiet, runtime, interrupt)
 
 
-def table_columns(
-    training: Training,
-    state: TrainState,
-    valid: dict[str, Feed],
-    extensions: Sequence[Extension],
-    stopper: Stopper,
-) -> TableColumns:
-    programs = training.programs
-    names = measured_columns(programs, training.layout, state, [*valid.values(), training.feed])
-    more = [column for extension in extensions for column in extension.columns]
-    rates = training.layout.names("optimizer")
-    columns = columns_of(programs.trainer, names, list(valid), more, stopper.columns, rates)
-    stopper.check(columns["history"])
-    return columns
-
-
-def _begin_extensions(
-    extensions: Sequence[Extension], data: Datasets, saved: Checkpoint | None, best_step: int | None
-) -> None:
+def _begin_extensions(plan: Plan, saved: Checkpoint | None) -> None:
     notes = saved.record["position"].get("notes", {}) if saved else {}
-    for each in extensions:
+    for each in plan.extensions:
         arrays = saved.under(f"{EXTENSIONS}/{each.name}") if saved else {}
-        each.begin(
-            data.train, list(data.valid.values()), Saved(arrays, notes.get(each.name), best_step)
-        )
+        each.begin(plan.data, Saved(arrays, notes.get(each.name), plan.stopper.best_step))
 
 
 def extensions_of(
@@ -258,6 +196,5 @@ def _rows_of_a_sample() -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        raise relocated(
-            error, error.row, f"the sample that max_rows took of {error.place}"
-        ) from None
+        sample = f"the sample that max_rows took of {error.place}"
+        raise relocated(error, error.row, sample) from None

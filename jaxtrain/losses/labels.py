@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain.core.batch.checks import LEAVE_OUT, require_rows
-from jaxtrain.core.batch.rows import Batch
+from jaxtrain.core.batch.rows import Batch, shape_text
 from jaxtrain.core.promotion import as_float, standard_promotion
 from jaxtrain.core.pytrees import PyTree, is_float
 from jaxtrain.core.terms.context import Context
@@ -137,14 +137,16 @@ def holds_labels(y: Shape, logits: Shape) -> bool:
     if len(logits) < 2 or logits[-1] < 2:
         raise ValueError(
             f"Classes need an output of shape [rows, classes] with two or more classes, but the "
-            f"model's is {_rows(logits)}. For a single logit use jt.losses.binary_cross_entropy()."
+            f"model's is {shape_text(logits)}. For a single logit use "
+            f"jt.losses.binary_cross_entropy()."
         )
     if y == logits:
         return False
     if _trimmed(y) != _trimmed(logits[:-1]):
         raise ValueError(
-            f"'y' has shape {_rows(y)} and the model's output {_rows(logits)}. Give class numbers "
-            f"of shape {_rows(logits[:-1])}, or one-hot rows of the output's shape."
+            f"'y' has shape {shape_text(y)} and the model's output {shape_text(logits)}. Give "
+            f"class numbers of shape {shape_text(logits[:-1])}, or one-hot rows of the output's "
+            f"shape."
         )
     return True
 
@@ -264,13 +266,9 @@ def _trimmed(shape: Shape) -> Shape:
     return _trimmed(shape[:-1]) if len(shape) > 1 and shape[-1] == 1 else shape
 
 
-def _rows(shape: Shape) -> str:
-    return f"[{', '.join(['rows', *map(str, shape[1:])])}]"
-
-
 def _require_same(key: str, shape: Shape, output: Shape) -> None:
     if _trimmed(shape) != _trimmed(output):
         raise ValueError(
-            f"{key!r} has shape {_rows(shape)} and the model's output {_rows(output)}. Give one "
-            f"value for each output; for class numbers, use jt.losses.cross_entropy()."
+            f"{key!r} has shape {shape_text(shape)} and the model's output {shape_text(output)}. "
+            f"Give one value for each output; for class numbers, use jt.losses.cross_entropy()."
         )

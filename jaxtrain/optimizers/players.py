@@ -17,7 +17,7 @@ from jaxtrain.core.state import TrainState, live_model
 from jaxtrain.core.step.optax_adapter.adapter import as_solver
 from jaxtrain.core.step.reduce import Measurement, OwnSum, loss_sum
 from jaxtrain.core.step.solver import Needs, Proposal, Solver, Step
-from jaxtrain.core.terms.controller import hold
+from jaxtrain.core.terms.controller import is_held
 from jaxtrain.core.terms.objective import Objective, is_switched_off
 
 
@@ -95,7 +95,7 @@ class Alternation(Solver):
                 raise ValueError(
                     f"No player lowers the term {name!r}. Name it in one, or give it mu=0."
                 )
-            steers = rule and rule.feedback and (rule.update is not hold or rule.periodic)
+            steers = rule and rule.feedback and not is_held(rule)
             if (term.optimizer and every > 1) or (steers and max(every, self._period("task")) > 1):
                 raise ValueError(
                     f"The term {name!r} has an optimizer of its own or a rule for mu, which needs "

@@ -10,7 +10,7 @@ import jax
 
 from jaxtrain.core.arguments import check_count, check_number
 from jaxtrain.core.batch.checks import TRAINING
-from jaxtrain.core.batch.columns import Columns
+from jaxtrain.core.batch.frames import Columns
 from jaxtrain.core.batch.rows import Batch, take
 from jaxtrain.core.keys import as_key
 from jaxtrain.core.model import Model, all_params, left_out, with_masters
@@ -79,21 +79,36 @@ class Datasets(NamedTuple):
     sources: dict[str, OpenSource]
     example: Batch  # one training batch
 
+    @property
+    def feeds(self) -> dict[str, Feed]:
+        """The training data and the validation sets, by their names in a run's record."""
+        return {"train": self.train} | {f"valid/{name}": feed for name, feed in self.valid.items()}
 
-def open_training_data(
+
+def open_data(
     programs: Programs,
     data: Any,
     options: SetupOptions,
     runtime: Runtime,
+    stack: contextlib.ExitStack,
     position: Position = START,
-) -> contextlib.AbstractContextManager[Feed]:
+) -> Datasets:
+    """Open the training data, and then the sources and validation sets, which must match it."""
     for name, message in feed_kind(data).unsupported.items():
         if getattr(options, name) != getattr(SetupOptions, name):
             raise ValueError(message)
+
+    def opened(data: Any, place: str, columns: Columns, **how: Any) -> Feed:
+        how |= {"max_rows": options.max_rows, "on_device": options.keep_on_device}
+        request = FeedRequest(place, runtime, columns, programs.scorers.keys_allowing_nan(), **how)
+        return stack.enter_context(open_feed(data, request))
+
     model = continued_model(programs, options.state)
     is_budgeted = options.max_steps is not None or options.max_seconds is not None
-    request = dataclasses.replace(
-        _request(programs, options, runtime, TRAINING, model.columns),
+    train = opened(
+        data,
+        TRAINING,
+        model.columns,
         batch_size=options.batch_size,
         key=options.key if options.shuffle else None,
         balanced=options.balanced,
@@ -101,27 +116,19 @@ def open_training_data(
         most_batches=_BUDGETED_BATCHES if is_budgeted else MAX_UNSIZED_BATCHES,
         drawer=programs.drawer(model),
     )
-    return open_feed(data, request)
-
-
-def open_other_data(
-    programs: Programs, train: Feed, options: SetupOptions, stack: contextlib.ExitStack
-) -> Datasets:
-    """Open the sources and the validation sets, which must match the training data's columns."""
     with train.preview() as (rows, size):
         example = take(rows, slice(size))
-    sources = open_sources(options.sources, programs.scorers.sources, train.runtime, train.columns)
-    valid_size = options.valid.batch_size or (options.batch_size if train.rows else size)
+    sources = open_sources(options.sources, programs.scorers.sources, runtime, train.columns)
     valid: dict[str, Feed] = {}
-    for name, data in validation_sets(options.valid).items():
-        request = _request(programs, options, train.runtime, validation_place(name), train.columns)
-        request = dataclasses.replace(
-            request,
-            batch_size=valid_size,
+    for name, own in validation_sets(options.valid).items():
+        valid[name] = opened(
+            own,
+            validation_place(name),
+            train.columns,
+            batch_size=options.valid.batch_size or (options.batch_size if train.rows else size),
             key=evaluation_order_key(programs.scorers),
             name=name if valid else None,
         )
-        valid[name] = stack.enter_context(open_feed(data, request))
     return Datasets(train, valid, sources, example)
 
 
@@ -150,17 +157,3 @@ def continued_model(programs: Programs, previous: TrainState | None) -> Model:
 def evaluation_order_key(scorers: Scorers) -> jax.Array | None:
     """Shuffle for what compares groups: rows stored by group would never meet in a batch."""
     return jax.random.key(0) if any(each.groups for each in scorers.all.values()) else None
-
-
-def _request(
-    programs: Programs, options: SetupOptions, runtime: Runtime, place: str, columns: Columns
-) -> FeedRequest:
-    nan_keys = programs.scorers.keys_allowing_nan()
-    return FeedRequest(
-        place,
-        runtime,
-        columns,
-        nan_keys,
-        max_rows=options.max_rows,
-        on_device=options.keep_on_device,
-    )

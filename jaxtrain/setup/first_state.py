@@ -71,19 +71,15 @@ def first_state(
         frozen=model.frozen,
     )
     key = derive(inputs.key, "init")
-    slow = {
-        name: TermState(first_average(state))
-        for name, each in teachers_of(objective).items()
-        if each.average
-    }
-    state = state.replace(terms=state.terms | slow)
+    for name, teacher in teachers_of(objective).items():
+        if teacher.average:
+            state = state.replace(terms=state.terms | {name: TermState(first_average(state))})
     if stages.prepare:
         _require_steady(stages, inputs.sample, key)
-    batch = (
-        stages.batch(state.replace(key=key), inputs.sample)[0]
-        if train
-        else stages.prepared(inputs.sample, key)
-    )
+    if train:
+        batch = stages.batch(state.replace(key=key), inputs.sample)[0]
+    else:
+        batch = stages.prepared(inputs.sample, key)
     for name, term in objective.terms.items():
         if term.init or term.init_params:
             ctx = loss.forward(model, state, batch, key, train=train).of(name)

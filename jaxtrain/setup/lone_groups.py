@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxtrain.core.batch.rows import Batch, row_count
 from jaxtrain.core.model import Model
-from jaxtrain.core.terms.objective import is_switched_off
+from jaxtrain.core.terms.objective import active_terms
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.view import row_totals
 from jaxtrain.data.feed import Batches, EndlessError
@@ -24,14 +24,8 @@ def refuse_lone_groups(
     source: str | None = None,
 ) -> None:
     """Read ``parts`` until each such term on this source has been seen to act."""
-    objective = scorers.objective
-    waiting = {
-        name: term.compares_groups
-        for name, term in objective.terms.items()
-        if term.compares_groups is not None
-        and term.view.source == source
-        and not is_switched_off(objective, name)
-    }
+    terms = active_terms(scorers.objective, source).items()
+    waiting = {n: term.compares_groups for n, term in terms if term.compares_groups is not None}
     labels: dict[str, set[float]] = collections.defaultdict(set)
     with contextlib.suppress(EndlessError):  # thousands of batches are evidence enough
         for rows, size in parts if waiting else ():

@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from jaxtrain.core.batch.rows import Batch, chunks, is_whole, row_count, take
-from jaxtrain.core.batch.whole import holds_whole
+from jaxtrain.core.batch.rows import Batch, chunks, is_whole
+from jaxtrain.core.batch.whole import separated
 from jaxtrain.core.pytrees import Scalar, is_traced
-from jaxtrain.core.terms.objective import is_switched_off
+from jaxtrain.core.terms.objective import active_terms
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.view import joint_mask
 from jaxtrain.data.feed import EndlessError
@@ -30,20 +30,15 @@ def mask_means(
     A stream whose first batches hold only 0 and 1 is read no further. One without an end keeps
     the ``earlier`` means of the run that it continues, or else has those of what was read.
     """
-    scorers = checks.scorers
-    names = [
-        name
-        for name, term in scorers.on(source).items()
-        if name in scorers.objective.terms
-        and not term.whole_rows
-        and any(
-            each.mask is not None for view in scorers.masking_views(name) for each in view.masks
-        )
-    ]
+    scorers, names = checks.scorers, []
+    for name, term in scorers.objective.terms.items():
+        masks = [each.mask for view in scorers.masking_views(name) for each in view.masks]
+        if term.view.source == source and not term.whole_rows and any(m is not None for m in masks):
+            names.append(name)
     totals, counts = dict.fromkeys(names, 0.0), dict.fromkeys(names, 0.0)
     try:
         for part in parts if names else ():
-            for rows, name in itertools.product(_as_terms_see(checks, part, source), names):
+            for rows, name in itertools.product(_as_terms_see(checks, [part], source), names):
                 with jax.ensure_compile_time_eval():
                     totals[name] += _total(scorers.mask_on(name, rows))
                     counts[name] += _total(scorers.mask_on(name, rows, binary=True))
@@ -59,12 +54,7 @@ def refuse_empty_terms(
     checks: TermChecks, parts: Iterable[Batch], place: str, source: str | None = None
 ) -> None:
     """Refuse training rows of which a term that is switched on keeps nothing."""
-    objective = checks.scorers.objective
-    names = [
-        name
-        for name in checks.scorers.on(source)
-        if name in objective.terms and not is_switched_off(objective, name)
-    ]
+    names = list(active_terms(checks.scorers.objective, source))
     for name in _keeping_nothing(checks, names, parts, source):
         raise ValueError(
             f"The term {name!r} leaves out every entry of {place}, so it would always be 0. Check "
@@ -97,13 +87,11 @@ def refuse_empty_monitors(
 def _keeping_nothing(
     checks: TermChecks, names: list[str], parts: Iterable[Batch], source: str | None
 ) -> list[str]:
-    """Read on until each has kept something. Of a stream without an end, nothing is known."""
+    """Return the names whose masks keep no entry. An endless stream cannot show that."""
     scorers = checks.scorers
     names = [n for n in names if scorers[n].view.is_masked or _skips_nan(scorers, n)]
     try:
-        for rows in (
-            r for part in (parts if names else ()) for r in _as_terms_see(checks, part, source)
-        ):
+        for rows in _as_terms_see(checks, parts, source) if names else ():
             if not (names := [name for name in names if not _keeps_any(scorers, name, rows)]):
                 break
     except EndlessError:
@@ -135,9 +123,10 @@ def _needs(monitor: Monitor, column: str) -> bool:
     return False
 
 
-def _as_terms_see(checks: TermChecks, rows: Batch, source: str | None) -> Iterator[Batch]:
-    singly = (take(rows, slice(n, n + 1)) for n in range(row_count(rows)))
-    for part in singly if holds_whole(rows) else [rows]:
+def _as_terms_see(
+    checks: TermChecks, parts: Iterable[Batch], source: str | None
+) -> Iterator[Batch]:
+    for part in itertools.chain.from_iterable(map(separated, parts)):
         part = preprocessed(checks.model, checks.prepared(part, source))
         yield from [part] if is_whole(part) or is_traced(part) else (c for _, c in chunks(part))
 

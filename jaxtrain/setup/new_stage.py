@@ -45,12 +45,9 @@ def continued_state(
         point = solver.evaluation_params(previous.params, previous.opt_state)
         if point is not previous.params:
             model = continued_model(programs, previous.replace(params=point))
-            inputs = inputs._replace(
-                model=inputs.model.replace(params=model.params, frozen=model.frozen)
-            )
-            fresh = programs.first_state(inputs, True, batch_size).replace(
-                definitions=fresh.definitions
-            )
+            model = inputs.model.replace(params=model.params, frozen=model.frozen)
+            again = programs.first_state(inputs._replace(model=model), True, batch_size)
+            fresh = again.replace(definitions=fresh.definitions)
     state = _carried_over(programs.trainer.objective, fresh, previous, same)
     return programs.placement.state(state, fresh.replace(schedule_starts=state.schedule_starts))
 
@@ -86,13 +83,9 @@ def _arrays_of(part: str, state: TrainState) -> PyTree:
     kind, _, name = part.partition("/")
     if kind in ("term", "teacher"):
         return name in state.terms and state.terms[name]._replace(frozen=None)
-    return (
-        state.controllers.get(name)
-        if name
-        else state.opt_state
-        if kind == "optimizer"
-        else state.average
-    )
+    if kind == "mu":
+        return state.controllers.get(name)
+    return state.opt_state if kind == "optimizer" else state.average
 
 
 def _carried_over(
@@ -111,21 +104,18 @@ def _carried_over(
         if name in previous.schedule_starts:
             starts[name] = previous.schedule_starts[name]
         if name in controllers:
-            mus[name], controllers[name] = (
-                previous.mu[name].astype(mus[name].dtype),
-                kept(f"mu/{name}"),
-            )
+            mus[name] = previous.mu[name].astype(mus[name].dtype)
+            controllers[name] = kept(f"mu/{name}")
+    terms = {}
+    for name, own in fresh.terms.items():
+        kind = "term" if name in objective.terms else "teacher"
+        terms[name] = kept(f"{kind}/{name}")._replace(frozen=own.frozen)
     return dataclasses.replace(
         fresh,
         opt_state=kept("optimizer"),
         rate_scale=previous.rate_scale if "optimizer" in same else fresh.rate_scale,
         average=kept("average"),
-        terms={
-            name: kept(f"{'term' if name in objective.terms else 'teacher'}/{name}")._replace(
-                frozen=own.frozen
-            )
-            for name, own in fresh.terms.items()
-        },
+        terms=terms,
         mu=mus,
         controllers=controllers,
         schedule_starts=starts,
@@ -146,10 +136,8 @@ def _definitions(programs: Programs, state: TrainState, sample: Batch) -> Defini
     }
     shapes = shapes_of(state), shapes_of(sample, None if holds_whole(sample) else _ROWS)
     name = "definitions", jax.tree.structure(shapes), *jax.tree.leaves(shapes)
-    return Definitions(
-        programs.evaluated(name, functools.partial(_digests, programs.stages, parts, *shapes)),
-        parts,
-    )
+    compute = functools.partial(_digests, programs.stages, parts, *shapes)
+    return Definitions(programs.evaluated(name, compute), parts)
 
 
 def _digests(
@@ -163,32 +151,26 @@ def _digests(
             if kind == "optimizer":
                 digests[part] = digest_of(stages.solver.definition, state.params, state.opt_state)
             elif kind == "term":
-                digests[part] = digest_of(
-                    functools.partial(_term_results, stages, name), state, batch
-                )
+                results = functools.partial(_term_results, stages, name)
+                digests[part] = digest_of(results, state, batch)
             elif isinstance(definition, Controller):
                 digests[part] = _rule_digest(name, definition, state)
+            elif callable(definition):
+                digests[part] = digest_of(definition, state.step)
             else:
-                digests[part] = (
-                    digest_of(definition, state.step) if callable(definition) else repr(definition)
-                )
+                digests[part] = repr(definition)
     return digests
 
 
 def _term_results(stages: Stages, name: str, state: TrainState, data: Batch) -> PyTree:
-    loss, term, (batch, key) = (
-        stages.loss,
-        stages.loss.objective.terms[name],
-        stages.batch(state, data),
-    )
-    ctx = loss.forward(blanked(live_model(loss.model, state)), state, batch, key, train=True).of(
-        name
-    )
+    term = stages.loss.objective.terms[name]
+    batch, key = stages.batch(state, data)
+    model = blanked(live_model(stages.loss.model, state))
+    ctx = stages.loss.forward(model, state, batch, key, train=True).of(name)
     results = [fn(ctx) for fn in (term.init, term.init_params, term.update, term.value) if fn]
     own = state.terms[name]
-    return results, term.optimizer and OptaxSolver(term.optimizer).definition(
-        own.params, own.opt_state
-    )
+    solver = term.optimizer and OptaxSolver(term.optimizer)
+    return results, solver and solver.definition(own.params, own.opt_state)
 
 
 def _rule_digest(name: str, rule: Controller, state: TrainState) -> str:
@@ -196,11 +178,8 @@ def _rule_digest(name: str, rule: Controller, state: TrainState) -> str:
         values = _StandIns(mu, ["task", name])
         signals = Signals(name, step, values, values, values.__getitem__, {name: rule})
         updates = [fn(mu, memory, signals) for fn in (rule.update, rule.periodic) if fn]
-        return (
-            rule.init(signals),
-            updates,
-            rule.resets_optimizer and rule.resets_optimizer(mu, 2 * mu),
-        )
+        resets = rule.resets_optimizer
+        return rule.init(signals), updates, resets and resets(mu, 2 * mu)
 
     settings = {key: float(value) for key, value in rule.settings.items()}
     traced = rule.constant is not None or digest_of(

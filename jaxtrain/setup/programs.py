@@ -51,11 +51,9 @@ class Programs:
 
     @functools.cached_property
     def unaugmented(self) -> Self:
-        return (
-            dataclasses.replace(self, trainer=without_augment(self.trainer))
-            if self.trainer.augment
-            else self
-        )
+        if self.trainer.augment is None:
+            return self
+        return dataclasses.replace(self, trainer=dataclasses.replace(self.trainer, augment=None))
 
     def placed(self, own: PyTree) -> PyTree:
         """Put the trainer's own arrays on its devices. Those that are still there stay shared."""
@@ -123,10 +121,6 @@ def runtime_of(
     """By default, it has the mesh that the state, the model or a teacher is on."""
     frozen = Scorers(trainer.objective, trainer.metrics).frozen
     return Runtime.of(devices, (state, trainer.model, frozen), shard_params)
-
-
-def without_augment(trainer: TrainerFields) -> TrainerFields:
-    return dataclasses.replace(trainer, augment=None)
 
 
 def _prepared(stages: Stages, rows: Batch, placement: Placement) -> Batch:

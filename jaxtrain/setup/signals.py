@@ -26,12 +26,8 @@ def unmeasured_starts(objective: Objective) -> dict[str, PyTree] | None:
     if any(rule.feedback and rule.constant is None for rule in rules.values()):
         return None
     with contextlib.suppress(KeyError):  # a user's schedule may start from a measurement
-        return {
-            name: rule.init(
-                Signals(name, jnp.int32(0), nothing, nothing, nothing.__getitem__, rules)
-            )
-            for name, rule in rules.items()
-        }
+        shared = nothing, nothing, nothing.__getitem__, rules
+        return {name: rules[name].init(Signals(name, jnp.int32(0), *shared)) for name in rules}
     return None
 
 
@@ -84,10 +80,7 @@ def measured_starts(
 
 
 def _rows_that_fit(loss: Loss, state: TrainState, sample: Batch, key: jax.Array) -> int:
-    def outputs() -> PyTree:
-        return loss.forward(
-            live_model(loss.model, state), state, sample, key, train=True
-        ).own.output
-
-    size = sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(outputs)))
+    model = live_model(loss.model, state)
+    outputs = jax.eval_shape(lambda: loss.forward(model, state, sample, key, train=True).own.output)
+    size = sum(leaf.size for leaf in jax.tree.leaves(outputs))
     return _MOST_OUTPUTS * row_count({"x": sample["x"]}) // max(size, 1)

@@ -13,7 +13,7 @@ from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.batch import device_rows, transformed
 from jaxtrain.core.step.solver import Solver
 from jaxtrain.core.step.stages import Stages
-from jaxtrain.core.terms.controller import hold
+from jaxtrain.core.terms.controller import is_held
 from jaxtrain.core.terms.objective import Objective
 from jaxtrain.data.draws import Draws
 from jaxtrain.data.feed import Batches, Feed
@@ -26,7 +26,7 @@ from jaxtrain.setup.new_stage import continued_state
 from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.statistics import Survey
 from jaxtrain.setup.term_checks import TermChecks
-from jaxtrain.setup.unread import refuse_unread, refuse_unread_keys, refuse_unread_weights
+from jaxtrain.setup.unread import Readers
 
 _SCORED_WITH = ("exposure", "offset")
 
@@ -58,22 +58,18 @@ def build_state(programs: Programs, data: Datasets, options: SetupOptions) -> St
         is_partial, checks = survey.is_partial, programs.checks(model, train=True)
         checks.rows(rows, feed.place)
     checks, sources = checks.after(rows), drawn_sources(data.sources, programs.drawer(model))
-    weight = (
-        survey.mean_weight(model, previous) if options.mean_weight is None else options.mean_weight
-    )
+    if (weight := options.mean_weight) is None:
+        weight = survey.mean_weight(model, previous)
     is_stream = not (feed.rows or feed.draw or holds_whole(rows))
     if is_stream and feed.reads_whole and _keeps_a_measurement(programs.trainer.objective):
         rows = survey.sample_of_all(rows)  # the first batches of a sorted stream are not typical
-    inputs = state_inputs(
-        checks,
-        options.key,
-        data.example if holds_whole(rows) else rows,
-        {n: s.whole() for n, s in sources.items()},
-    )
+    source_rows = {name: source.whole() for name, source in sources.items()}
+    measured = data.example if holds_whole(rows) else rows
+    inputs = state_inputs(checks, options.key, measured, source_rows)
     earlier = previous.mask_means if previous else {}
-    means = mask_means(checks, _read_lazily(feed), None, earlier)
-    for name, source in sources.items():
-        means |= mask_means(checks, [source.whole()], name, earlier)
+    means = mask_means(checks, _all_rows(feed), None, earlier)
+    for name, own in source_rows.items():
+        means |= mask_means(checks, [own], name, earlier)
     inputs = inputs._replace(
         mean_weight=weight, mask_means=means, step=previous.step if previous else 0
     )
@@ -82,7 +78,7 @@ def build_state(programs: Programs, data: Datasets, options: SetupOptions) -> St
     row_keys = tuple(key for key in _SCORED_WITH if key in rows)
     state = state.replace(columns=feed.columns, row_keys=row_keys, drawn=drawn)
     batch = data.example | {name: inputs.sample[name] for name in sources}
-    refuse_unread(programs, checks, state, batch, feed.place, options.reweight)
+    Readers(programs, checks, state, batch, options.reweight).refuse_unread(feed.place)
     _refuse_solver_faults(programs, state, batch)
     for valid in data.valid.values():
         _check_validation(programs, state, valid, batch)
@@ -122,14 +118,14 @@ def refuse_unfit_run(
 def _keeps_a_measurement(objective: Objective) -> bool:
     """Whether a rule for mu never corrects what it measures at the start."""
     rules = (rule for rule in objective.controllers.values() if rule.constant is None)
-    return any(rule.team or (rule.update is hold and not rule.periodic) for rule in rules)
+    return any(rule.team or is_held(rule) for rule in rules)
 
 
 def _refuse_empty_masks(
     programs: Programs, data: Datasets, start: Start, monitors: Collection[Monitor]
 ) -> None:
     def training_rows() -> Iterator[Batch]:
-        yield from _read_lazily(data.train)
+        yield from _all_rows(data.train)
         if programs.stages.augment:  # which may be what fills in the targets
             model = start.checks.model
             rows = device_rows(model, data.example)
@@ -139,12 +135,7 @@ def _refuse_empty_masks(
         refuse_empty_terms(start.checks, training_rows(), data.train.place)
         refuse_empty_monitors(start.checks, training_rows(), data.train.place, "train", monitors)
     for name, feed in data.valid.items():
-        refuse_empty_monitors(start.checks, _read_lazily(feed), feed.place, name, monitors)
-
-
-def _read_lazily(feed: Feed) -> Iterator[Batch]:
-    for rows, _ in feed.read_once():
-        yield rows
+        refuse_empty_monitors(start.checks, _all_rows(feed), feed.place, name, monitors)
 
 
 def _refuse_solver_faults(programs: Programs, state: TrainState, batch: Batch) -> None:
@@ -182,9 +173,10 @@ def _check_validation(programs: Programs, state: TrainState, valid: Feed, batch:
         )
     others = {key: rows for key, rows in example.items() if key not in batch}
     sources = {name: batch[name] for name in programs.scorers.sources}
-    refuse_unread_keys(programs, checks, state, example | sources, valid.place, others)
+    readers = Readers(programs, checks, state, example | sources)
+    readers.refuse_unread_keys(valid.place, others)
     if "weight" in others:
-        refuse_unread_weights(programs, checks, state, example | sources, valid.place)
+        readers.refuse_unread_weights(valid.place)
 
 
 def checked_example(checks: TermChecks, feed: Feed) -> Batch:
@@ -194,3 +186,9 @@ def checked_example(checks: TermChecks, feed: Feed) -> Batch:
     if feed.rows:  # a stream's first batches may well have no weight
         mean_weight_of(seen, feed.place)
     return take(rows, slice(batch_size))
+
+
+def _all_rows(feed: Feed) -> Iterator[Batch]:
+    """Read the feed only as far as the caller iterates."""
+    for rows, _ in feed.read_once():
+        yield rows

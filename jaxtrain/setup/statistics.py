@@ -4,16 +4,15 @@ import collections
 import contextlib
 from collections.abc import Callable, Generator, Iterator, Sized
 
-import jax
 import numpy as np
 
 from jaxtrain.core.batch.checks import check_some_weight, located
 from jaxtrain.core.batch.convert import require_input
-from jaxtrain.core.batch.rows import Batch, chunks, row_count, sample, sample_size, take
-from jaxtrain.core.batch.whole import holds_whole, unpacked
+from jaxtrain.core.batch.rows import Batch, chunks, joined, row_count, sample, sample_size, take
+from jaxtrain.core.batch.whole import holds_whole, separated, unpacked
 from jaxtrain.core.model import Model, Preprocess, Statistics
 from jaxtrain.core.promotion import as_float
-from jaxtrain.core.pytrees import Scalar, is_traced, same_layout, shapes_of
+from jaxtrain.core.pytrees import Scalar, is_traced, same_layout, shapes_of, total_bytes
 from jaxtrain.core.state import TrainState
 from jaxtrain.data.feed import EndlessError, Feed
 from jaxtrain.setup.term_checks import preprocessed
@@ -35,14 +34,11 @@ class Survey:
             "So the preprocessing cannot be fitted on it. Give the statistics yourself, as in "
             "jt.preprocess.normalize(mean=, std=)."
         )
-        with (
-            located(self._feed.place),
-            _repaired_by(repair),
-            contextlib.closing(self._rows()) as parts,
-        ):
+        parts = self._rows()
+        with located(self._feed.place), _repaired_by(repair), contextlib.closing(parts):
             if preprocess.init_batches:
                 return dict(preprocess.init_batches(parts))
-            return dict(preprocess.init(_joined(parts)))
+            return dict(preprocess.init(_all_at_once(parts)))
 
     def mean_weight(self, model: Model, previous: TrainState | None) -> Scalar:
         """An endless stream that continues a weighted run keeps that run's mean weight."""
@@ -76,12 +72,12 @@ class Survey:
         with contextlib.suppress(EndlessError):
             for rows, batch_size in self._feed.read_once():
                 if same_layout(shapes_of(rows, 1), shapes_of(first, 1)):
-                    kept = jax.tree.map(lambda *arrays: np.concatenate(arrays), kept, rows)
+                    kept = joined([kept, rows])
                     ranks = np.append(ranks, generator.random(row_count(rows)))
                     chosen = np.argsort(ranks)[: sample_size(first)]
                     kept, ranks = take(kept, chosen), ranks[chosen]
                 batches += row_count(rows) // batch_size
-                size += sum(leaf.nbytes for leaf in jax.tree.leaves(rows))
+                size += total_bytes(rows)
                 is_enough = batches >= _UNSIZED_BATCHES or size >= _UNSIZED_BYTES
                 if is_enough and not isinstance(self._feed.data, Sized):
                     break
@@ -93,10 +89,8 @@ class Survey:
             yield rows
             weight = (rows if model is None else preprocessed(model, rows)).get("weight", 0)
             if not is_traced(weight):
-                total, count = (
-                    total + float(np.sum(np.asarray(weight), dtype=np.float64)),
-                    count + row_count(rows),
-                )
+                total += float(np.sum(np.asarray(weight), dtype=np.float64))
+                count += row_count(rows)
         self._weights, self.is_partial = (total, count), not self._feed.reads_whole
 
     def _prepared(self, rows: Batch) -> Iterator[Batch]:
@@ -105,22 +99,16 @@ class Survey:
             require_input(rows)
             yield rows
             return
-        singly = (take(rows, slice(n, n + 1)) for n in range(row_count(rows)))
-        for part in (
-            singly
-            if holds_whole(rows)
-            else [rows]
-            if is_traced(rows)
-            else (c for _, c in chunks(rows))
-        ):
+        is_chunked = not (holds_whole(rows) or is_traced(rows))
+        for part in (chunk for _, chunk in chunks(rows)) if is_chunked else separated(rows):
             yield unpacked(self._prepare(part) if self._prepare else part)
 
 
-def _joined(parts: Iterator[Batch]) -> Batch:
+def _all_at_once(parts: Iterator[Batch]) -> Batch:
     kept, size = [], 0
     for rows in parts:
         kept.append(rows)
-        size += sum(leaf.nbytes for leaf in jax.tree.leaves(rows))
+        size += total_bytes(rows)
         if kept[1:] and (
             size > MAX_JOINED_BYTES or not same_layout(shapes_of(rows, 1), shapes_of(kept[0], 1))
         ):
@@ -129,7 +117,7 @@ def _joined(parts: Iterator[Batch]) -> Batch:
                 f"differ in shape or come to more than {MAX_JOINED_BYTES // 2**30} GiB. Give "
                 f"jt.Preprocess an init_batches=, which takes them a part at a time."
             )
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *kept) if kept[1:] else kept[0]
+    return joined(kept) if kept[1:] else kept[0]
 
 
 @contextlib.contextmanager

@@ -19,13 +19,23 @@ from jaxtrain.core.batch.checks import (
 )
 from jaxtrain.core.batch.convert import require_input
 from jaxtrain.core.batch.groups import check_groups
-from jaxtrain.core.batch.rows import KNOWN_KEYS, Batch, chunks, is_whole, row_count, sample, take
-from jaxtrain.core.batch.whole import holds_whole, unpacked
+from jaxtrain.core.batch.rows import (
+    KNOWN_KEYS,
+    Batch,
+    chunks,
+    is_whole,
+    joined,
+    row_count,
+    sample,
+    shape_text,
+)
+from jaxtrain.core.batch.whole import holds_whole, separated, unpacked
 from jaxtrain.core.model import Model, as_inputs, preprocess_batch
 from jaxtrain.core.pytrees import PyTree, Scalar, is_traced, named_leaves, shapes_of
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.term import Scorer, blaming
 from jaxtrain.core.terms.view import MASK, NO_TARGET, fill_masked, row_totals
+from jaxtrain.data.sources import source_place
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,8 +67,8 @@ class TermChecks:
         if is_traced(batch):
             return batch
         if holds_whole(batch) and row_count(batch) > 1:  # several batches of a stream
-            for number in range(row_count(batch)):
-                self.rows(take(batch, slice(number, number + 1)), place, source)
+            for each in separated(batch):
+                self.rows(each, place, source)
             return batch
         batch = self.prepared(batch, source)
         self._check_shape(batch["x"], place)
@@ -68,22 +78,18 @@ class TermChecks:
         checked = {name: s for name, s in scorers.items() if s.check or s.view.is_masked}
         if not checked:
             return batch
-        output = (
-            self.predict.eval_shape(self.model, shapes_of(batch["x"]))
-            if is_whole(batch)
-            else self._output(batch["x"], place)
-        )
+        if is_whole(batch):
+            output = self.predict.eval_shape(self.model, shapes_of(batch["x"]))
+        else:
+            output = self._output(batch["x"], place)
         for name, scorer in checked.items():
             view = scorer.view
             own = jax.eval_shape(view.of_output, output) if view.heads else output
             for start, chunk in [(0, batch)] if is_whole(batch) else chunks(batch):
+                shapes = shapes_of(own, None if is_whole(chunk) else row_count(chunk))
                 try:
                     with located(place, start), jax.ensure_compile_time_eval():
-                        self._check(
-                            name,
-                            chunk,
-                            shapes_of(own, None if is_whole(chunk) else row_count(chunk)),
-                        )
+                        self._check(name, chunk, shapes)
                 except KeyError as error:
                     hint = NO_TARGET if view.heads and error.args == ("y",) else ""
                     raise ValueError(
@@ -110,9 +116,7 @@ class TermChecks:
             if self.scorers.keys_allowing_nan(self.scorers[name].view.source)[1:]:
                 check_values({k: rows[k] for k in rows.keys() & {"offset", "exposure"}}, KNOWN_KEYS)
         except DataError as error:
-            row = (
-                error.row if mask is None else max(error.row, int((row_totals(mask) > 0).argmax()))
-            )
+            row = max(error.row, 0 if mask is None else int((row_totals(mask) > 0).argmax()))
             key = view.target_key if error.key == "y" else error.key
             raise DataError(key, row, error.value, error.problem, column=error.column) from None
 
@@ -125,18 +129,15 @@ class TermChecks:
                 with blaming(name, batch, ()):
                     mask = scorers[name].view.mask(batch)
                 if mask is None or (mask := np.asarray(mask)).any():
+                    kept = group if mask is None else fill_masked(group, mask)
                     with located(place):
-                        check_groups(
-                            most,
-                            name,
-                            (group if mask is None else fill_masked(group, mask))["group"],
-                        )
+                        check_groups(most, name, kept["group"])
 
     def sources(self, sources: dict[str, Batch]) -> dict[str, Scalar]:
         """Check each source, and give its mean weight."""
         weights = {}
         for name, rows in sources.items():
-            place = f"the source {name!r}"
+            place = source_place(name)
             check_data(rows, place, self.scorers.keys_allowing_nan(name))
             weights[name] = mean_weight_of(self.rows(rows, place, name), place)
         return weights
@@ -182,10 +183,7 @@ def model_input(x: PyTree, place: str) -> Iterator[None]:
 
 
 def _described(x: PyTree) -> str:
-    shapes = {
-        name: f"[{', '.join(['rows', *map(str, leaf.shape[1:])])}]"
-        for name, leaf in named_leaves(x).items()
-    }
+    shapes = {name: shape_text(leaf.shape) for name, leaf in named_leaves(x).items()}
     return ", ".join(f"{name}: {shape}" if name else shape for name, shape in shapes.items())
 
 
@@ -207,4 +205,4 @@ def preprocessed(model: Model, batch: Batch) -> Batch:
         return batch
     with jax.ensure_compile_time_eval():
         parts = [jax.device_get(changes(chunk)) for _, chunk in chunks(batch)]
-    return batch | jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+    return batch | joined(parts)

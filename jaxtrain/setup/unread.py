@@ -43,92 +43,100 @@ _REPAIRS = {
 }
 
 
-def refuse_unread(
-    programs: Programs,
-    checks: TermChecks,
-    state: TrainState,
-    batch: Batch,
-    place: str,
-    reweight: Reweighting | None = None,
-) -> None:
-    """``batch`` holds the rows of the data set ``place``, and those of each source."""
-    rule, sources = reweight.fn if reweight else None, programs.scorers.sources
-    keys = batch.keys() - sources
-    if isinstance(batch.get("x"), dict):  # among inputs, a weight or an offset may be a feature
-        keys |= {f"x/{key}" for key in batch["x"] if _kind_of(key) == "mask"}
-    refuse_unread_keys(programs, checks, state, batch, place, keys, rule=rule)
-    for name in sources:
-        refuse_unread_keys(programs, checks, state, batch, source_place(name), batch[name], name)
-    refuse_unread_weights(programs, checks, state, batch, place, bool(reweight))
+class Readers(NamedTuple):
+    """Tells which parts of ``batch``, which holds its sources, the model and the terms read."""
 
+    programs: Programs
+    checks: TermChecks
+    state: TrainState
+    batch: Batch
+    reweight: Reweighting | None = None
 
-def refuse_unread_weights(
-    programs: Programs,
-    checks: TermChecks,
-    state: TrainState,
-    batch: Batch,
-    place: str,
-    reweights: bool = False,
-) -> None:
-    """Refuse row weights that are lost on the way to the terms, or that a term passes over."""
-    own, sources = split_sources(batch, programs.scorers.sources)
-    judged = programs.scorers.all
-    if reweights and "weight" not in own:  # these weights are meant for the loss alone
-        batch = batch | {"weight": np.ones(row_count(own), np.float32)}
-        judged = dict(programs.scorers.objective.terms)
-    if not (
-        checks.prepare
-        or any("weight" in rows for rows in (batch, *sources.values()))
-        or "weight" in preprocessed(checks.model, checks.prepared(take(own, slice(2))))
-    ):
-        return
-    try:
-        found = programs.compiled(_weight_faults, train=checks.train).eval_shape(state, batch)
-    except Exception:  # a fault that the step will report
-        return
-    if found.are_lost:
-        raise ValueError(
-            f"The row weights of {place}{' and of reweight=' * reweights} would have no effect, "
-            f"because preprocess, augment or prepare drops or replaces them. Return them too, as "
-            f"{{**batch, 'x': x}} does, and multiply a new weight by batch.get('weight', 1)."
-        )
-    for name in (name for name in judged if name in found.ignored_by):
-        source = judged[name].view.source
-        exemption = (
-            " If it is not meant to be weighted, declare it: jt.Term(fn, couples_rows=True)."
-        )
-        raise ValueError(
-            f"{name!r} returns one number for the whole batch and does not read the row weights "
-            f"of {source_place(source) if source else place}, so they would have no effect on it. "
-            f"Return one value for each row, so that jaxtrain takes the weighted mean, or take it "
-            f"yourself with ctx.reduce(values).{exemption * (name != 'task')}"
-        )
+    def refuse_unread(self, place: str) -> None:
+        batch, sources = self.batch, self.programs.scorers.sources
+        keys = batch.keys() - sources
+        if isinstance(batch.get("x"), dict):  # among inputs, a weight or an offset may be a feature
+            keys |= {f"x/{key}" for key in batch["x"] if _kind_of(key) == "mask"}
+        self.refuse_unread_keys(place, keys)
+        for name in sources:
+            self.refuse_unread_keys(source_place(name), batch[name], name)
+        self.refuse_unread_weights(place)
 
+    def refuse_unread_weights(self, place: str) -> None:
+        """Refuse row weights that are lost on the way to the terms, or that a term passes over."""
+        programs, checks, state, batch, reweight = self
+        own, sources = split_sources(batch, programs.scorers.sources)
+        judged = programs.scorers.all
+        if reweight and "weight" not in own:  # these weights are meant for the loss alone
+            batch = batch | {"weight": np.ones(row_count(own), np.float32)}
+            judged = dict(programs.scorers.objective.terms)
+        if not (
+            checks.prepare
+            or any("weight" in rows for rows in (batch, *sources.values()))
+            or "weight" in preprocessed(checks.model, checks.prepared(take(own, slice(2))))
+        ):
+            return
+        try:
+            faults = programs.compiled(_weight_faults, train=checks.train).eval_shape(state, batch)
+        except Exception:  # a fault that the step will report
+            return
+        if faults.are_lost:
+            raise ValueError(
+                f"The row weights of {place}{' and of reweight=' * bool(reweight)} would have no "
+                f"effect, because preprocess, augment or prepare drops or replaces them. Return "
+                f"them too, as {{**batch, 'x': x}} does, and multiply a new weight by "
+                f"batch.get('weight', 1)."
+            )
+        for name in (name for name in judged if name in faults.ignored_by):
+            source = judged[name].view.source
+            hint = " If it is not meant to be weighted, declare it: jt.Term(fn, couples_rows=True)."
+            raise ValueError(
+                f"{name!r} returns one number for the whole batch and does not read the row "
+                f"weights of {source_place(source) if source else place}, so they would have no "
+                f"effect on it. Return one value for each row, so that jaxtrain takes the weighted "
+                f"mean, or take it yourself with ctx.reduce(values).{hint * (name != 'task')}"
+            )
 
-def refuse_unread_keys(
-    programs: Programs,
-    checks: TermChecks,
-    state: TrainState,
-    batch: Batch,
-    place: str,
-    keys: Iterable[str],
-    source: str | None = None,
-    rule: FactorsFn | None = None,
-) -> None:
-    for key in sorted(keys, key=str):
-        if key == "weight" or not (kind := _kind_of(key)):
-            continue
-        if is_looked_up(programs, checks, state, batch, key, source, rule):
-            continue
-        repair = _REPAIRS[kind].format(key=key)
-        if key not in (batch[source] if source else batch):  # an entry of x
-            if any(f"{path}/".startswith(f"{key}/") for path in read_paths(programs, state, batch)):
+    def refuse_unread_keys(
+        self, place: str, keys: Iterable[str], source: str | None = None
+    ) -> None:
+        for key in sorted(keys, key=str):
+            if key == "weight" or not (kind := _kind_of(key)) or self.is_looked_up(key, source):
                 continue
-            repair = "Pass it on to the layers that need it."
-        raise ValueError(
-            f"In {place}, no model, term or metric reads {key!r}, so it would have no effect. "
-            f"{repair} If it is meant for something else, leave it out or begin its name with '_'."
-        )
+            repair = _REPAIRS[kind].format(key=key)
+            if key not in (self.batch[source] if source else self.batch):  # an entry of x
+                if any(f"{path}/".startswith(f"{key}/") for path in self.read_paths()):
+                    continue
+                repair = "Pass it on to the layers that need it."
+            raise ValueError(
+                f"In {place}, no model, term or metric reads {key!r}, so it would have no effect. "
+                f"{repair} If it is meant for something else, leave it out or begin its name with "
+                f"'_'."
+            )
+
+    def read_paths(self) -> list[str]:
+        """The paths of the arrays of a batch on which some term or metric depends."""
+        results = functools.partial(self.programs.compiled(_results), self.state)
+        return needed_leaves(results, self.batch)
+
+    def is_looked_up(self, key: str, source: str | None = None) -> bool:
+        """Whether anything asks for ``key``, within the step or outside it."""
+        programs, checks, state, batch, reweight = self
+        rule = reweight.fn if reweight and not source else None
+        seen, preprocess = set[str | None](), programs.trainer.preprocess
+        batch = _without(batch, key, source)
+        try:
+            looks_up = programs.compiled(_looks_up, key=key, source=source, rule=rule)
+            if looks_up.eval_shape(state, batch):
+                return True
+            rows = batch[source] if source else split_sources(batch, programs.scorers.sources)[0]
+            noting = dataclasses.replace(checks, show=lambda rows: Lookups(rows, seen))
+            noting.rows(rows, "", source)
+            if preprocess and not source:
+                preprocess.init(Lookups(checks.prepared(rows), seen))
+        except Exception:  # it needs the key, or has a fault that the step will report
+            return True
+        return key in seen
 
 
 def _kind_of(key: Any) -> str | None:
@@ -136,11 +144,6 @@ def _kind_of(key: Any) -> str | None:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key)).lower()
     found = _TELLING_NAME.search(words)
     return found[1] if found and not words.startswith("_") else None
-
-
-def read_paths(programs: Programs, state: TrainState, batch: Batch) -> list[str]:
-    """The paths of the arrays of a batch on which some term or metric depends."""
-    return needed_leaves(functools.partial(programs.compiled(_results), state), batch)
 
 
 def _results(stages: Stages, state: TrainState, data: Batch) -> PyTree:
@@ -161,30 +164,6 @@ def _shown(stages: Stages, state: TrainState, data: Batch, train: bool) -> Batch
 def _contexts(stages: Stages, state: TrainState, data: Batch, train: bool) -> Contexts:
     model, batch = live_model(stages.loss.model, state), _shown(stages, state, data, train)
     return stages.loss.forward(model, state, batch, state.key, train=train)
-
-
-def is_looked_up(
-    programs: Programs,
-    checks: TermChecks,
-    state: TrainState,
-    batch: Batch,
-    key: str,
-    source: str | None,
-    rule: FactorsFn | None,
-) -> bool:
-    """Whether anything asks for ``key``, within the step or outside it."""
-    seen, preprocess = set[str | None](), programs.trainer.preprocess
-    batch = _without(batch, key, source)
-    try:
-        if programs.compiled(_looks_up, key=key, source=source, rule=rule).eval_shape(state, batch):
-            return True
-        rows = batch[source] if source else split_sources(batch, programs.scorers.sources)[0]
-        dataclasses.replace(checks, show=lambda rows: Lookups(rows, seen)).rows(rows, "", source)
-        if preprocess and not source:
-            preprocess.init(Lookups(checks.prepared(rows), seen))
-    except Exception:  # it needs the key, or has a fault that the step will report
-        return True
-    return key in seen
 
 
 def _looks_up(

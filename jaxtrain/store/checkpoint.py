@@ -22,14 +22,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain.core.pytrees import (
-    PyTree,
-    is_key,
-    is_large,
-    key_as_numbers,
-    named_leaves,
-    shapes_of,
-)
+from jaxtrain.core.pytrees import PyTree, is_key, is_large, key_as_numbers, named_leaves, shapes_of
 from jaxtrain.devices.checksums import array_checksums
 from jaxtrain.devices.hosts import ALONE, Hosts, PeerError
 from jaxtrain.store import items

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain.core.batch.columns import matching_columns
 from jaxtrain.core.batch.convert import as_batch
+from jaxtrain.core.batch.frames import matching_columns
 from jaxtrain.core.batch.rows import scattered, with_row_axis
 from jaxtrain.core.model import Model
 from jaxtrain.core.promotion import standard_promotion

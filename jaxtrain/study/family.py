@@ -13,12 +13,12 @@ from typing import Any
 
 import jax
 
-from jaxtrain.core.batch.columns import Columns
+from jaxtrain.core.batch.frames import Columns
 from jaxtrain.core.model import STATIC, Model
 from jaxtrain.core.pytrees import PyTree, checksum, is_large
 from jaxtrain.core.step.stages import TrainerFields, model_of
 from jaxtrain.core.terms.scorers import Scorers
-from jaxtrain.setup.programs import Function, Name, Programs, without_augment
+from jaxtrain.setup.programs import Function, Name, Programs
 from jaxtrain.study.lockstep import Lockstep, vectorised
 from jaxtrain.study.points import Point
 from jaxtrain.trainer import Trainer
@@ -78,7 +78,8 @@ class Family:
                             "the next. A value from over= that an Equinox module stores belongs in "
                             "static=, and a function that it stores is defined outside build."
                         )
-                    fn = make(Programs(own if augments else without_augment(own), placement))
+                    programs = Programs(own, placement)
+                    fn = make(programs if augments else programs.unaugmented)
                     return _hollowed(fn(*_filled(arguments, own)), own)
                 except (TypeError, IndexError) as error:
                     error.add_note(

@@ -12,20 +12,20 @@ import numpy as np
 
 from jaxtrain.core.arguments import check_count
 from jaxtrain.core.batch.checks import TRAINING, DataError, relocated
-from jaxtrain.core.batch.columns import matching_columns
 from jaxtrain.core.batch.convert import as_batch, as_mapping
-from jaxtrain.core.batch.frames import check_categories, naming_columns
+from jaxtrain.core.batch.frames import check_categories, matching_columns, naming_columns
 from jaxtrain.core.batch.rows import Batch, sample, take
+from jaxtrain.core.pytrees import total_bytes
 from jaxtrain.data.arrays import ArrayFeed
 from jaxtrain.data.feeds import feed_kind
 from jaxtrain.devices.placement import Placement
 from jaxtrain.devices.runtime import Runtime
 from jaxtrain.driver.options import Options
 from jaxtrain.driver.stepping.nonfinite import NonFiniteError
-from jaxtrain.setup.datasets import open_other_data, open_training_data
+from jaxtrain.setup.datasets import open_data
 from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.start import build_state
-from jaxtrain.setup.unread import is_looked_up
+from jaxtrain.setup.unread import Readers
 from jaxtrain.setup.validation import validation_place, validation_sets
 from jaxtrain.store.files import locate
 from jaxtrain.study import manifest
@@ -34,11 +34,7 @@ from jaxtrain.study.splits import as_splits, cuts_a_group, first_rows
 from jaxtrain.study.stopping import reads_validation
 from jaxtrain.trainer import Trainer
 
-_PLACES = {
-    "train": TRAINING,
-    "valid": validation_place("valid"),
-    "inner": validation_place("inner"),
-}
+_PLACES = {"train": TRAINING} | {name: validation_place(name) for name in ("valid", "inner")}
 _PADDED_BYTES = 2**28  # for larger data, a second compilation is not worth saving
 _STACKED_BYTES = 2**26
 
@@ -76,7 +72,7 @@ class Folds:
         is_old = bool(directory and manifest.format_of(directory) == 2)
         if inner or (inner is None and not is_old and reads_validation(options.stop)):
             self.splits = with_inner_rows(self.splits, inner, folds, self.rows, options.key, is_old)
-        self._bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(self.rows))
+        self._bytes = total_bytes(self.rows)
         self._copies: Any = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
@@ -106,14 +102,10 @@ class Folds:
     def _reads_groups(self, trainer: Trainer) -> bool:
         programs, options = Programs(trainer, Placement()), self._options
         with contextlib.ExitStack() as stack, naming_columns(self._given, "the data"):
-            feed = stack.enter_context(
-                open_training_data(programs, self._given, options, Runtime())
-            )
-            data = open_other_data(programs, feed, options, stack)
+            data = open_data(programs, self._given, options, Runtime(), stack)
             state, checks, sources, _ = build_state(programs, data, options)
             batch = data.example | {name: sample(each.whole()) for name, each in sources.items()}
-            rule = options.reweight.fn if options.reweight else None
-            return is_looked_up(programs, checks, state, batch, "group", None, rule)
+            return Readers(programs, checks, state, batch, options.reweight).is_looked_up("group")
 
     @contextlib.contextmanager
     def opened(

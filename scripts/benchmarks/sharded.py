@@ -33,7 +33,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxtrain as jt
 from jaxtrain.driver.stepping.training import Training
-from jaxtrain.setup.datasets import SetupOptions, open_other_data, open_training_data
+from jaxtrain.setup.datasets import SetupOptions, open_data
 from jaxtrain.setup.programs import Programs, runtime_of
 from jaxtrain.setup.start import build_state
 
@@ -76,10 +76,9 @@ def fits_step(trainer: jt.Trainer, batches: Any) -> Any:
     runtime, options = runtime_of(trainer), SetupOptions(key=jax.random.key(0))
     programs = Programs.of(trainer, runtime.placement)
     with runtime.placement.active(), contextlib.ExitStack() as stack:
-        feed = stack.enter_context(open_training_data(programs, batches, options, runtime))
-        data = open_other_data(programs, feed, options, stack)
+        data = open_data(programs, batches, options, runtime, stack)
         start = build_state(programs, data, options)
-        block = next(stack.enter_context(contextlib.closing(feed.blocks())))
+        block = next(stack.enter_context(contextlib.closing(data.train.blocks())))
         return (
             Training.of(programs, data, start, options).trace(start.state, block).lower().compile()
         )

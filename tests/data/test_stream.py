@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import jaxtrain as jt
+from jaxtrain.data import feeds
+from jaxtrain.data.feed import Feed
 from tests import support as s
 
 DATA, TRAINER = s.classes(), s.classifier(s.noisy())
@@ -269,3 +271,13 @@ def test_a_memory_map_trains_like_an_array_without_being_loaded(tmp_path):
     tracemalloc.stop()
     s.assert_close(found.state, expected.state)
     assert peak < x.nbytes / 2
+
+
+def test_a_new_kind_of_feed_refuses_the_options_that_it_would_ignore(monkeypatch):
+    class Single(Feed):
+        accepts = staticmethod(lambda data: data is Single)
+        preview = blocks = None
+
+    monkeypatch.setattr(feeds, "KINDS", [Single, *feeds.KINDS])
+    with pytest.raises(ValueError, match="makes its own batches"):
+        s.fit(TRAINER, Single, batch_size=8)

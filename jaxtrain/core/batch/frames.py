@@ -5,14 +5,19 @@ They are recognised by their attributes, so that none of those libraries is impo
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
 from jaxtrain.core.batch.checks import DataError, relocated
 from jaxtrain.core.pytrees import path_name
+
+# Each frame's key in the data, and its column names. Tuples, because a model's are static.
+Columns: TypeAlias = tuple[tuple[str, tuple[str, ...]], ...]
+_DIMENSIONS = ".dims"  # ends the key of an entry that holds the names of an array's axes
+
 
 _MARKS = ("iloc", "categories", "columns", "coords", "null_count")
 
@@ -153,3 +158,32 @@ def _column_names(frame: Any, key: str) -> list[str]:
 
 def _name(series: Any) -> Any:
     return getattr(series, "name", None)
+
+
+def matching_columns(data: Mapping[str, Any] | tuple[Any, Any], known: Columns) -> Columns:
+    """Return ``known`` with the frames of ``data`` added, and refuse columns that have moved.
+
+    A model reads columns and axes by position. Wholly other names count as a renaming.
+    """
+    earlier = dict(known)
+    for key, frame in frames_of(data).items():
+        dims = tuple(map(str, dimensions(frame)))
+        expected = earlier.setdefault(key + _DIMENSIONS, dims) if dims else ()
+        if any(dims.index(name) != expected.index(name) for name in {*dims} & {*expected}):
+            raise ValueError(
+                f"{key!r} has the dimensions {dims} where the training data had {expected}. Put "
+                f"them in that order with .transpose."
+            )
+        names = tuple(map(str, column_names(frame)))
+        expected = earlier.setdefault(key, names) if names else ()
+        if names != expected and set(names) & set(expected):
+            now, then = next(p for p in itertools.zip_longest(names, expected) if p[0] != p[1])
+            raise ValueError(
+                f"{key!r} has the column {now!r} where the training data had {then!r}. Select "
+                f"the same columns in the same order: {list(expected)}."
+            )
+    return tuple(earlier.items())
+
+
+def as_columns(pairs: Sequence[Sequence[Any]]) -> Columns:
+    return tuple((key, tuple(map(str, names))) for key, names in pairs)

@@ -1,7 +1,7 @@
 """A batch is a dict of arrays with equal row counts. These functions select its rows."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import jax
@@ -35,6 +35,16 @@ def _inputs(batch: Batch) -> PyTree:
 
 def take(batch: Batch, rows: Any) -> Batch:
     return jax.tree.map(lambda a: a[rows], batch)
+
+
+def joined(parts: Iterable[PyTree]) -> PyTree:
+    """Concatenate batches on the host."""
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def shape_text(shape: tuple[int, ...]) -> str:
+    """Spell a shape as in ``[rows, 28, 28]``."""
+    return f"[{', '.join(['rows', *map(str, shape[1:])])}]"
 
 
 def with_row_axis(output: jax.Array, rows: int) -> jax.Array:

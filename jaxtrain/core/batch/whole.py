@@ -1,6 +1,6 @@
 """Batches that are not rows. Outside the forward pass, such a batch travels as a single row."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -57,6 +57,12 @@ register_dict(WholeBatch, WholeBatch)
 def holds_whole(batch: Batch) -> bool:
     """Whether the rows of ``batch`` are batches of ``jt.whole``."""
     return _MARK in batch
+
+
+def separated(batch: Batch) -> Iterable[Batch]:
+    """Return each batch of ``jt.whole`` in ``batch`` by itself, and ordinary rows together."""
+    singly = (take(batch, slice(n, n + 1)) for n in range(row_count(batch)))
+    return singly if holds_whole(batch) else [batch]
 
 
 def unpacked(batch: Batch) -> Batch:

@@ -163,10 +163,8 @@ class Context:
 
         Inside ``jt.masked``, each weight is multiplied by how much of its row the mask keeps.
         """
-        weight, counts = (
-            self.batch.get("weight", jnp.ones(row_count(self.batch))),
-            self.weighting.counts,
-        )
+        weight = self.batch.get("weight", jnp.ones(row_count(self.batch)))
+        counts = self.weighting.counts
         return weight if counts is None else weight * row_totals(counts)
 
     @standard_promotion()
@@ -230,11 +228,9 @@ def under_mask(ctx: Context, mask: jax.Array | None, whole_rows: bool = False) -
 def over_entries(ctx: Context, values: PyTree) -> Context:
     """In a batch of ``jt.whole``, let unmasked values count as if a mask kept each of them."""
     first = jax.tree.leaves(values)[0]
-    return (
-        under_mask(ctx, jnp.ones(len(first)))
-        if is_whole(ctx.batch) and ctx.mask is None and first.ndim
-        else ctx
-    )
+    if is_whole(ctx.batch) and ctx.mask is None and first.ndim:
+        return under_mask(ctx, jnp.ones(len(first)))
+    return ctx
 
 
 def through_heads(ctx: Context, heads: Iterable[Head]) -> Context:

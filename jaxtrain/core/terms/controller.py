@@ -158,6 +158,11 @@ def hold(mu: jax.Array, memory: PyTree, signals: Signals) -> tuple[Scalar, PyTre
     return mu, memory
 
 
+def is_held(rule: Controller) -> bool:
+    """Whether a rule keeps mu at its first value."""
+    return rule.update is hold and rule.periodic is None
+
+
 def with_norms(
     rules: Callable[[NormFn], T], norms_of: Callable[[list[str]], Mapping[str, jax.Array]]
 ) -> T:

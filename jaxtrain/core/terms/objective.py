@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from jaxtrain.core.arguments import accepts, check_choice, check_name, check_number
 from jaxtrain.core.batch.rows import KNOWN_KEYS
@@ -82,12 +82,8 @@ class Objective:
                 f"The gradient of {name!r} is reversed, so a larger mu raises its value and cannot "
                 f"keep it below a limit. Give it a number, or a schedule such as jt.mu.warmup."
             )
-        objective = copy.copy(self)
-        vars(objective).update(
-            terms=FrozenDict({**self.terms, name: _on(term, on)}),
-            controllers=FrozenDict({**self.controllers, name: mu}),
-        )
-        return objective
+        terms = {**self.terms, name: _on(term, on)}
+        return with_parts(self, terms=terms, controllers={**self.controllers, name: mu})
 
     def let(self, name: str, fn: Callable[[Context], PyTree], on: str | None = None) -> Self:
         """Return a new objective that computes a value once in each pass, for its terms to share.
@@ -111,9 +107,14 @@ class Objective:
             raise TypeError(
                 f"let takes a function of one argument, ctx, or a jt.teacher; got {fn!r}."
             )
-        objective = copy.copy(self)
-        vars(objective).update(lets=FrozenDict({**self.lets, name: Let(fn, on)}))
-        return objective
+        return with_parts(self, lets={**self.lets, name: Let(fn, on)})
+
+
+def with_parts(objective: Any, **parts: Mapping[str, Any]) -> Any:
+    """Return a copy of an objective with other ``terms``, ``controllers`` or ``lets``."""
+    changed = copy.copy(objective)
+    vars(changed).update({name: FrozenDict(part) for name, part in parts.items()})
+    return changed
 
 
 def _on(term: Term, source: str | None) -> Term:
@@ -140,6 +141,12 @@ def term_weights(objective: Objective, state: TrainState) -> dict[str, Scalar]:
 def is_switched_off(objective: Objective, name: str) -> bool:
     """Whether a term's weight is the constant 0, so that the term is only logged."""
     return constant_weight(objective, name) == 0
+
+
+def active_terms(objective: Objective, source: str | None) -> dict[str, Term]:
+    """Return the terms on this source, or on the batch's own rows, that are not switched off."""
+    terms = {name: term for name, term in objective.terms.items() if term.view.source == source}
+    return {name: term for name, term in terms.items() if not is_switched_off(objective, name)}
 
 
 def term_on_a_source(objective: Objective) -> str | None:

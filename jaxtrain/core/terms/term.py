@@ -218,11 +218,8 @@ def _require_declared(ctx: Context, inner: Scorer) -> None:
     options += ["uses_exposure"] * (ctx.scope.name == "task" and "exposure" in ctx.batch)
     options += ["finish", "over_pass"] * (not (_has(outer, "finish") or _has(outer, "over_pass")))
     lost = [option for option in options if _has(inner, option) and not _has(outer, option)]
-    if (
-        inner.view.is_masked
-        or inner.view.across
-        or inner.view.source not in (None, outer.view.source)
-    ):
+    view = inner.view
+    if view.is_masked or view.across or view.source not in (None, outer.view.source):
         lost.append("mask or source")
     if lost:
         raise ValueError(

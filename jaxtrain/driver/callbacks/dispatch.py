@@ -78,10 +78,8 @@ class Callbacks:
             logs = prefixed("train", self._layout.means(chunk.last_row)) | prefixed("mu", chunk.mu)
             logs |= chunk.optimizer
             period = prefixed("train", self._layout.means(total))
-            details: dict[str, Any] = {
-                "previous": self._runtime.placement.shown(chunk.previous),
-                "_batch_fn": chunk.batch_fn,
-            }
+            previous = self._runtime.placement.shown(chunk.previous)
+            details: dict[str, Any] = {"previous": previous, "_batch_fn": chunk.batch_fn}
             details |= {"running": running(), "period": period}
             now = self._call(name, "on_step", now, logs, **details)
         return now

@@ -249,15 +249,14 @@ def may_steer(callback: Callback) -> bool:
     """Whether a callback could change a run. For that, its code must name a state or ``Stop``."""
     if callback.writes or callback.traits.observes:
         return False
-    functions, names = [fn for hook in HOOKS if (fn := getattr(callback, hook))], set()
+    functions = [fn for hook in HOOKS if (fn := getattr(callback, hook))]
+    names: set[str] = set()
     for function in functions:  # the list grows by the user's functions that these refer to
         function = inspect.unwrap(getattr(function, "func", function))
         function = function if inspect.isroutine(function) else type(function).__call__
         if code := getattr(function, "__code__", None):
-            names |= {
-                *code.co_names,
-                *(n for c in code.co_consts for n in getattr(c, "co_names", ())),
-            }
+            for each in (code, *code.co_consts):
+                names.update(getattr(each, "co_names", ()))
             known = inspect.getclosurevars(function)
             used = [*known.nonlocals.values(), *known.globals.values()]
             names |= {"Stop" for each in used if isinstance(each, Stop | TrainState)}

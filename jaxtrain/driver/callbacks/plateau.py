@@ -21,9 +21,8 @@ def reduce_on_plateau(
 ) -> Callback:
     """Make a callback that lowers the learning rate when a value stops improving.
 
-    It lowers ``state.rate_scale``, which multiplies the updates of any optimizer on top of that
-    optimizer's own schedule. Do not use it with ``lookahead``, because it would also scale the jump
-    back to the slow weights.
+    It lowers ``state.rate_scale``, which multiplies the learning rate of any optimizer, on top of
+    that optimizer's own schedule.
 
     Args:
         monitor: The column of the history to watch. Epochs in which it is NaN are ignored.

@@ -20,7 +20,7 @@ from jaxtrain.core.state import TermState, TrainState, live_model
 from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.stages import Stages, with_objective
 from jaxtrain.core.terms.context import Context
-from jaxtrain.core.terms.objective import Objective
+from jaxtrain.core.terms.objective import Objective, with_parts
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.term import Term, call_scorer, row_arrays
 from jaxtrain.core.terms.view import View
@@ -37,7 +37,7 @@ from jaxtrain.setup.datasets import evaluation_order_key
 from jaxtrain.setup.first_state import state_inputs
 from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.start import checked_example, require_row_keys
-from jaxtrain.setup.unread import refuse_unread
+from jaxtrain.setup.unread import Readers
 from jaxtrain.trainer import Trainer, as_trainer
 
 Trained: TypeAlias = Model | Pipeline | TrainState
@@ -77,7 +77,7 @@ def evaluate(
         trained, (model, state) = model, fixed
         feed, batch = evaluator.feed, evaluator.example | evaluator.sources
         require_row_keys(model.row_keys, batch, feed.place)
-        refuse_unread(evaluator.programs, evaluator.checks, state, batch, feed.place)
+        Readers(evaluator.programs, evaluator.checks, state, batch).refuse_unread(feed.place)
         unknown = tuple(f"{name}/" for name in _needing_a_state(trainer, trained, evaluator, state))
         values = evaluator.measure(model, state)
         return {name: each for name, each in values.items() if not f"{name}/".startswith(unknown)}
@@ -163,10 +163,8 @@ def _by_row(
                 missing_targets=True,
                 view=View(task.view.heads),
             )
-        objective = Objective(task)
-        for name, let in trainer.objective.lets.items():
-            objective = objective.let(name, let.fn) if let.source is None else objective
-        return with_objective(trainer, objective)
+        lets = {name: let for name, let in trainer.objective.lets.items() if let.source is None}
+        return with_objective(trainer, with_parts(Objective(task), lets=lets))
 
     alone = cached(as_trainer(trainer), fn, with_task_alone)
     with _opened(alone, model, data, size, None, devices) as (evaluator, fixed):

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain.core.batch.checks import check_some_weight
-from jaxtrain.core.batch.rows import Batch, is_whole, take
+from jaxtrain.core.batch.rows import Batch, is_whole, joined, take
 from jaxtrain.core.keys import evaluation_key
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import PyTree
@@ -27,7 +27,7 @@ from jaxtrain.core.terms.view import joint_mask
 from jaxtrain.data.block import Block
 from jaxtrain.data.feed import Feed
 from jaxtrain.data.sources import SourceFeed, evaluation_rows, redrawn_rows
-from jaxtrain.driver.evaluation.rows import joined, row_values
+from jaxtrain.driver.evaluation.rows import row_values
 from jaxtrain.driver.result import Table
 from jaxtrain.driver.stepping.epochs import Evaluation
 from jaxtrain.driver.stepping.logs import Layout, add_rows, as_columns
@@ -76,9 +76,8 @@ class Evaluator:
                     count, began = min(pace, block.stop - first), time.perf_counter()
                     if programs.scorers.pass_metrics:
                         part = dataclasses.replace(block, start=first, stop=first + count)
-                        kept.append(
-                            row_values(programs, pass_values, model, state, [part], int(number))
-                        )
+                        own = row_values(programs, pass_values, model, state, [part], int(number))
+                        kept.append(own)
                     number, rows = stepper.run(number, fixed, block, first, count)
                     total, first = add_rows(total, rows), first + count
                     self.pace = next_pace(self.pace, count, time.perf_counter() - began)
@@ -162,9 +161,8 @@ def over_pass(metrics: Mapping[str, Metric], found: PyTree) -> dict[str, PyTree]
         values, weight = jax.tree.map(lambda array: array.astype(np.float64), found[name])
         if metric.view.is_masked:
             values, weight = jax.tree.map(operator.itemgetter(weight > 0), (values, weight))
-        results[name] = (
-            metric.over_pass(values, weight) if metric.over_pass and weight.size else np.nan
-        )
+        assert metric.over_pass
+        results[name] = metric.over_pass(values, weight) if weight.size else np.nan
     return results
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxtrain.core.batch.rows import take, with_row_axis
+from jaxtrain.core.batch.rows import joined, take, with_row_axis
 from jaxtrain.core.keys import evaluation_key
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import PyTree
@@ -16,7 +16,6 @@ from jaxtrain.data.feed import Feed, FeedRequest
 from jaxtrain.data.feeds import open_feed
 from jaxtrain.devices.placement import Devices, Placement
 from jaxtrain.devices.runtime import Runtime
-from jaxtrain.driver.evaluation.rows import joined
 from jaxtrain.setup.term_checks import model_input
 
 
@@ -50,13 +49,10 @@ def predict(
     """
     if isinstance(model, Pipeline):
         x, model = model.encode(x), model.network
-    with (
-        placed(model, devices) as (model, runtime),
-        open_feed(
-            {"x": x}, FeedRequest("the input", runtime, model.columns, batch_size=batch_size)
-        ) as feed,
-    ):
-        return take(outputs(model, feed), feed.own_rows)
+    with placed(model, devices) as (model, runtime):
+        request = FeedRequest("the input", runtime, model.columns, batch_size=batch_size)
+        with open_feed({"x": x}, request) as feed:
+            return take(outputs(model, feed), feed.own_rows)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain.core.batch.rows import Batch, take
+from jaxtrain.core.batch.rows import Batch, joined, take
 from jaxtrain.core.keys import evaluation_key
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import PyTree
@@ -41,10 +41,6 @@ def row_values(
             parts.append(jax.tree.map(np.concatenate, take(values, slice(start, stop))))
             number += stop - start
     return joined(parts)
-
-
-def joined(parts: list[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 def _batches(

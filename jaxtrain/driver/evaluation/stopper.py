@@ -17,7 +17,9 @@ from jaxtrain.core.stopping import (
     next_stopping_state,
 )
 from jaxtrain.core.terms.objective import Objective, term_on_a_source, weights_are_final
+from jaxtrain.driver.options import Options
 from jaxtrain.driver.stepping.boundaries import Boundary
+from jaxtrain.setup.validation import validation_sets
 
 COMPUTED = "stop/monitor"
 
@@ -29,11 +31,10 @@ class Stopper:
     best_step: int | None = None
     columns: tuple[str, ...] = ()  # that it adds to the tables
 
-    def __init__(
-        self, stop: EarlyStopping | None, objective: Objective, sets: Sequence[str], preferred: str
-    ) -> None:
-        """By default it watches the validation set ``preferred``, or else the first of ``sets``."""
-        self.stop, self._fn = stop, None
+    def __init__(self, options: Options, objective: Objective) -> None:
+        """By default it watches the validation set ``options.stop_on``, or else the first."""
+        stop = self.stop = options.stop
+        self._fn = None
         if stop is None:
             return
         if not isinstance(stop, EarlyStopping):
@@ -53,7 +54,8 @@ class Stopper:
         if callable(stop.monitor):
             self._fn, self.monitor, self.columns = stop.monitor, COMPUTED, (COMPUTED,)
         else:
-            default = preferred if preferred in sets else sets[0] if sets else "train"
+            sets = [*validation_sets(options.valid), "train"]
+            default = options.stop_on if options.stop_on in sets else sets[0]
             self.monitor = f"{default}/task" if stop.monitor is None else stop.monitor
         self.state = first_stopping_state(stop, np)
 
@@ -73,7 +75,7 @@ class Stopper:
             return {}
 
     def probe(self) -> float | None:
-        """A monitor that is a function, told by its value where each column has another."""
+        """Return a function monitor's value on made-up logs, by which a resumed run knows it."""
         logs = {name: 0.5 + zlib.crc32(name.encode()) / 2**34 for name in self._known}
         with contextlib.suppress(ArithmeticError):
             value = self.computed(logs).get(COMPUTED, math.nan)
@@ -92,15 +94,10 @@ class Stopper:
 
     def observe(self, values: Mapping[str, float], epoch: int, violation: float) -> bool:
         """Do what ``judge`` does, but leave it to the caller to ``keep`` the best model."""
-        if (
-            not (self.stop and self.state and self.monitor)
-            or self.monitor not in values
-            or self.stopped
-        ):
+        value = values.get(self.monitor or "")
+        if value is None or not (self.stop and self.state) or self.stopped:
             return False
-        self.state = next_stopping_state(
-            self.stop, OnHost, self.state, values[self.monitor], epoch, violation
-        )
+        self.state = next_stopping_state(self.stop, OnHost, self.state, value, epoch, violation)
         return bool(self.state.improved)
 
     def keep(self, now: Boundary) -> None:

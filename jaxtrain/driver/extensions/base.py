@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtrain.core.arguments import MAX_COUNT
-from jaxtrain.data.feed import Feed
 from jaxtrain.data.position import Position
 from jaxtrain.driver.stepping.boundaries import Boundary
 from jaxtrain.driver.stepping.training import Chunk
+from jaxtrain.setup.datasets import Datasets
 from jaxtrain.store.journal import Row
 
 
@@ -42,7 +42,7 @@ class Extension:
     columns: tuple[str, ...] = ()
     needs_each_epoch = True
 
-    def begin(self, train: Feed, valid: Sequence[Feed], saved: Saved) -> None:
+    def begin(self, data: Datasets, saved: Saved) -> None:
         pass
 
     def steps_until_due(self, position: Position) -> int:

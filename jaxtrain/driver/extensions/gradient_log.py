@@ -1,7 +1,6 @@
 """Each term's gradient norm and its cosine with the task's, in the history."""
 
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +10,12 @@ from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.objective import Objective
-from jaxtrain.data.feed import Feed
 from jaxtrain.data.position import Position
 from jaxtrain.devices.placement import Placement
 from jaxtrain.driver.extensions.base import Extension, Saved
 from jaxtrain.driver.stepping.boundaries import Boundary
 from jaxtrain.driver.stepping.training import Chunk
+from jaxtrain.setup.datasets import Datasets
 from jaxtrain.store.journal import Row
 
 _EVERY = 500
@@ -38,7 +37,7 @@ class GradientLog(Extension):
             *(f"grad_cosine/{name}" for name in terms[1:]),
         )
 
-    def begin(self, train: Feed, valid: Sequence[Feed], saved: Saved) -> None:
+    def begin(self, data: Datasets, saved: Saved) -> None:
         self.notes = saved.notes or {}  # each column's sum and count over the epoch
 
     def steps_until_due(self, position: Position) -> int:

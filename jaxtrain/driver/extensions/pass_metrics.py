@@ -1,11 +1,8 @@
 """Metrics that need all rows at once, on the training arrays as each epoch leaves the model."""
 
-from collections.abc import Sequence
-
-from jaxtrain.data.feed import Feed
 from jaxtrain.driver.evaluation.evaluator import over_pass, pass_values
 from jaxtrain.driver.evaluation.rows import row_values
-from jaxtrain.driver.extensions.base import Extension, Saved
+from jaxtrain.driver.extensions.base import Extension
 from jaxtrain.driver.stepping.boundaries import Boundary
 from jaxtrain.driver.stepping.logs import as_columns
 from jaxtrain.store.journal import Row
@@ -14,11 +11,8 @@ from jaxtrain.store.journal import Row
 class PassMetrics(Extension):
     name = "pass metrics"
 
-    def begin(self, train: Feed, valid: Sequence[Feed], saved: Saved) -> None:
-        self._feed = train
-
     def row(self, now: Boundary) -> Row:
-        feed, metrics = self._feed, now.programs.stages.loss.scorers.pass_metrics
+        feed, metrics = now.training.feed, now.programs.scorers.pass_metrics
         if not feed.rows:
             return {}
         feed.runtime.hosts.exchange()

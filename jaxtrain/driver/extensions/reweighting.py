@@ -1,7 +1,6 @@
 """Carry out a rule from ``jt.reweighting``."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import cast
 
 import jax
@@ -14,12 +13,12 @@ from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.term import rows_or_scalar
 from jaxtrain.data.arrays import ArrayFeed
-from jaxtrain.data.feed import Feed
 from jaxtrain.driver.evaluation.rows import row_values
 from jaxtrain.driver.extensions.base import Extension, Saved
 from jaxtrain.driver.stepping.boundaries import Boundary
 from jaxtrain.driver.stepping.training import Chunk
 from jaxtrain.reweighting import FactorsFn, Reweighting
+from jaxtrain.setup.datasets import Datasets
 
 _FACTORS, _NUMBERS = "reweight/factors", "reweight/numbers"
 
@@ -30,8 +29,8 @@ class Reweigher(Extension):
     def __init__(self, rule: Reweighting) -> None:
         self.rule, self.facts = rule, {"after_epoch": rule.after_epoch, **rule.settings}
 
-    def begin(self, train: Feed, valid: Sequence[Feed], saved: Saved) -> None:
-        train = cast(ArrayFeed, train)  # the other feeds refuse reweight=
+    def begin(self, data: Datasets, saved: Saved) -> None:
+        train = cast(ArrayFeed, data.train)  # the other feeds refuse reweight=
         self._feed, ones = train, np.ones(train.rows, jax.dtypes.canonicalize_dtype(float))
         self._own = np.asarray(train.data.get("weight", ones), ones.dtype)
         self._set(saved.arrays.get("factors", ones))

@@ -69,10 +69,8 @@ def differences(
     then: Experiment, now: Experiment, feeds: Mapping[str, Feed], acted: Collection[str]
 ) -> list[Difference]:
     """``acted`` names the callbacks that have changed the saved run's state, or stopped it."""
-    found = [
-        *_in_setup(then["setup"], now["setup"]),
-        *_in_data(then.get("data", {}), now["data"], feeds),
-    ]
+    found = list(_in_setup(then["setup"], now["setup"]))
+    found += _in_data(then.get("data", {}), now["data"], feeds)
     found += _in_callbacks(then, now, acted)
     for kind in ("settings", "given", "start"):
         for name, old in then.get(kind, {}).items():
@@ -106,13 +104,8 @@ def _in_setup(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[Diffe
         if name in ("mode", "smoothing") and None in (old, new):
             continue  # stop= has come or gone, which the monitor shows
         if old != new and (name != "columns" or (old and new)):
-            applies: Any = (
-                "never"
-                if name in _NEVER
-                else "between epochs"
-                if name in _BETWEEN_EPOCHS
-                else "at once"
-            )
+            applies: Any = "between epochs" if name in _BETWEEN_EPOCHS else "at once"
+            applies = "never" if name in _NEVER else applies
             yield Difference("setup", name, _described(name, old, new), applies)
     if then["data_keys"] != now["data_keys"]:
         yield Difference("data", "keys/train", f"the keys of {TRAINING}")
@@ -123,13 +116,8 @@ def _in_data(
 ) -> Iterator[Difference]:
     for name, fingerprint in now.items():
         kind, _, own = name.partition("/")
-        place = (
-            feeds[name].place
-            if name in feeds
-            else source_place(own)
-            if kind == "source"
-            else f"the tables of the {own}"
-        )
+        other = source_place(own) if kind == "source" else f"the tables of the {own}"
+        place = feeds[name].place if name in feeds else other
         old, new = then.get(name, {}).get("checksums"), fingerprint.get("checksums")
         if old is not None and new is not None:
             keys: list[str] | None = differing_keys(old, new)
@@ -197,24 +185,16 @@ def _in_code(then: Experiment, now: Experiment) -> Iterator[Difference]:
         return
     parts = [name for name in changed if name not in (WHOLE, "evaluation")]
     for name in (parts or [WHOLE]) if WHOLE in changed else ["evaluation"]:
-        text = (
-            repr(name[5:])
-            if name.startswith("term/")
-            else "a rule for mu"
-            if name == "mu"
-            else _described(name)
-        )
-        yield Difference("code", name, text)
+        text = repr(name.removeprefix("term/")) if name.startswith("term/") else _described(name)
+        yield Difference("code", name, "a rule for mu" if name == "mu" else text)
 
 
 def _is_same(name: str, old: Any, new: Any) -> bool:
     if name == "stop.patience":  # more of it is the same experiment
         return new is None or (old is not None and new >= old)
-    return (
-        math.isclose(old, new, rel_tol=1e-6)
-        if isinstance(old, float) and isinstance(new, float)
-        else old == new
-    )
+    if isinstance(old, float) and isinstance(new, float):
+        return math.isclose(old, new, rel_tol=1e-6)
+    return old == new
 
 
 def _described(name: str, *values: Any) -> str:

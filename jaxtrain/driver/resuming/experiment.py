@@ -44,6 +44,7 @@ from jaxtrain.driver.callbacks.events import HOOKS, Callback, by_name, may_steer
 from jaxtrain.driver.evaluation.stopper import Stopper
 from jaxtrain.driver.extensions.base import Extension
 from jaxtrain.driver.options import Options
+from jaxtrain.driver.plan import Plan
 from jaxtrain.driver.stepping.training import Training
 from jaxtrain.setup.datasets import Datasets
 from jaxtrain.setup.start import Start
@@ -61,11 +62,8 @@ def call_setup(
     extensions: Sequence[Extension],
 ) -> dict[str, Any]:
     """Return the part of ``setup`` that is known before the data is read."""
-    objective, frozen, stop = (
-        trainer.objective,
-        (options.state or trainer.model).frozen,
-        options.stop,
-    )
+    objective, stop = trainer.objective, options.stop
+    frozen = (options.state or trainer.model).frozen
     is_saved = frozen is not None and options.run_dir is not None
     return {
         "key": np.asarray(jax.random.key_data(options.key)).tolist(),
@@ -113,23 +111,11 @@ def data_setup(data: Datasets, start: Start) -> dict[str, Any]:
     }
 
 
-def named_feeds(data: Datasets) -> dict[str, Feed]:
-    return {"train": data.train} | {f"valid/{name}": feed for name, feed in data.valid.items()}
-
-
-def experiment_of(
-    setup: dict[str, Any],
-    options: Options,
-    data: Datasets,
-    start: Start,
-    training: Training,
-    stopper: Stopper,
-    extensions: Sequence[Extension],
-    stored: Experiment,
-) -> Experiment:
+def experiment_of(plan: Plan, setup: dict[str, Any], stored: Experiment) -> Experiment:
     """Describe this call. ``stored`` is the record of the run that it resumes, or empty."""
+    options, data, start, training, stopper, extensions, _ = plan
     state, stages = start.state, training.programs.stages
-    fingerprints = {name: feed.fingerprint() for name, feed in named_feeds(data).items()}
+    fingerprints = {name: feed.fingerprint() for name, feed in data.feeds.items()}
     fingerprints |= {f"source/{name}": each.fingerprint() for name, each in start.sources.items()}
     fingerprints |= {
         f"extension/{e.name}": {"checksums": e.contents} for e in extensions if e.contents
@@ -171,18 +157,14 @@ def experiment_of(
 
 
 def to_be_saved(
-    experiment: Experiment,
-    stored: Experiment,
-    is_changed: bool,
-    data: Datasets,
-    training: Training,
-    options: Options,
+    plan: Plan, experiment: Experiment, stored: Experiment, is_changed: bool
 ) -> Callable[[], Experiment]:
     """Return a function that gives the record of the run as it stands, for each checkpoint.
 
     The run's initial values stay those that it began with. A variable that changes while it trains,
     such as a list that a callback fills, is no setting of it and is left out.
     """
+    options, data, _, training, *_ = plan  # the result must not keep the first state alive
     began = stored.get("start", {})
     kept = began.keys() & {"params", "model_state"} if is_changed else began
     record = experiment | {"start": experiment["start"] | {name: began[name] for name in kept}}
@@ -194,7 +176,7 @@ def to_be_saved(
             for name, own in record["functions"].items()
         }
         passes = {} if is_changed else dict(stored.get("passes", {}))
-        for name, feed in named_feeds(data).items():
+        for name, feed in data.feeds.items():
             if own := feed.pass_sum():
                 passes[name] = max(list(own), passes.get(name, []), key=lambda each: each[:2])
         return record | {"passes": passes}
@@ -205,14 +187,8 @@ def to_be_saved(
 def given_arrays(solver: Solver, state: TrainState) -> dict[str, jax.Array]:
     """Return the arrays that the call sets, by their paths in the state."""
     frozen = {name: {"frozen": term.frozen} for name, term in state.terms.items()}
-    given = named_leaves(
-        {
-            "mean_weight": state.mean_weight,
-            "source_mean_weights": state.source_mean_weights,
-            "mask_means": state.mask_means,
-            "terms": frozen,
-        }
-    )
+    means = {n: getattr(state, n) for n in ("mean_weight", "source_mean_weights", "mask_means")}
+    given = named_leaves(means | {"terms": frozen})
     settings = named_leaves(state.opt_state)
     return given | {
         f"opt_state/{path}": settings[path] for path in solver.setting_paths(state.opt_state)
@@ -240,11 +216,7 @@ def _function_checksums(training: Training, options: Options) -> dict[str, dict[
     roots = {f"callback/{n}": _hooks(each) for n, each in callbacks.items() if may_steer(each)}
     roots |= {f"metric/{n}": {"finish": each.finish} for n, each in metrics.items() if each.finish}
     for name, each in training.programs.scorers.pass_metrics.items():
-        roots[f"metric/{name}"] = {
-            "value": each.value,
-            "over_pass": each.over_pass,
-            "view": each.view,
-        }
+        roots[f"metric/{name}"] = {n: getattr(each, n) for n in ("value", "over_pass", "view")}
     roots |= {"reweight": {"fn": options.reweight.fn}} if options.reweight else {}
     return {name: contents_of(own).checksums for name, own in roots.items()}
 

@@ -6,7 +6,7 @@ unless the call is shown to be another. Anything else is refused, unless changes
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,13 +16,13 @@ import numpy as np
 from jaxtrain.core.pytrees import PyTree, as_arrays, named_leaves
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.stages import Stages
-from jaxtrain.data.feed import Feed
 from jaxtrain.data.position import Position
 from jaxtrain.devices.placement import Placement
 from jaxtrain.driver.evaluation.stopper import Stopper
-from jaxtrain.driver.options import Options
+from jaxtrain.driver.plan import Plan
 from jaxtrain.driver.result import Result
-from jaxtrain.driver.resuming.differences import Difference, later_differences
+from jaxtrain.driver.resuming.differences import Difference, differences, later_differences
+from jaxtrain.driver.resuming.experiment import Experiment
 from jaxtrain.driver.stepping.training import Training
 from jaxtrain.store.checkpoint import Checkpoint
 from jaxtrain.store.directory import RunDirectory
@@ -51,37 +51,33 @@ class Resumed(NamedTuple):
 
 
 def resumed(
+    plan: Plan,
+    experiment: Experiment,
     saved: Checkpoint,
     directory: RunDirectory,
-    found: list[Difference],
-    feeds: Mapping[str, Feed],
-    fresh: TrainState,
-    training: Training,
-    stopper: Stopper,
-    options: Options,
     replay: Callable[[int], Result] | None,
 ) -> Resumed:
-    """Restore a checkpoint in the place of the first state ``fresh``, or refuse.
+    """Restore a checkpoint in the place of the plan's first state, or refuse.
 
-    ``found`` is how this call differs from it. ``replay``, if there is one, trains the call anew
-    for at most a given number of steps.
+    ``experiment`` describes this call. ``replay``, if there is one, trains the call anew for at
+    most a given number of steps.
     """
+    options, data, start, training, stopper, *_ = plan
+    stored, fresh = saved.record["experiment"], start.state
     record, path = saved.record["position"], directory.path
+    found = differences(stored, experiment, data.feeds, record.get("acted", ()))
     at = Position.of(record)
     awaits_validation = record.get("awaits_validation", False)
     is_within_epoch = bool(at.batches or (awaits_validation and at.epoch))
     blocked = {"never", *["between epochs"] * is_within_epoch}
     if fixed := [each for each in found if each.applies in blocked]:
-        when = (
-            "that has begun"
-            if any(each.applies == "never" for each in fixed)
-            else "within an epoch"
-        )
+        is_never = any(each.applies == "never" for each in fixed)
+        when = "that has begun" if is_never else "within an epoch"
         raise _refusal(path, fixed, f"Such a change cannot apply to a run {when}.")
     given = {each.name for each in found if each.kind == "given"}
     renewed = training.ownership.share({n: a for n, a in named_leaves(fresh).items() if n in given})
     state, reshaped = _restored(saved, fresh, training, stopper)
-    found = [*found, *(Difference("state", path, f"the kind of {path}") for path in reshaped)]
+    found += [Difference("state", part, f"the kind of {part}") for part in reshaped]
     if options.allow_changes and any(
         each.kind == "callbacks" and each.name in record.get("acted", ()) for each in found
     ):
@@ -91,16 +87,12 @@ def resumed(
     is_over |= stopper.stopped or record.get("stop_message") is not None
     is_over &= not awaits_validation
     if at.steps > steps or at.epochs_done + bool(at.batches) > options.epochs:
-        text = (
-            f"epochs or max_steps (it has gone beyond them, to step {at.steps} in epoch {at.epoch})"
-        )
-        found = [*found, Difference("length", "epochs", text)]
+        how = f"it has gone beyond them, to step {at.steps} in epoch {at.epoch}"
+        found.append(Difference("length", "epochs", f"epochs or max_steps ({how})"))
     if is_over and not (options.allow_changes or any(each.kind == "data" for each in found)):
-        found = [*found, *later_differences(saved.record["experiment"], feeds)]
-    certain, unsure = (
-        [each for each in found if each.is_certain],
-        [each for each in found if not each.is_certain],
-    )
+        found += later_differences(stored, data.feeds)
+    certain = [each for each in found if each.is_certain]
+    unsure = [each for each in found if not each.is_certain]
     if certain and not options.allow_changes:
         repair = "To continue it with these changes, pass allow_changes=True"
         raise _refusal(path, certain, f"{repair}{' and more epochs' * is_over}.")

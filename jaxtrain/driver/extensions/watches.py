@@ -1,15 +1,18 @@
-"""Speak for the solver and the rules for mu, which cannot from inside the compiled step."""
+"""Raise the errors and warnings that cannot be raised from inside the compiled step."""
 
 from collections.abc import Sequence
 
 from jaxtrain.core.errors import warn
-from jaxtrain.core.state import own_step
+from jaxtrain.core.state import live_model, own_step
+from jaxtrain.data.draw import draw_digest
 from jaxtrain.driver.extensions.base import Extension
 from jaxtrain.driver.stepping.boundaries import Boundary
 from jaxtrain.store.journal import Row
 
 
 class RuleWatch(Extension):
+    """Checks the assumptions of the rules for mu, and passes on the solver's warning."""
+
     name = "rules"
     needs_each_epoch = False
     _has_remarked = False
@@ -22,9 +25,8 @@ class RuleWatch(Extension):
                         f"{loss!r} was negative in epoch {negative[0]}, but the rule for "
                         f"the mu of {name!r} needs positive losses. Use jt.mu.balance()."
                     )
-        if not self._has_remarked and (
-            remark := now.programs.stages.solver.remark(now.state.opt_state)
-        ):
+        solver = now.programs.stages.solver
+        if not self._has_remarked and (remark := solver.remark(now.state.opt_state)):
             self._has_remarked = True
             warn(remark)
 
@@ -38,4 +40,30 @@ class RuleWatch(Extension):
                     f"The term {name!r} had no effect, because its rule for mu was still waiting "
                     f"when the run ended, as after_plateau does until the task levels off. Train "
                     f"for longer, or lower every= or raise tolerance=."
+                )
+
+
+class StaleDraws(Extension):
+    """Refuses a callback's change to a value that a sampler reads, which compilation has fixed.
+
+    It traces each sampler again after 1, 2, 4, ... epochs, so it costs a long run nothing.
+    """
+
+    name = "stale draws"
+    needs_each_epoch = False
+
+    def after_epochs(self, now: Boundary, rows: Sequence[Row]) -> None:
+        if any(int(row["epoch"]).bit_count() == 1 for row in rows):
+            self.end(now)
+
+    def end(self, now: Boundary) -> None:
+        model = live_model(now.programs.stages.loss.model, now.state)
+        for draw in now.training.draws.samplers.values():
+            if draw_digest(draw, model) != draw.contents:
+                raise ValueError(
+                    f"The function that draws {draw.place} reads a value that has changed during "
+                    f"the run, such as a pool of points that a callback refreshes. The compiled "
+                    f"steps keep the value that it had at first. Choose the points within the "
+                    f"function: jt.Sampler(draw, every=n) calls draw(key, model) with the current "
+                    f"model every n steps."
                 )
