@@ -98,7 +98,8 @@ def dice(smooth: Scalar = 1e-5, *, per_row: bool = False) -> Term:
     By default the sums are over the whole batch, so the loss is a scalar that depends on the batch
     size, and ``accumulate`` refuses it. In evaluation, and as a metric, they are over the whole
     data set. With ``per_row=True``, the sums are over each row's positions, and every row that has
-    an unmasked position counts once.
+    an unmasked position counts once. ``smooth`` counts positions of weight 1, so scale it with any
+    weights that are far from 1.
 
     Reference: Milletari, Navab and Ahmadi (2016), arXiv:1606.04797.
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from jaxtrain.core.batch.rows import Batch, row_count
+from jaxtrain.core.batch.rows import Batch, is_whole, row_count
 from jaxtrain.core.keys import derive
 from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.pytrees import PyTree, same_layout, shapes_of
@@ -157,6 +157,11 @@ class Contexts:
 
 def _joined(own: Context, other: Context) -> Context:
     """The rows of both as two groups, with the keys that they share."""
+    if is_whole(own.batch) or is_whole(other.batch):
+        raise ValueError(
+            "jt.across joins the rows of two batches, and a batch in jt.whole has none. Put both "
+            "domains into one batch, and compare them in a term of your own."
+        )
 
     def join(a: PyTree, b: PyTree) -> PyTree:
         return jax.tree.map(lambda *pair: jnp.concatenate(pair) if pair[0].ndim else pair[0], a, b)

@@ -68,3 +68,14 @@ def test_one_graph_is_seen_as_it_was_given_and_checked():
             jt.Trainer(MODEL, jt.Objective(jt.losses.squared_error()), optax.sgd(0.1)),
             jt.whole(GRAPHS[2]),
         )
+
+
+def test_across_is_refused_because_it_joins_rows():
+    model = jt.from_function(lambda w, x: w * x, 1.0)
+    alike = jt.across(jt.penalties.mmd(2, lambda ctx: ctx.output), "other")
+    trainer = jt.Trainer(
+        model, jt.Objective(jt.losses.squared_error()).add("a", alike), optax.sgd(1)
+    )
+    rows = {"x": np.arange(3.0), "y": np.ones(3)}
+    with pytest.raises(ValueError, match="joins the rows"):
+        s.fit(trainer, jt.whole(rows), sources={"other": rows})
