@@ -87,8 +87,8 @@ def shift(pixels: Scalar = 4, *, maps: Maps = None, channels_first: bool | None 
     def change(key: jax.Array, image: jax.Array, fill: float | None) -> jax.Array:
         for axis, move in enumerate(jax.random.randint(key, (2,), -pixels, pixels + 1)):
             size = image.shape[axis]
-            place = (jnp.arange(size) + move) % (2 * size)
-            image = jnp.take(image, jnp.minimum(place, 2 * size - 1 - place), axis, mode="clip")
+            index = (jnp.arange(size) + move) % (2 * size)
+            image = jnp.take(image, jnp.minimum(index, 2 * size - 1 - index), axis, mode="clip")
         return image
 
     return _each_image(change, maps, channels_first)
@@ -216,8 +216,8 @@ def _partners(key: jax.Array, rows: int, weight: jax.Array | None) -> jax.Array:
     if weight is None:
         return order
     ends = jnp.cumsum(as_float(weight))
-    places = (order + 1 - jax.random.uniform(jax.random.fold_in(key, 1), (rows,))) / rows
-    return jnp.searchsorted(ends, ends[-1] * places)
+    shares = (order + 1 - jax.random.uniform(jax.random.fold_in(key, 1), (rows,))) / rows
+    return jnp.searchsorted(ends, ends[-1] * shares)
 
 
 def _soft_targets(y: jax.Array, classes: int | None) -> jax.Array:
@@ -291,10 +291,8 @@ def _checked_maps(
     alike = [name for name, shape in shapes.items() if size in (shape[:2], shape[-2:])]
     for name, fill in (maps or {}).items():
         check_choice(f"A key in maps, which must be {size} like the image,", name, alike)
-        if (
-            not is_float(leaves[name])
-            and np.array(np.nan_to_num(fill, nan=0.5)).astype(leaves[name].dtype) != fill
-        ):
+        number = np.array(np.nan_to_num(fill, nan=0.5))
+        if not is_float(leaves[name]) and number.astype(leaves[name].dtype) != fill:
             raise ValueError(
                 f"{name!r} is {leaves[name].dtype}, which cannot hold the fill {fill}. Choose "
                 f"another fill, or a wider type."
@@ -327,9 +325,9 @@ def _warp(
 
     def change(key: jax.Array, image: jax.Array, fill: float | None) -> jax.Array:
         centre = (jnp.array(image.shape[:2])[:, None, None] - 1) / 2
-        places = list(source(key, jnp.indices(image.shape[:2], centre.dtype) - centre) + centre)
+        points = list(source(key, jnp.indices(image.shape[:2], centre.dtype) - centre) + centre)
         if fill is not None:
-            rows, columns = (jnp.round(place).astype(jnp.int32) for place in places)
+            rows, columns = (jnp.round(along).astype(jnp.int32) for along in points)
             filler = np.array(fill).astype(image.dtype).item()
             return image.at[rows, columns].get(
                 mode="fill", fill_value=filler, wrap_negative_indices=False
@@ -337,7 +335,7 @@ def _warp(
         image = image if is_float(image) else image.astype(float)
 
         def sample(channel: jax.Array) -> jax.Array:
-            return jax.scipy.ndimage.map_coordinates(channel.astype(centre.dtype), places, order=1)
+            return jax.scipy.ndimage.map_coordinates(channel.astype(centre.dtype), points, order=1)
 
         return jax.vmap(sample, in_axes=2, out_axes=2)(image).astype(image.dtype)
 

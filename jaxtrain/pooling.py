@@ -42,12 +42,10 @@ def max_pool(
     pairs = [(n // width, width) for n, width in zip(x.shape[first_axis:-1], window, strict=True)]
     x = x[..., *(slice(count * width) for count, width in pairs), :]
     x = x.reshape(*x.shape[:first_axis], *itertools.chain(*pairs), x.shape[-1])
-    entries = [
-        jax.lax.stop_gradient(x)[
-            ..., *(s for n in place for s in (slice(None), slice(n, n + 1))), :
-        ]
-        for place in itertools.product(*map(range, window))
-    ]
+    entries = []
+    for corner in itertools.product(*map(range, window)):
+        index = (s for n in corner for s in (slice(None), slice(n, n + 1)))
+        entries.append(jax.lax.stop_gradient(x)[..., *index, :])
     largest, first = functools.reduce(jnp.maximum, entries), jnp.int8(0)
     for number, entry in reversed(list(enumerate(entries))):
         first = jnp.where((entry == largest) | (entry != entry), jnp.int8(number), first)

@@ -1,8 +1,8 @@
-"""How models commonly take their mode and hand out features."""
+"""What the adapters share: how models commonly take their mode and hand out features."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, Self
 
 from jaxtrain.core.model import Features
 from jaxtrain.core.pytrees import PyTree
@@ -13,11 +13,8 @@ _TRUE_IN_EVALUATION = ("deterministic", "use_running_average", "inference")
 
 def parameters(fn: Callable[..., Any]) -> list[str]:
     """The names of the arguments of ``fn``, less those that ``functools.partial`` has fixed."""
-    return [name for name in inspect.signature(fn).parameters if name not in _fixed(fn)]
-
-
-def _fixed(fn: Callable[..., Any]) -> Collection[str]:
-    return getattr(fn, "keywords", ())
+    fixed = getattr(fn, "keywords", ())
+    return [name for name in inspect.signature(fn).parameters if name not in fixed]
 
 
 def mode_flags(names: Collection[str], train: bool) -> dict[str, Any]:
@@ -28,8 +25,8 @@ def mode_flags(names: Collection[str], train: bool) -> dict[str, Any]:
 
 def optional_flags(fn: Callable[..., Any]) -> list[str]:
     """The mode arguments of ``fn`` that default to None, and so leave each layer its own mode."""
-    found = inspect.signature(fn).parameters
-    return [name for name in mode_flags(found, True) if found[name].default is None]
+    known = inspect.signature(fn).parameters
+    return [name for name in mode_flags(known, True) if known[name].default is None]
 
 
 def split_features(result: PyTree, has_features: bool) -> tuple[PyTree, Features]:
@@ -51,3 +48,19 @@ def sown_features(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, PyTree
             only = isinstance(value, tuple) and len(value) == 1
             features[path.removesuffix("/__call__")] = value[0] if only else value
     return features
+
+
+class Adapter:
+    """Holds a model's structure without its arrays. Unlike a closure, it can be pickled."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """As for a function, so that a model and its copy are pytrees of one structure."""
+        return self
+
+
+def refuse_float8(layers: str) -> ValueError:
+    return ValueError(
+        f"This model has float8 layers, whose scales must be overwritten by their gradients, and "
+        f"an optax optimizer cannot do that. Build it without {layers}, and train it with "
+        f"precision='bfloat16'."
+    )

@@ -8,8 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
-from jaxtrain.adapters.adapter import Adapter
-from jaxtrain.adapters.conventions import mode_flags, optional_flags, parameters, split_features
+from jaxtrain.adapters.conventions import (
+    Adapter,
+    mode_flags,
+    optional_flags,
+    parameters,
+    split_features,
+)
 from jaxtrain.adapters.modes import Modes, Switch, hold, modes_of
 from jaxtrain.core.model import Features, Model, Rules, frozen_parts, is_frozen
 from jaxtrain.core.pytrees import PyTree, copied, is_float, is_key, merged, path_name
@@ -130,8 +135,8 @@ def _parts(state: PyTree) -> _State:
 
 
 def _layers(module: PyTree, kind: type) -> list[tuple[str, Any]]:
-    found = jax.tree.leaves_with_path(module, is_leaf=lambda node: isinstance(node, kind))
-    return [(path_name(path), layer) for path, layer in found if isinstance(layer, kind)]
+    nodes = jax.tree.leaves_with_path(module, is_leaf=lambda node: isinstance(node, kind))
+    return [(path_name(path), layer) for path, layer in nodes if isinstance(layer, kind)]
 
 
 def _prepare_norms(net: PyTree, parts: dict[str, bool], half: bool) -> None:

@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 import jax
 
-from jaxtrain.adapters.adapter import Adapter
-from jaxtrain.adapters.conventions import mode_flags, parameters, split_features
+from jaxtrain.adapters.conventions import Adapter, mode_flags, parameters, split_features
 from jaxtrain.core.model import Features, Model
 from jaxtrain.core.pytrees import PyTree, copied
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxtrain.adapters import keras_copies
-from jaxtrain.adapters.adapter import Adapter, refuse_float8
+from jaxtrain.adapters.conventions import Adapter, refuse_float8
 from jaxtrain.core.keys import derive
 from jaxtrain.core.model import Features, Model, Rules, frozen_parts
 from jaxtrain.core.pytrees import PyTree, widen
@@ -122,12 +122,12 @@ class _Keras(Adapter):
         if not (parts := frozen_parts(params)):
             return set()
         frozen = {id(self.variables[n]): parts[str(n)] for n in range(len(params))}
-        found = {number for number in frozen if frozen[number]}
+        held = {number for number in frozen if frozen[number]}
         for layer in self.layers:
             own = [frozen[id(variable)] for variable in layer.variables if id(variable) in frozen]
             if own and all(own):
-                found.update(map(id, keras_copies.layers_of(layer)))
-        return found
+                held.update(map(id, keras_copies.layers_of(layer)))
+        return held
 
     @contextlib.contextmanager
     def _as_wrapped(self, half: bool = False, frozen: Collection[int] = ()) -> Iterator[None]:
@@ -152,12 +152,10 @@ class _Keras(Adapter):
             ]
             try:
                 keras_copies.set_trainable(parts, flags)
-                for layer, _, autocast in halved:
+                for layer, _, _ in halved:
                     layer.dtype_policy = "mixed_bfloat16"
                     # An input may hold ids, so only a layer that computes with weights rounds it.
-                    layer.autocast = (
-                        autocast and bool(layer.weights) and not hasattr(layer, "layers")
-                    )
+                    layer.autocast &= bool(layer.weights) and not hasattr(layer, "layers")
                 yield
             finally:
                 keras_copies.set_trainable(parts, before)
@@ -190,11 +188,11 @@ def _mask_of(output: PyTree) -> Features:
     """The mask that Keras has attached to the output, which it hands to any layer that follows."""
     import keras
 
-    found = []
+    masks = []
 
     def note(x: PyTree, mask: PyTree = None) -> PyTree:
-        found.append(mask)
+        masks.append(mask)
         return x
 
     keras.layers.Lambda(note, mask=lambda x, mask: mask, autocast=False, name="mask")(output)
-    return {"mask": found[-1]} if jax.tree.leaves(found) else {}
+    return {"mask": masks[-1]} if jax.tree.leaves(masks) else {}

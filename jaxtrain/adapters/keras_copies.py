@@ -24,11 +24,11 @@ def layers_of(model: Any) -> list[Any]:
     """The model and every layer in it, each after one that holds it."""
     import keras
 
-    found = {id(model): model}
+    seen = {id(model): model}
     for layer in (queue := [model]):
         for part in _parts(vars(layer)):
-            if isinstance(part, keras.Layer) and id(part) not in found:
-                found[id(part)] = part
+            if isinstance(part, keras.Layer) and id(part) not in seen:
+                seen[id(part)] = part
                 queue.append(part)
     return queue
 

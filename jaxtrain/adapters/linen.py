@@ -10,8 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from jaxtrain.adapters.adapter import Adapter, refuse_float8
-from jaxtrain.adapters.conventions import mode_flags, parameters, sown_features
+from jaxtrain.adapters.conventions import (
+    Adapter,
+    mode_flags,
+    parameters,
+    refuse_float8,
+    sown_features,
+)
 from jaxtrain.adapters.linen_streams import Streams
 from jaxtrain.adapters.modes import Modes, Switch, modes_of
 from jaxtrain.core.model import Features, Model, Rules, frozen_parts, is_frozen

@@ -8,8 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from jaxtrain.adapters.adapter import Adapter
-from jaxtrain.adapters.conventions import mode_flags, optional_flags, parameters, sown_features
+from jaxtrain.adapters.conventions import (
+    Adapter,
+    mode_flags,
+    optional_flags,
+    parameters,
+    sown_features,
+)
 from jaxtrain.adapters.modes import Modes, Switch, hold, modes_of
 from jaxtrain.core.jaxprs import is_computed
 from jaxtrain.core.keys import derive

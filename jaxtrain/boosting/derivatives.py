@@ -51,8 +51,8 @@ def slopes(
             return _slopes(stages, state, gather(rows, index, number), own_key, rate, curvature)
 
         at_once = max(1, _NUMBERS_AT_ONCE // (index.shape[1] * rows["x"].shape[1]))
-        found = jax.lax.map(one, jnp.arange(len(index)), batch_size=min(at_once, len(index)))
-        return jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), found)
+        stacked = jax.lax.map(one, jnp.arange(len(index)), batch_size=min(at_once, len(index)))
+        return jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), stacked)
 
     if window is None:
         first, second = _slopes(stages, state, rows, key, rate, curvature)
@@ -82,8 +82,10 @@ def _slopes(
 
     def loss(x: jax.Array, apply: ApplyFn, names: list[str]) -> jax.Array:
         changed, rows = model.replace(apply=apply), batch | {"x": x}
-        found = stages.loss.reduce(stages.loss.forward(changed, state, rows, key, train=True), mus)
-        return scale * sum(found.totals.parts[name] for name in names)
+        measured = stages.loss.reduce(
+            stages.loss.forward(changed, state, rows, key, train=True), mus
+        )
+        return scale * sum(measured.totals.parts[name] for name in names)
 
     def gauss_newton(names: list[str]) -> tuple[jax.Array, jax.Array]:
         """Each row's curvature, and how much more there is where these terms are stiff.

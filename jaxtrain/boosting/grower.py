@@ -64,9 +64,9 @@ class Grower(Extension):
         if not (chunk.ends_epoch or (trees.every and done % trees.every == 0)):
             return
         warming = now.position.epoch <= trees.warmup_epochs
-        rate = (
-            trees.warmup_rate if warming and trees.warmup_rate is not None else trees.learning_rate
-        )
+        rate = trees.learning_rate
+        if warming and trees.warmup_rate is not None:
+            rate = trees.warmup_rate
         window = self._window(now.position, done)
         for _ in range(1 if warming else trees.rounds):
             self.forest.grow(*self._slopes(now, window, float(rate)), rate)
@@ -110,8 +110,8 @@ class Grower(Extension):
     ) -> tuple[np.ndarray, np.ndarray]:
         trees, rounds = self._trees, self.forest.rounds
         compute = now.programs.compiled(slopes, curvature=trees.curvature, rescale=trees.rescale)
-        found = compute(now.state, self._feeds[0].resident, window, rounds, rate)
-        gradient, curvature, sizes = map(np.asarray, found)
+        arrays = compute(now.state, self._feeds[0].resident, window, rounds, rate)
+        gradient, curvature, sizes = map(np.asarray, arrays)
         if not np.isfinite(sizes).all():
             problem = (
                 f"is not finite, in round {rounds + 1}. Lower the learning rates, or limit a "

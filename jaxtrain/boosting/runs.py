@@ -37,7 +37,7 @@ from jaxtrain.driver.resuming.checkpoints import EXTENSIONS
 from jaxtrain.driver.stepping.nonfinite import NonFiniteError
 from jaxtrain.optimizers.players import Alternation
 from jaxtrain.setup.programs import Programs
-from jaxtrain.setup.validation import validation_place, validation_sets
+from jaxtrain.setup.validation import validation_sets, validation_title
 from jaxtrain.store.directory import RunDirectory
 from jaxtrain.store.errors import RunDirectoryError, SaveError
 from jaxtrain.trainer import Trainer, as_trainer
@@ -68,10 +68,11 @@ def fit(
     """
     _check(as_trainer(trainer), trees, fit_options)
     options = Options(key=key, epochs=epochs, keep_on_device=True, **fit_options)
-    places = [TRAINING, *map(validation_place, validation_sets(options.valid))]
-    sets = [_as_rows(data) for data in (train, *validation_sets(options.valid).values())]
+    valid_sets = validation_sets(options.valid)
+    titles = [TRAINING, *map(validation_title, valid_sets)]
+    sets = [_as_rows(data) for data in (train, *valid_sets.values())]
     schema = Schema.of(sets[0]["x"])
-    tables = [schema.encode(data["x"], place) for data, place in zip(sets, places, strict=True)]
+    tables = [schema.encode(data["x"], title) for data, title in zip(sets, titles, strict=True)]
     train, *valid = (
         data | {"x": np.zeros((len(table), trees.columns), np.float32)}
         for data, table in zip(sets, tables, strict=True)
@@ -80,12 +81,12 @@ def fit(
     reweigher = RoundReweigher(options.reweight) if options.reweight else None
     grower = Grower(trees, schema, forest.Forest(trees, schema, tables, seed), reweigher)
     if options.run_dir is not None:
-        names = ["train", *(f"valid/{name}" for name in validation_sets(options.valid))]
+        names = ["train", *(f"valid/{name}" for name in valid_sets)]
         grower.contents = dict(zip(names, map(checksum, tables), strict=True))
     trainer = _warming_up(trainer, trees, len(tables[0]), options.batch_size)
     del tables
-    raw = dict(zip(validation_sets(options.valid), sets[1:], strict=True))
-    named = dict(zip(validation_sets(options.valid), valid, strict=True)) or None
+    raw = dict(zip(valid_sets, sets[1:], strict=True))
+    named = dict(zip(valid_sets, valid, strict=True)) or None
     plan = dataclasses.replace(options.valid, data=named)
     options = dataclasses.replace(options, valid=plan, reweight=None)
 
@@ -139,12 +140,8 @@ def _check(trainer: Trainer, trees: Any, options: dict[str, Any]) -> None:
         raise TypeError(f"jt.boosting.fit takes no {name}=: it trains on all rows, on one device.")
     if any(each.traits.saves_model for each in by_name(options.get("callbacks", ())).values()):
         raise ValueError("snapshots would save the network without its trees. Use run_dir.")
-    if (
-        model_of(trainer).preprocess_fn
-        or trainer.augment
-        or trainer.prepare
-        or Scorers(trainer.objective, trainer.metrics).sources
-    ):
+    sources = Scorers(trainer.objective, trainer.metrics).sources
+    if model_of(trainer).preprocess_fn or trainer.augment or trainer.prepare or sources:
         raise ValueError(
             "The trees read 'x' as it is and the network sees only their output, so preprocess=, "
             "augment=, prepare= and terms with on= do not apply. Leave them out."

@@ -1,9 +1,7 @@
 """Raw rows as the trees take them: numbers, missing values and categories."""
 
-from __future__ import annotations
-
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,51 +23,46 @@ class Schema:
     categories: list[list[Any] | None]
 
     @classmethod
-    def of(cls, x: Any) -> Schema:
+    def of(cls, x: Any) -> Self:
         if not hasattr(x, "iloc"):
             return cls([*map(str, column_names(x))] or None, [None] * _numbers(x).shape[1])
         columns = _columns(x)
-        return cls(
-            list(columns),
-            [
-                _labels(c.astype("category")) if _is_categorical(c) else None
-                for c in columns.values()
-            ],
-        )
+        labels = [_labels(c) if _is_categorical(c) else None for c in columns.values()]
+        return cls(list(columns), labels)
 
     @property
     def kinds(self) -> list[str]:
         return ["q" if labels is None else "c" for labels in self.categories]
 
-    def encode(self, x: Any, place: str) -> np.ndarray:
+    def encode(self, x: Any, title: str) -> np.ndarray:
         """float32 ``[rows, features]``, with NaN where a value is missing."""
-        with located(place):
+        with located(title):
             named = self.names is not None and hasattr(x, "iloc")
-            table = self._by_name(x, place) if named else self._by_position(x, place)
+            table = self._by_name(x, title) if named else self._by_position(x, title)
             problem = "is infinite as a float32. Mark a missing value with NaN."
             for name, column in zip(self.names or [], table.T, strict=False) if named else ():
                 require_rows(~np.isinf(column), f"x/{name}", column, problem)
             require_rows(~np.isinf(table), "x", table, problem)
         if not table.size:
-            raise ValueError(f"In {place}, 'x' has no rows or no columns. Is a filter too strict?")
+            raise ValueError(f"In {title}, 'x' has no rows or no columns. Is a filter too strict?")
         return table
 
-    def _by_position(self, x: Any, place: str) -> np.ndarray:
+    def _by_position(self, x: Any, title: str) -> np.ndarray:
         if "c" in self.kinds:
-            raise TypeError(f"The trees read categories, so pass {place} as a pandas DataFrame.")
+            raise TypeError(f"The trees read categories, so pass {title} as a pandas DataFrame.")
         matching_columns({"x": x}, as_columns([("x", self.names or ())]))
         table = _numbers(x)
         if table.shape[1] != len(self.kinds):
             raise ValueError(
-                f"In {place}, 'x' has {table.shape[1]} columns, but the trees read "
+                f"In {title}, 'x' has {table.shape[1]} columns, but the trees read "
                 f"{len(self.kinds)}. Pass those of training; one row is [[...]]."
             )
         return table
 
-    def _by_name(self, x: Any, place: str) -> np.ndarray:
+    def _by_name(self, x: Any, title: str) -> np.ndarray:
         columns, names = _columns(x), self.names or []
         if absent := [name for name in names if name not in columns]:
-            raise ValueError(f"In {place}, 'x' lacks the columns {absent}. The trees read {names}.")
+            raise ValueError(f"In {title}, 'x' lacks the columns {absent}. The trees read {names}.")
         table = np.empty((len(x), len(names)), np.float32)
         for number, (name, labels) in enumerate(zip(names, self.categories, strict=True)):
             key, column = f"x/{name}", columns[name]
@@ -94,22 +87,22 @@ def _is_categorical(column: Any) -> bool:
 
 
 def _labels(column: Any) -> list[Any]:
-    found = column.cat.categories.tolist()
-    return [label if isinstance(label, str | int | float) else str(label) for label in found]
+    labels = column.astype("category").cat.categories.tolist()
+    return [label if isinstance(label, str | int | float) else str(label) for label in labels]
 
 
 def _codes(key: str, column: Any, known: list[Any]) -> np.ndarray:
     column, codes = column.astype("category"), {label: n for n, label in enumerate(known)}
     translated = np.array([*(codes.get(label, -1) for label in _labels(column)), np.nan])
-    found = translated[column.cat.codes.to_numpy()]
-    if (found == -1).any():
-        row = int(np.argmax(found == -1))
+    numbers = translated[column.cat.codes.to_numpy()]
+    if (numbers == -1).any():
+        row = int(np.argmax(numbers == -1))
         problem = (
             f"is no category of the training data, such as {known[:5]}. Correct it, set it to "
             f"missing, or train on a column whose category dtype lists it."
         )
         raise DataError(key, row, column.iloc[row], problem)
-    return found
+    return numbers
 
 
 def _amounts(key: str, column: Any) -> np.ndarray:

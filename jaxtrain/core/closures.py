@@ -46,19 +46,21 @@ class Contents(NamedTuple):
 
 def contents_of(roots: Mapping[str, Any]) -> Contents:
     """Follow these values, and all that they refer to."""
-    found, seen = Contents({}, set()), dict[tuple[int, int], Any]()
-    todo = collections.deque((place, "", root) for place, root in roots.items())
+    contents, seen = Contents({}, set()), dict[tuple[int, int], Any]()
+    todo = collections.deque((path, "", root) for path, root in roots.items())
     while todo:
-        place, name, value = todo.popleft()
-        text, parts = _opened(value, found.words, is_variable=bool(name))
-        entry = place.partition("*")[0]  # all that is in a container has the container's entry
-        found.checksums[entry] = zlib.crc32(ascii(text).encode(), found.checksums.get(entry, 0))
-        if parts and (mark := (id(value), len(found.words))) not in seen:
+        path, name, value = todo.popleft()
+        text, parts = _opened(value, contents.words, is_variable=bool(name))
+        entry = path.partition("*")[0]  # all that is in a container has the container's entry
+        contents.checksums[entry] = zlib.crc32(
+            ascii(text).encode(), contents.checksums.get(entry, 0)
+        )
+        if parts and (mark := (id(value), len(contents.words))) not in seen:
             seen[mark] = value
             for name, part in parts:  # functions first, since they say which attributes are read
                 add = todo.appendleft if inspect.isroutine(part) else todo.append
-                add((f"{place}/{name}" if name else f"{entry}*", name, part))
-    return found
+                add((f"{path}/{name}" if name else f"{entry}*", name, part))
+    return contents
 
 
 def _opened(value: Any, words: set[str], is_variable: bool) -> tuple[Any, _Parts]:
@@ -86,7 +88,7 @@ def _opened(value: Any, words: set[str], is_variable: bool) -> tuple[Any, _Parts
 
 
 def _function(function: types.FunctionType, words: set[str]) -> tuple[Any, _Parts]:
-    """The global variables of an installed package are not followed."""
+    """Return a function's code and variables, but not the globals of an installed package."""
     code, cells = function.__code__, function.__closure__ or ()
     parts: _Parts = [("defaults", (function.__defaults__, function.__kwdefaults__))]
     for name, cell in zip(code.co_freevars, cells, strict=True):

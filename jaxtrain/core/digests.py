@@ -25,7 +25,7 @@ class _Value(NamedTuple):
 
 
 def digests(program: Any, input_names: Iterable[str] | None = None) -> dict[str, str]:
-    """Return that of the whole, and one for each ``named_part``, which serves to name a change.
+    """Return a digest of a traced program, and one of each ``named_part`` to name what changed.
 
     Inputs are told apart by their positions, or by ``input_names``.
     """

@@ -24,7 +24,7 @@ _MOVES = (
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
-    """All of them in order, with those of the programs inside."""
+    """Yield a program's equations in order, including those of nested programs."""
     for equation in jaxpr.eqns:
         yield equation
         for inner in programs_among(equation.params.values()):
@@ -55,13 +55,13 @@ def uses(jaxpr: Any, primitive: Any) -> bool:
 def is_computed(jaxpr: Any, variable: Any) -> bool:
     """Whether an operation makes this result, which is not just handed through inner programs."""
     for equation in jaxpr.eqns:
-        for place, result in enumerate(equation.outvars):
+        for index, result in enumerate(equation.outvars):
             if result is variable:
                 inner = equation.params.get("jaxpr")
                 inner = getattr(inner, "jaxpr", inner)
                 if inner is None:
                     return not equation.params.keys() & {"branches", "body_jaxpr", "call_jaxpr"}
-                return is_computed(inner, inner.outvars[place])
+                return is_computed(inner, inner.outvars[index])
     return False
 
 
@@ -108,11 +108,11 @@ def gives_probabilities(jaxpr: Any) -> list[bool]:
     def comes_from(variable: Any, name: str) -> bool:
         if id(variable) not in made:
             return False
-        equation, place = made[id(variable)]
+        equation, index = made[id(variable)]
         kind, inputs = equation.primitive.name, equation.invars
         if kind == "jit":
             inner = equation.params["jaxpr"]
-            return comes_from(getattr(inner, "jaxpr", inner).outvars[place], name)
+            return comes_from(getattr(inner, "jaxpr", inner).outvars[index], name)
         if kind in _JOINS or kind in _MOVES:
             return all(
                 comes_from(each, name) for each in (inputs if kind in _JOINS else inputs[:1])

@@ -307,7 +307,7 @@ def frozen_parts(params: PyTree) -> dict[str, bool]:
 
 
 def is_frozen(layer: str, parts: Mapping[str, bool]) -> bool:
-    """A layer without parameters follows the nearest layer around it that has some."""
+    """Whether a layer is frozen. One without parameters follows the nearest layer around it."""
     return next((parts[path] for path in _outwards(layer) if path in parts), False)
 
 
@@ -329,8 +329,8 @@ def _outwards(path: str) -> list[str]:
 def _with_frozen_state(model: Model, new: PyTree) -> PyTree:
     """``new``, with the old value of each entry at the path of a wholly frozen layer."""
     # Neither the root nor an array's place in a list says that an entry belongs to it.
-    places = {name for name in named_leaves(model.frozen) if name.rpartition("/")[2].isdigit()}
-    layers = {path: is_so for path, is_so in _parts(model).items() if path not in places and path}
+    in_lists = {name for name in named_leaves(model.frozen) if name.rpartition("/")[2].isdigit()}
+    layers = {path: is_so for path, is_so in _parts(model).items() if path not in in_lists and path}
     return jax.tree.map_with_path(
         lambda path, old, new: old if is_frozen(path_name(path), layers) else new, model.state, new
     )

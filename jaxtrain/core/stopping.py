@@ -129,7 +129,7 @@ class EarlyStopping:
 
 
 def first_stopping_state(rule: EarlyStopping, xp: Any) -> StoppingState:
-    """``xp`` is ``jax.numpy``, or for ``fit`` NumPy, which has nothing to compile."""
+    """Return the initial state in ``xp``: ``jax.numpy``, or NumPy, which compiles nothing."""
     no, zero, real = xp.array(False), xp.array(0, np.int32), jnp.result_type(float)
     worst, inf = xp.asarray(_sign(rule) * np.inf, real), xp.asarray(np.inf, real)
     return StoppingState(no, worst, zero, inf, no, zero, zero, inf, zero)

@@ -45,24 +45,24 @@ class ArrayFeed(Feed):
 
     def __init__(self, data: Any, request: FeedRequest) -> None:
         super().__init__(data, request)
-        place, runtime = request.place, request.runtime
-        with located(place), runtime.placement.inactive():
+        title, runtime = request.title, request.runtime
+        with located(title), runtime.placement.inactive():
             try:
-                rows = runtime.on_host(as_batch(data), place)
+                rows = runtime.on_host(as_batch(data), title)
                 self.columns = matching_columns(data, request.columns)
             except (TypeError, ValueError) as error:
-                error.add_note(f"This is in {place}.")
+                error.add_note(f"This is in {title}.")
                 raise
         runtime.hosts.require_same(
-            {f"the columns of {place}": self.columns}, "Put them in one order."
+            {f"the columns of {title}": self.columns}, "Put them in one order."
         )
-        rows, self.own_rows = runtime.hosts.pool(rows, place)
+        rows, self.own_rows = runtime.hosts.pool(rows, title)
         self.data = rows if request.max_rows is None else scattered(rows, request.max_rows)
         self._frames, self.rows = without_rows(data), row_count(self.data)
-        if place == TRAINING:
+        if title == TRAINING:
             check_categories(data)
-        with naming_columns(self._frames, place):
-            check_data(self.data, place, request.nan_keys)
+        with naming_columns(self._frames, title):
+            check_data(self.data, title, request.nan_keys)
         self.batch_size = clamp_batch_size(request.batch_size, self.rows)
         self.steps = -(-self.rows // self.batch_size)
         self._key, self._balanced, on_device = request.key, request.balanced, request.on_device
@@ -76,7 +76,7 @@ class ArrayFeed(Feed):
 
     @contextlib.contextmanager
     def preview(self) -> Iterator[Batches]:
-        with naming_columns(self._frames, self.place):
+        with naming_columns(self._frames, self.title):
             yield Batches(self.data, self.batch_size)
 
     def blocks(
@@ -130,7 +130,7 @@ class ArrayFeed(Feed):
     def resident(self) -> Batch:
         if self._resident is None:
             shared = {} if self.runtime.residents is None else self.runtime.residents
-            rows = shared.get(self.place) or shared.setdefault(self.place, self._put(self.data))
+            rows = shared.get(self.title) or shared.setdefault(self.title, self._put(self.data))
             self._resident = rows
         return self._resident
 

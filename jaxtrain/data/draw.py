@@ -26,7 +26,7 @@ class Draw:
     """
 
     fn: Callable[..., Any] = dataclasses.field(metadata=STATIC)
-    place: str = dataclasses.field(metadata=STATIC)
+    title: str = dataclasses.field(metadata=STATIC)
     every: int = dataclasses.field(default=1, metadata=STATIC)
     contents: int = dataclasses.field(default=0, metadata=STATIC)
 
@@ -42,7 +42,7 @@ class Draw:
             return as_batch(rows)
         except Exception as error:
             error.add_note(
-                f"This is in the function that draws {self.place}, which is called as "
+                f"This is in the function that draws {self.title}, which is called as "
                 f"draw({'key, model' if self.takes_model else 'key'}) and compiled. Draw with "
                 f"jax.random, and return arrays of a fixed shape."
             )
@@ -55,12 +55,12 @@ class Drawer(NamedTuple):
     model: Model
     program: Callable[[Draw, jax.Array, Model | None], Batch]
 
-    def prepared(self, sampler: Sampler, place: str) -> Draw:
+    def prepared(self, sampler: Sampler, title: str) -> Draw:
         """Return a sampler as a ``Draw``. Refuse one that does not depend on its key alone."""
-        draw = Draw(sampler.draw, place, int(sampler.every))
+        draw = Draw(sampler.draw, title, int(sampler.every))
         if (contents := draw_digest(draw, self.model)) != draw_digest(draw, self.model):
             raise ValueError(
-                f"The function that draws {place} gives another result each time that it is called "
+                f"The function that draws {title} gives another result each time that it is called "
                 f"with the same key, as it would with numpy.random or an iterator. It is compiled "
                 f"once, so every step would repeat that call. Draw with jax.random and the key. To "
                 f"train on batches that are made outside JAX, pass an iterable of them."

@@ -30,8 +30,8 @@ class Draws:
 
     @property
     def samplers(self) -> dict[str, Draw]:
-        found = {_OWN: self.own} | {f"source/{n}": s.sampler for n, s in self.sources.items()}
-        return {stream: draw for stream, draw in found.items() if draw}
+        draws = {_OWN: self.own} | {f"source/{n}": s.sampler for n, s in self.sources.items()}
+        return {stream: draw for stream, draw in draws.items() if draw}
 
     def __call__(
         self, model: Model, state: TrainState, due: Collection[str] | None = None
@@ -69,13 +69,13 @@ class Draws:
     def first_kept(self, example: Batch, previous: TrainState | None) -> dict[str, Drawn] | None:
         """Room for the batches that are kept. Their labels make the first step draw them."""
         examples = {_OWN: example} | {f"source/{n}": s.rows for n, s in self.sources.items()}
-        before, found = (previous and previous.drawn) or {}, {}
+        before, kept = (previous and previous.drawn) or {}, {}
         for stream, draw in self.samplers.items():
             if draw.every > 1:
                 rows = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), examples[stream])
                 blank, old = Drawn(rows, np.zeros(3, np.int32)), before.get(stream)
-                found[stream] = old if old and _is_alike(old, blank) else blank
-        return found or None
+                kept[stream] = old if old and _is_alike(old, blank) else blank
+        return kept or None
 
 
 def _kept(

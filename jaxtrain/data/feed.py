@@ -42,7 +42,7 @@ class FeedRequest:
     """How a data set is to be read.
 
     Attributes:
-        place: What messages call the data set, such as ``"the training data"``.
+        title: What messages call the data set, such as ``"the training data"``.
         columns: The column names that its data frames must have.
         nan_keys: The keys that may hold NaN.
         key: The key that shuffles the rows, or None to keep their order.
@@ -52,7 +52,7 @@ class FeedRequest:
         name: The name from which the key of that one draw derives, if it is not the default.
     """
 
-    place: str
+    title: str
     runtime: Runtime
     columns: Columns = ()
     nan_keys: tuple[str, ...] = ()
@@ -102,7 +102,7 @@ class Feed(abc.ABC):
 
     def __init__(self, data: Any, request: FeedRequest) -> None:
         self.data, self.request = data, request
-        self.place, self.columns, self.runtime = request.place, request.columns, request.runtime
+        self.title, self.columns, self.runtime = request.title, request.columns, request.runtime
 
     @staticmethod
     @abc.abstractmethod

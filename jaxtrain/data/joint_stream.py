@@ -32,11 +32,11 @@ class JointStreamFeed(StreamFeed):
         return changed or (None if None in verdicts else [])
 
     def _all_shares(self, packs: Packs) -> list[Batches]:
-        """The first batches of a pass have been pooled already."""
+        """Return the rows of all processes. The first batches of a pass are pooled already."""
         return super()._all_shares(_pooled(packs) if packs.first.numbers[0] else packs)
 
     def _items(self, at: Position) -> Generator[Item, None, None]:
-        """Reading is in the background, but exchanges are here: they must keep their order."""
+        """Read in a thread, but exchange messages in this one, so that they keep their order."""
         hosts, is_first = self.runtime.hosts, True
         own = dataclasses.replace(at, bookmark=at.bookmark and at.bookmark["processes"][hosts.rank])
         groups = prefetch(lambda closed: self._packs(own, closed), self._all_have_read)
@@ -46,7 +46,7 @@ class JointStreamFeed(StreamFeed):
                 block = self._joined(packs, {"processes": hosts.exchange(mark)})
                 if is_first and len(set(hosts.exchange(checksum(packs.first.rows)))) == 1:
                     raise ValueError(
-                        f"Every process reads the same batches from {self.place}, so each row "
+                        f"Every process reads the same batches from {self.title}, so each row "
                         f"would count {hosts.size} times. Give each process its own share of the "
                         f"data, chosen by jax.process_index()."
                     )
@@ -59,10 +59,10 @@ class JointStreamFeed(StreamFeed):
         layout = [[*a.shape[1:], a.dtype.name] for a in packed.buffers]
         self.runtime.hosts.require_same(
             {
-                f"the length of {self.place}, or in where its batches change shape": batches,
-                f"the batch size of {self.place}": packed.batch_size,
-                f"the columns of {self.place}": self.columns,
-                f"the arrays of {self.place}": [str(packed.layout[0]), layout],
+                f"the length of {self.title}, or in where its batches change shape": batches,
+                f"the batch size of {self.title}": packed.batch_size,
+                f"the columns of {self.title}": self.columns,
+                f"the arrays of {self.title}": [str(packed.layout[0]), layout],
             },
             "Give every process as many batches as the others, with the same shapes. Pad a short "
             "share with rows of weight 0, or pass arrays, whose lengths may differ between "

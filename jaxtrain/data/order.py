@@ -67,7 +67,7 @@ def row_order(
 
 
 def _groups_in_turn(data: Batch, generator: np.random.Generator) -> np.ndarray:
-    """As many rows as there are, a group at a time: small groups repeat, large ones are sampled."""
+    """Order an epoch by taking a row of each group in turn. Small groups are repeated."""
     if "group" not in data:
         raise ValueError(
             f"balanced=True needs the key 'group', but the data has {sorted(data)}. Add each row's "
@@ -78,7 +78,7 @@ def _groups_in_turn(data: Batch, generator: np.random.Generator) -> np.ndarray:
     members = np.split(np.argsort(group, kind="stable"), np.cumsum(sizes)[:-1])
     order = np.empty(len(group), np.int32)
     for turn, number in enumerate(generator.permutation(len(sizes))):
-        places = order[turn :: len(sizes)]
-        cycles = np.tile(members[number], (-(-len(places) // int(sizes[number])), 1))
-        places[:] = generator.permuted(cycles, axis=1).ravel()[: len(places)]
+        slots = order[turn :: len(sizes)]
+        cycles = np.tile(members[number], (-(-len(slots) // int(sizes[number])), 1))
+        slots[:] = generator.permuted(cycles, axis=1).ravel()[: len(slots)]
     return order

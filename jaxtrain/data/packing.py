@@ -116,8 +116,8 @@ class Packs:
 
     def in_order(self) -> list[tuple[Pack, int]]:
         """Return each batch's pack, and its number there."""
-        places = {number: (own, at) for own in self for at, number in enumerate(own.numbers)}
-        return [places[number] for number in sorted(places)]
+        located = {number: (own, at) for own in self for at, number in enumerate(own.numbers)}
+        return [located[number] for number in sorted(located)]
 
     def to_device(self, placement: Placement, bookmark: Bookmark | None = None) -> Block:
         blocks = {id(own): own.to_device(placement) for own in self}

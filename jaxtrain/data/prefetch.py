@@ -40,12 +40,12 @@ def prefetch(
             items.put((_END, error))
 
     def waited() -> tuple[Any, BaseException | None]:
-        found = None
+        arrived = None
         while True:
             with contextlib.suppress(queue.Empty):
-                found = found or items.get(timeout=_WAIT_SECONDS)
-            if goes_on(found is not None) and found:
-                return found
+                arrived = arrived or items.get(timeout=_WAIT_SECONDS)
+            if goes_on(arrived is not None) and arrived:
+                return arrived
 
     thread = threading.Thread(target=with_own_settings(work), name="jaxtrain-prefetch", daemon=True)
     thread.start()

@@ -44,7 +44,7 @@ class SamplerFeed(Feed):
         super().__init__(data, request)
         assert request.drawer
         self._drawer, self.steps = request.drawer, int(data.steps)
-        self.draw = self._drawer.prepared(data, self.place)
+        self.draw = self._drawer.prepared(data, self.title)
         self._key = derive(jax.random.key(0), "first")  # not the draw that validation gets
         try:
             rows = self._drawer(self.draw, self._key)
@@ -54,7 +54,7 @@ class SamplerFeed(Feed):
                 "model, which needs the preprocessing first. Scale the inputs within the model, or "
                 "give preprocess= a plain function of the batch."
             ) from None
-        check_data(rows, self.place, request.nan_keys)
+        check_data(rows, self.title, request.nan_keys)
         self._example, self.batch_size = Batches(rows, row_count(rows)), row_count(rows)
         self._index = self.runtime.placement.whole(np.arange(_BLOCK_STEPS, dtype=np.int32))
 
@@ -67,9 +67,9 @@ class SamplerFeed(Feed):
         """Where a model is measured and not trained, a sampler stands for one fixed draw."""
         if request.drawer:
             return cls(data, request)
-        if (draw := Draw(data.draw, request.place)).takes_model:
+        if (draw := Draw(data.draw, request.title)).takes_model:
             raise ValueError(
-                f"The sampler given as {request.place} depends on the model, so each model would "
+                f"The sampler given as {request.title} depends on the model, so each model would "
                 f"be evaluated on different points. Pass fixed points, or a jt.Sampler whose draw "
                 f"takes only a key."
             )
@@ -108,5 +108,5 @@ class SamplerFeed(Feed):
         return {"steps": self.steps, "every": self.draw.every}
 
     def fingerprint(self) -> Fingerprint:
-        """It has none, because its function is a part of the traced step."""
+        """Return no checksums, because the sampler's function is compared with the traced step."""
         return {"checksums": {}}

@@ -92,19 +92,19 @@ class SourceFeed:
         return repacked(self.prepare(derive(key, "prepare"), given.copy()), rows)
 
     def fingerprint(self) -> Fingerprint:
-        """A sampler's function is a part of the traced step, so its rows are left out."""
+        """Return the rows' checksums. A sampler needs none, as its function is in the step."""
         return {"checksums": {} if self.sampler else checksums_by_key([as_batch(self.rows)])}
 
     def settings(self) -> dict[str, Any]:
         return {"every": self.sampler.every if self.sampler else 1}
 
     def for_evaluation(self, least: int) -> Batch:
-        """A source is evaluated in one batch, so one that comes in batches is sampled."""
+        """Return the one batch that is evaluated: all rows, or a sample of a batched source."""
         rows = self.whole()
         return scattered(rows, max(self.batch_size, least)) if self.batch_size else rows
 
     def batch(self, key: jax.Array, step: jax.Array) -> Batch:
-        """Of a source without a sampler."""
+        """Return the rows of one step, for a source that has no sampler."""
         assert self.rows is not None
         rows, size = row_count(self.rows), self.batch_size
         own_key = jax.random.fold_in(derive(key, "step"), step)
@@ -145,7 +145,7 @@ def drawn_sources(sources: Mapping[str, OpenSource], drawer: Drawer) -> dict[str
     """Give each sampler the fixed draw on which it is checked and evaluated."""
 
     def drawn(name: str, sampler: Sampler) -> SourceFeed:
-        draw = drawer.prepared(sampler, source_place(name))
+        draw = drawer.prepared(sampler, source_title(name))
         return SourceFeed(name, drawer(draw, _fixed_key(name)), sampler=draw)
 
     return {name: drawn(name, s) if isinstance(s, Sampler) else s for name, s in sources.items()}
@@ -157,12 +157,12 @@ def redrawn_rows(sources: Mapping[str, SourceFeed], drawer: Drawer) -> dict[str,
     return {name: drawer(draw, _fixed_key(name)) for name, draw in draws.items()}
 
 
-def source_place(name: str) -> str:
+def source_title(name: str) -> str:
     return f"the source {name!r}"
 
 
 def evaluation_rows(sources: dict[str, SourceFeed], scorers: Scorers) -> dict[str, Batch]:
-    """A source that only ``jt.across`` reads goes with every batch, so it keeps its batch size."""
+    """Return each source's rows to evaluate. One that only ``jt.across`` reads keeps its size."""
     return {
         name: source.for_evaluation(_EVALUATED_ROWS if scorers.on(name) else 1)
         for name, source in sources.items()
@@ -170,28 +170,28 @@ def evaluation_rows(sources: dict[str, SourceFeed], scorers: Scorers) -> dict[st
 
 
 def _opened(name: str, source: Any, runtime: Runtime, columns: Columns) -> OpenSource:
-    place = source_place(name)
+    title = source_title(name)
     if callable(source) or isinstance(source, Sampler):
         return Sampler(source) if callable(source) else source
     data, size = (source.data, source.batch_size) if isinstance(source, Source) else (source, None)
-    rows, _ = runtime.hosts.pool(runtime.on_host(as_batch(data), place), place)
+    rows, _ = runtime.hosts.pool(runtime.on_host(as_batch(data), title), title)
     if frames_of(data):
-        _check_frames(data, rows, place, columns)
+        _check_frames(data, rows, title, columns)
     prepare = source.prepare if isinstance(source, Source) else None
     return SourceFeed(
         name, rows, size if size and size < row_count(rows) else None, prepare=prepare
     )
 
 
-def _check_frames(data: Any, rows: Batch, place: str, columns: Columns) -> None:
-    """While the names of the columns are at hand. The terms' checks see only arrays."""
-    with naming_columns(data, place):
-        check_data({"x": rows.get("x", rows)}, place)
+def _check_frames(data: Any, rows: Batch, title: str, columns: Columns) -> None:
+    """Check a source's data frames now, because the later checks see no column names."""
+    with naming_columns(data, title):
+        check_data({"x": rows.get("x", rows)}, title)
     check_categories(data)
     try:
         matching_columns({"x": as_mapping(data).get("x")}, columns)
     except ValueError as error:
-        raise ValueError(f"The model reads columns by position, but in {place}, {error}") from None
+        raise ValueError(f"The model reads columns by position, but in {title}, {error}") from None
 
 
 def _fixed_key(name: str) -> jax.Array:

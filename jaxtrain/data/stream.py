@@ -70,7 +70,7 @@ class StreamFeed(Feed):
         self._reordered: str | None = None  # the batch that has changed since an interruption
         self._ahead: list[Item] = []  # the start of the next pass, which has been read already
         self._rest: Generator[Item, None, None] | None = None  # the rest of that pass
-        self._loader = Loader(data, is_new_run=self.place == TRAINING and not self._is_resumed)
+        self._loader = Loader(data, is_new_run=self.title == TRAINING and not self._is_resumed)
         self._repeats = True  # whether its first epoch is the same in each pass
         if self._is_resumed and not (self._is_list or self._is_used_up):  # before it is moved on
             self._head, again = (StreamHead.of(self._first_epoch()) for _ in range(2))
@@ -98,7 +98,7 @@ class StreamFeed(Feed):
                 self._warn_if_reordered()
                 for packed in packs if check else ():
                     with self._locating(packed):
-                        check(packed.rows, self.place)  # type: ignore[misc]
+                        check(packed.rows, self.title)  # type: ignore[misc]
                 if packs.last:
                     self.steps = packs.end
                 yield block
@@ -107,7 +107,7 @@ class StreamFeed(Feed):
         self._loader.end(at.epoch - 1)
 
     def read_once(self) -> Iterator[Batches]:
-        """What is read is kept for the first epoch while it is small, and else read again."""
+        """Yield a whole pass. If it is small, it is kept for the first epoch and not read again."""
         if self._is_resumed:
             yield from self._listed() if self.reads_whole else super().read_once()
             return
@@ -138,7 +138,7 @@ class StreamFeed(Feed):
 
     def gives_again(self, stored: Sequence[Any]) -> bool:
         then = PassSum(*stored)
-        if self._is_used_up and self.place != TRAINING:
+        if self._is_used_up and self.title != TRAINING:
             return True  # its one pass may be needed yet
         if (now := self._summed_like(then)) == then:
             return True
@@ -210,7 +210,7 @@ class StreamFeed(Feed):
             cause = f"has not ended after {batches} batches, and has no __len__ that says it will"
         else:
             return
-        raise EndlessError(f"{self.place.capitalize()} {cause}.")
+        raise EndlessError(f"{self.title.capitalize()} {cause}.")
 
     def _warn_if_reordered(self) -> None:
         if batch := self._reordered:
@@ -244,13 +244,13 @@ class StreamFeed(Feed):
     def _locating(self, packed: Pack) -> Iterator[None]:
         """Restate a bad row of a pack as a row of the batch that it came in."""
         try:
-            with naming_columns(self._frames, self.place):
+            with naming_columns(self._frames, self.title):
                 yield
         except DataError as error:
             number, row = divmod(error.row, packed.batch_size)
-            if error.place != self.place:
+            if error.place != self.title:
                 raise
-            raise relocated(error, row, self._batch_place(packed.numbers[number])) from None
+            raise relocated(error, row, self._batch_title(packed.numbers[number])) from None
 
     def _items(self, at: Position) -> Generator[Item, None, None]:
         return prefetch(
@@ -270,7 +270,7 @@ class StreamFeed(Feed):
         for packs in pack(self._read(at, closed), closed, self.runtime.hosts.size == 1):
             for packed in packs:
                 with self._locating(packed):
-                    check_data(packed.rows, self.place, self.request.nan_keys)
+                    check_data(packed.rows, self.title, self.request.nan_keys)
             yield packs, packs.first.first.bookmark
 
     def _read(self, at: Position, closed: threading.Event) -> Generator[Numbered, None, None]:
@@ -286,7 +286,7 @@ class StreamFeed(Feed):
                 self._length = operator.length_hint(self.data)
             while not closed.is_set():
                 is_marked = number % _MARK_EVERY == 0
-                position = self._loader.position() if is_marked and self.place == TRAINING else None
+                position = self._loader.position() if is_marked and self.title == TRAINING else None
                 batch = self._next(iterator, number)
                 if summed and self._takes_sums:
                     summed = summed.after(batch) if batch else summed._replace(has_ended=True)
@@ -297,7 +297,7 @@ class StreamFeed(Feed):
                 if epoch == 0 or self._is_used_up:
                     self._head.note(number, batch)
                 if bookmark and number == bookmark["batch"] and not _is_at(bookmark, batch):
-                    self._reordered = self._batch_place(number)
+                    self._reordered = self._batch_title(number)
                 if is_marked:
                     own = {"batch": number, "checksum": _checksum(batch), "loader": position}
                     mark = own | {"first": mark.get("first") if number else own}
@@ -338,43 +338,43 @@ class StreamFeed(Feed):
             batch = self._converted(item)
             self.columns = matching_columns(item, self.columns)
         except DataError as error:
-            raise relocated(error, error.row, self._batch_place(number)) from None
+            raise relocated(error, error.row, self._batch_title(number)) from None
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(
-                f"In {self._batch_place(number)}: {error} (A list or other iterable is read as a "
+                f"In {self._batch_title(number)}: {error} (A list or other iterable is read as a "
                 f"stream of batches. To give whole arrays, put them in a tuple or a dict.)"
             ) from None
         if self._keys is None:
             self._keys = sorted(batch)
             self._frames = without_rows(item)
-            if self.place == TRAINING:
+            if self.title == TRAINING:
                 check_categories(item)
         if sorted(batch) != self._keys:
             raise ValueError(
-                f"In {self._batch_place(number)}, the keys are {sorted(batch)}, but earlier "
+                f"In {self._batch_title(number)}, the keys are {sorted(batch)}, but earlier "
                 f"batches had {self._keys}. Give every batch the same keys."
             )
         return batch
 
     def _converted(self, item: Any) -> Batch:
-        return self.runtime.on_host(as_batch(_as_pair(item)), self.place)
+        return self.runtime.on_host(as_batch(_as_pair(item)), self.title)
 
     def _ran_dry(self, epoch: int, number: int, done: int) -> str:
         if done:
             return (
-                f"The run stopped after {done} batches of epoch {epoch}, but {self.place} now has "
+                f"The run stopped after {done} batches of epoch {epoch}, but {self.title} now has "
                 f"only {number}. Resume with the same stream."
             )
         when = f"epoch {epoch}" if epoch > 1 else "this epoch or evaluation"
         return (
-            f"In {when}, {self.place} is empty: it has no rows. A generator is exhausted after it "
+            f"In {when}, {self.title} is empty: it has no rows. A generator is exhausted after it "
             f"has been read once. Use a list, a data loader, or an object whose __iter__ starts "
             f"again from the first batch."
         )
 
-    def _batch_place(self, number: int) -> str:
-        return f"batch {number} of {self.place}"
+    def _batch_title(self, number: int) -> str:
+        return f"batch {number} of {self.title}"
 
 
 def _as_pair(item: Any) -> Any:
@@ -384,7 +384,7 @@ def _as_pair(item: Any) -> Any:
 
 
 def _checksum(batch: Batch) -> int:
-    """Of the first row only: enough to notice another order, at no cost."""
+    """Return the checksum of the first row, which is enough to notice another order."""
     return checksum(take(batch, slice(1)))
 
 

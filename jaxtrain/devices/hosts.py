@@ -31,7 +31,7 @@ class PeerError(RuntimeError):
 
 
 class Hosts(NamedTuple):
-    """With a ``size`` of 1 nothing is ever sent."""
+    """The number of processes in a run, and which one this is. A single one sends nothing."""
 
     size: int = 1
     rank: int = 0
@@ -100,7 +100,7 @@ class Hosts(NamedTuple):
             raise
 
     def sharing_failure(self, fn: Callable[..., None]) -> Callable[..., None]:
-        """Wrap work that all do, for code that would wait for a failed one without an exchange."""
+        """Make ``fn`` fail in all processes if it fails in one, so that none waits at a barrier."""
 
         def shared(*arguments: Any, **options: Any) -> None:
             try:
@@ -113,7 +113,7 @@ class Hosts(NamedTuple):
 
         return shared if self.size > 1 else fn
 
-    def pool(self, batch: Batch, place: str) -> tuple[Batch, slice]:
+    def pool(self, batch: Batch, title: str) -> tuple[Batch, slice]:
         """The rows of all processes in their order, and where this one's are among them.
 
         If they all hold the very same rows, those count once.
@@ -123,7 +123,7 @@ class Hosts(NamedTuple):
         batch = jax.tree.map(np.ascontiguousarray, batch)
         layout = {key: [a.dtype.name, *a.shape[1:]] for key, a in named_leaves(batch).items()}
         self.require_same(
-            {f"the arrays of {place}": layout}, "Give them the same types and widths."
+            {f"the arrays of {title}": layout}, "Give them the same types and widths."
         )
         own = [row_count(batch), total_bytes(batch), checksum(batch)]
         rows, sizes, sums = zip(*self.exchange(own), strict=True)
@@ -131,7 +131,7 @@ class Hosts(NamedTuple):
             return batch, slice(None)
         if self.size * max(sizes) > MAX_POOLED_BYTES:
             raise ValueError(
-                f"Every process keeps a copy of the arrays of all processes, and those of {place} "
+                f"Every process keeps a copy of the arrays of all processes, and those of {title} "
                 f"come to more than {MAX_POOLED_BYTES // 2**30} GiB. Pass each process's batches "
                 f"as a stream."
             )
@@ -148,7 +148,7 @@ ALONE = Hosts()
 
 
 def stacked(array: np.ndarray) -> np.ndarray:
-    """``[processes, ...]``. It travels as bytes, since JAX would narrow 64-bit numbers."""
+    """Gather ``[processes, ...]``. It is sent as bytes, since JAX would narrow 64-bit numbers."""
     from jax.experimental import multihost_utils
 
     with jax.set_mesh(None):

@@ -95,7 +95,7 @@ class Placement:
             raise
 
     def inactive(self, mesh: Mesh | None = None) -> contextlib.AbstractContextManager[Any]:
-        """Within ``active``, for users' code, whose arrays may be on any device or on ``mesh``."""
+        """Leave the run's mesh for a user's code, whose arrays are on ``mesh`` or on any device."""
         return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(mesh)
 
     def whole(self, tree: PyTree) -> PyTree:
@@ -103,11 +103,11 @@ class Placement:
         return jax.tree.map(lambda leaf: self.put(leaf, _WHOLE), tree)
 
     def arguments(self, tree: T) -> T:
-        """``whole``, for what ``jit`` could take as it is if there were no mesh."""
+        """Replicate a program's arguments on the mesh. Without one, ``jit`` moves them itself."""
         return tree if self.mesh is None else self.whole(tree)
 
     def readable(self, tree: T) -> T:
-        """For results that go to the host, which joins the shards itself if it has them all."""
+        """Replicate results that the host will read, if other processes hold some of the shards."""
         return self.whole(tree) if self.mesh and self.mesh.is_multi_process else tree
 
     def rows(self, tree: PyTree, axis: int = 0) -> PyTree:
@@ -162,7 +162,7 @@ class Placement:
         return model.replace(apply=apply)
 
     def returned(self, tree: T, mesh: Mesh | None) -> T:
-        """On the caller's form of the mesh, if there is one, and with their models' functions."""
+        """Move results to the caller's ``mesh``, if any, and undo ``typed`` on their models."""
 
         def leaf(array: Any) -> Any:
             if mesh is None or not _sharding(array) or array.is_deleted():
@@ -178,7 +178,7 @@ class Placement:
         return jax.tree.map(leaf, tree)
 
     def shown(self, tree: T) -> T:
-        """For a callback, which runs under the mesh that was current when ``fit`` was called."""
+        """Move arrays to the mesh that was current when ``fit`` was called, for a callback."""
         return self.returned(tree, self.ambient) if self.ambient and self.explicit else tree
 
     def specs(self, arrays: Iterable[Any]) -> tuple[PartitionSpec, ...]:
@@ -186,12 +186,12 @@ class Placement:
         return tuple(_own_spec(array, self.mesh) for array in arrays)
 
     def layouts(self, model: Model) -> Layouts:
-        """Return those of a model's arrays, as ``following`` takes them."""
+        """Return the path, shape and layout of each of a model's arrays, for ``following``."""
         leaves = named_leaves(model.state) | named_leaves(all_params(model)) if self.mesh else {}
         return tuple((p, jnp.shape(a), _own_spec(a, self.mesh)) for p, a in leaves.items())
 
     def following(self, tree: T, layouts: Layouts, chosen: Iterable[tuple[str, Any]] = ()) -> T:
-        """New arrays. A tree that is shaped like the parameters, as a moment is, is laid out so.
+        """Shard each subtree that mirrors the parameters, such as Adam's moments, as they are.
 
         ``chosen`` gives other layouts for some paths. What follows no parameter is whole.
         """
@@ -222,7 +222,7 @@ class Placement:
         )
 
     def _sharded(self, array: Any) -> PartitionSpec:
-        """Under ``shard_params``, along the longest dimension of those that divide best."""
+        """Return the layout under ``shard_params``: along the longest axis that divides best."""
         shape = jnp.shape(array)
         if self.mesh is None or not self.shard_params or len(shape) < 2:
             return _WHOLE
@@ -310,11 +310,11 @@ def _as_mesh(devices: Devices, own: Mesh | None) -> Any:
 
 
 def as_devices(devices: Devices) -> list[Any]:
-    found = list(np.ravel(devices)) if isinstance(devices, Sequence | np.ndarray) else [devices]
-    if not (found and all(isinstance(device, jax.Device) for device in found)):
+    listed = list(np.ravel(devices)) if isinstance(devices, Sequence | np.ndarray) else [devices]
+    if not (listed and all(isinstance(device, jax.Device) for device in listed)):
         raise TypeError(
             f"devices must be a list such as jax.devices()[:2], or a mesh; got {devices!r}."
         )
-    if len(set(found)) < len(found):
-        raise ValueError(f"devices names one device twice: {found}. List each once.")
-    return found
+    if len(set(listed)) < len(listed):
+        raise ValueError(f"devices names one device twice: {listed}. List each once.")
+    return listed

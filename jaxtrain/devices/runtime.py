@@ -43,13 +43,13 @@ class Runtime:
             return self.shortest_chunk(steps)
         return min(self.hosts.exchange(steps))
 
-    def on_host(self, rows: Batch, place: str) -> Batch:
+    def on_host(self, rows: Batch, title: str) -> Batch:
         """Bring rows to the host if the run has a mesh, on which they will be laid out anew."""
         if is_traced(rows):
             return rows
         if not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(rows)):
             raise ValueError(
-                f"The arrays of {place} span several processes. Pass each process's own rows, as "
+                f"The arrays of {title} span several processes. Pass each process's own rows, as "
                 f"NumPy arrays, and jaxtrain will join them."
             )
         return rows if self.placement.mesh is None else jax.tree.map(np.asanyarray, rows)

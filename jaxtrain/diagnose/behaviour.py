@@ -120,11 +120,11 @@ def _differ(one: PyTree, other: PyTree) -> bool:
 
 
 def squashed_output(trial: Trial) -> Iterator[Finding]:
-    """Logits take both signs under some parameters. Probabilities do under none."""
-    found = trial.programs.compiled(_output_range)(trial.nudged, trial.batch)
-    if found is None or not (found["takes_logits"] and found["least"] >= 0 < found["most"]):
+    """Report a task that takes logits, if the output is never negative for random parameters."""
+    output = trial.programs.compiled(_output_range)(trial.nudged, trial.batch)
+    if output is None or not (output["takes_logits"] and output["least"] >= 0 < output["most"]):
         return
-    if found["most"] <= 1 + 1e-5:
+    if output["most"] <= 1 + 1e-5:
         yield Finding(
             "error",
             "probabilities",
@@ -145,17 +145,13 @@ def squashed_output(trial: Trial) -> Iterator[Finding]:
 
 def _output_range(stages: Stages, state: TrainState, data: Batch) -> dict[str, jax.Array] | None:
     ctx = _contexts(stages, state, data, state.key).of("task")
-    if not (
-        isinstance(ctx.output, jax.Array) and is_float(ctx.output) and jax.tree.leaves(ctx.params)
-    ):
+    if not (is_float(ctx.output) and jax.tree.leaves(ctx.params)):
         return None
 
     def wild(number: jax.Array) -> jax.Array:
         noise = optax.tree.random_like(jax.random.fold_in(state.key, number // 2), ctx.params)
-        return ctx.apply(
-            ctx.batch["x"],
-            optax.tree.add_scale(ctx.params, jnp.where(number % 2 == 1, 3.0, -3.0), noise),
-        )
+        size = jnp.where(number % 2 == 1, 3.0, -3.0)
+        return ctx.apply(ctx.batch["x"], optax.tree.add_scale(ctx.params, size, noise))
 
     outputs = jnp.append(jax.lax.map(wild, jnp.arange(8)), ctx.output)
     linked = stages.loss.objective.terms["task"].expected is not None

@@ -18,9 +18,7 @@ from jaxtrain.data.position import START
 from jaxtrain.diagnose import behaviour, datasets, differences, magnitudes, memory, paths
 from jaxtrain.diagnose.changing_loss import changing_loss
 from jaxtrain.diagnose.findings import Checkup, Finding
-from jaxtrain.diagnose.stopping import ignored_conditions
 from jaxtrain.diagnose.trial import Trial
-from jaxtrain.diagnose.unread import unread_arrays
 from jaxtrain.driver.evaluation.stopper import Stopper
 from jaxtrain.driver.fit import fit
 from jaxtrain.driver.options import Options
@@ -100,7 +98,7 @@ def check(
             plan = plan_run(programs, sets, options, stopper, extensions_of(trainer, options, ()))
             sizes = memory.of_a_step(plan.training, plan.start.state, sets.example)
             trial = Trial(programs, plan.start.state, _trial_batch(sets, plan.start))
-            found = [*_of_data(trainer, sets), *changing_loss(plan)]
+            findings = [*_of_data(trainer, sets), *changing_loss(plan)]
             table = magnitudes.measured(trial)
         except (TypeError, ValueError) as error:
             notes = [
@@ -113,7 +111,7 @@ def check(
         backward = paths.backward_programs(trial)
         reached = paths.reach(trial, backward)
         inexact = [inexact] if isinstance(inexact, str) else inexact
-        found += [
+        findings += [
             *paths.without_a_path(trial, reached),
             *magnitudes.unsound(table, reached),
             *magnitudes.drowning(trial, table),
@@ -121,15 +119,15 @@ def check(
             *_tried("the gradients", lambda: differences.disagreements(trial, reached, inexact)),
             *_tried("whether rows affect each other", lambda: behaviour.rows_and_keys(trial)),
             *_tried("how 'group' is read", lambda: behaviour.group_codes(trial)),
-            *unread_arrays(trial, plan.start.checks, options.reweight),
+            *datasets.unread_arrays(trial, plan.start.checks, options.reweight),
             *_tried("the model's output", lambda: behaviour.squashed_output(trial)),
-            *ignored_conditions(trial, options.stop),
+            *paths.ignored_conditions(trial, options.stop),
             *paths.slow_pooling(backward),
             *memory.too_much(sizes),
         ]
     shown = ("value", "mu", "share", "cosine")
     terms = {name: {kind: row[kind] for kind in shown} for name, row in table.items()}
-    return Checkup(sorted(found, key=lambda finding: _LEVELS.index(finding.level)), terms, sizes)
+    return Checkup(sorted(findings, key=lambda finding: _LEVELS.index(finding.level)), terms, sizes)
 
 
 def _tried(what: str, test: Callable[[], Iterable[Finding]]) -> list[Finding]:
@@ -171,7 +169,7 @@ def _of_data(trainer: Trainer, sets: Datasets) -> Iterator[Finding]:
     if "group" in train:
         batches = order[: len(order) // size * size].reshape(-1, size)
         yield from datasets.thin_groups(trainer.objective, np.asarray(train["group"]), batches)
-    for feed in sets.valid.values():
+    for feed in sets.valid.values() if "x" in train else ():  # prepare may make it
         with feed.preview() as (rows, _):
-            yield from datasets.shared_rows(train, rows, feed.place)
-            yield from datasets.single_columns(train, rows, feed.place)
+            yield from datasets.shared_rows(train, rows, feed.title)
+            yield from datasets.single_columns(train, rows, feed.title)

@@ -41,10 +41,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _page(named: list[Location]) -> str:
-    found = list(dict.fromkeys(path for each in named for path in _found_in(each)))
-    studies = [path for path in found if _is_study(path)]
-    runs = [path for path in found if path not in studies]
-    if len(found) == len(studies) == 1:
+    folders = list(dict.fromkeys(path for each in named for path in _found_in(each)))
+    studies = [path for path in folders if _is_study(path)]
+    runs = [path for path in folders if path not in studies]
+    if len(folders) == len(studies) == 1:
         return page.of_study(manifest.read(studies[0]))
     if studies and (not runs or set(studies) & set(named)):
         raise ValueError(

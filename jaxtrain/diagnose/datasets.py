@@ -1,5 +1,6 @@
-"""What can be wrong with the rows themselves."""
+"""Findings about the data: thin groups, leaks into validation, and arrays that nothing reads."""
 
+import difflib
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -7,10 +8,14 @@ from collections.abc import Iterable, Iterator
 import jax
 import numpy as np
 
-from jaxtrain.core.batch.rows import Batch, chunks
+from jaxtrain.core.batch.rows import KNOWN_KEYS, Batch, chunks
 from jaxtrain.core.pytrees import PyTree, named_leaves
 from jaxtrain.core.terms.objective import Objective
 from jaxtrain.diagnose.findings import Finding
+from jaxtrain.diagnose.trial import Trial
+from jaxtrain.reweighting import Reweighting
+from jaxtrain.setup.term_checks import TermChecks
+from jaxtrain.setup.unread import Readers
 
 _MOST_BATCHES = 500
 _MOST_LACKING = 0.2  # the share of batches that may lack a group
@@ -45,8 +50,8 @@ def thin_groups(
         )
 
 
-def shared_rows(train: Batch, valid: Batch, place: str) -> Iterator[Finding]:
-    """Coarse data repeats rows by chance, so the training rows' own repeats set the bar."""
+def shared_rows(train: Batch, valid: Batch, title: str) -> Iterator[Finding]:
+    """Report validation rows that are also training rows, if more than chance would explain."""
     keys = [key for key in ("x", "y") if key in train and key in valid]
     ours, theirs = (_fingerprints({key: rows[key] for key in keys}) for rows in (train, valid))
     shared = np.flatnonzero(np.isin(theirs, ours))
@@ -57,7 +62,7 @@ def shared_rows(train: Batch, valid: Batch, place: str) -> Iterator[Finding]:
             "warning",
             "shared_rows",
             None,
-            f"{len(shared)} of the {len(theirs)} rows of {place} are also training rows, the first "
+            f"{len(shared)} of the {len(theirs)} rows of {title} are also training rows, the first "
             f"being row {shared[0]}, so validation will look too good. Split before you repeat or "
             f"resample rows, and drop these from one of the two data sets.",
         )
@@ -87,7 +92,7 @@ def _fingerprints(batch: Batch) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def single_columns(train: Batch, valid: Batch, place: str) -> Iterator[Finding]:
+def single_columns(train: Batch, valid: Batch, title: str) -> Iterator[Finding]:
     """A model that takes one column in the place of several has most likely broadcast it."""
     widths = {name: math.prod(a.shape[1:]) for name, a in named_leaves({"x": train["x"]}).items()}
     for name, array in named_leaves({"x": valid["x"]}).items():
@@ -96,7 +101,42 @@ def single_columns(train: Batch, valid: Batch, place: str) -> Iterator[Finding]:
                 "warning",
                 "single_column",
                 None,
-                f"In {place}, {name!r} has one number for each row, but the training data has "
+                f"In {title}, {name!r} has one number for each row, but the training data has "
                 f"{widths[name]}. The model probably broadcasts that number to all columns. Give "
                 f"both the same columns.",
             )
+
+
+def unread_arrays(
+    trial: Trial, checks: TermChecks, reweight: Reweighting | None
+) -> Iterator[Finding]:
+    """Report arrays that no term depends on. ``group`` and ``y`` often go unused on purpose."""
+    paths, sources = list(named_leaves(trial.batch)), trial.programs.scorers.sources
+    readers = Readers(trial.programs, checks, trial.state, trial.batch, reweight)
+    read, unread = readers.read_paths(), []
+    for path in paths:
+        steps = path.split("/")
+        key, *inner = steps[steps[0] in sources :]
+        whole = path.removesuffix("/".join(["", *inner]))
+        is_part = any(other.startswith(f"{whole}/") for other in read)
+        is_optional = key in ("weight", "group") or (key in ("x", "y") and not is_part)
+        if path in read or is_optional or any(step.startswith("_") for step in steps):
+            continue
+        # The program lacks the data checks, the fit of the preprocessing and reweight.
+        source = steps[0] if steps[0] in sources else None
+        if is_part or not readers.is_looked_up(key, source):
+            unread.append(path)
+    if unread:
+        near = {
+            path: difflib.get_close_matches(path.lower(), KNOWN_KEYS, 1, 0.75) for path in unread
+        }
+        hints = "".join(
+            f" If {path!r} is meant as {a[0]!r}, rename it." for path, a in near.items() if a
+        )
+        yield Finding(
+            "warning",
+            "unread",
+            None,
+            f"No model, term or metric reads {', '.join(map(repr, unread))}.{hints} Leave out a "
+            f"key that you do not need, or begin its name with '_'.",
+        )

@@ -17,7 +17,7 @@ import numpy as np
 from jaxtrain.core.batch.rows import scattered, split_sources
 from jaxtrain.core.pytrees import PyTree, is_float, named_leaves
 from jaxtrain.core.step.stages import TrainerFields
-from jaxtrain.core.terms.objective import Objective
+from jaxtrain.core.terms.objective import with_parts
 from jaxtrain.diagnose.findings import Finding
 from jaxtrain.diagnose.paths import Reach
 from jaxtrain.diagnose.trial import Trial, term_gradients, term_values
@@ -56,7 +56,7 @@ def _compare(trial: Trial, reached: Reach, dtype: type) -> Iterator[Finding]:
     leaves, structure = jax.tree.flatten(state.params)
     gradients = jax.device_get(programs.compiled(term_gradients)(state, batch))
     values, trained = programs.compiled(term_values), set().union(*reached.values())
-    places = [
+    arrays = [
         (number, path)
         for number, path in enumerate(named_leaves(state.params))
         if path in trained and is_float(leaves[number])
@@ -65,7 +65,7 @@ def _compare(trial: Trial, reached: Reach, dtype: type) -> Iterator[Finding]:
         slopes, rng = jax.tree.leaves(gradients[name]), np.random.default_rng(0)
         negligible = 1e-5 * np.linalg.norm([np.linalg.norm(slope) for slope in slopes])
         cost = float(values(state, batch, state.params)[name])
-        for number, path in places[:: max(1, -(-len(places) // _MOST_ARRAYS))]:
+        for number, path in arrays[:: max(1, -(-len(arrays) // _MOST_ARRAYS))]:
 
             def value_at(move: np.ndarray, number: int = number, name: str = name) -> float:
                 moved = [*leaves[:number], np.asarray(leaves[number]) + move, *leaves[number + 1 :]]
@@ -102,15 +102,15 @@ def _mismatch(
     direction = (direction / np.linalg.norm(direction)).astype(gradient.dtype)
     slope = float(np.vdot(gradient, direction))
     first = float(np.clip(1e-5 * abs(cost) / (slope or 1e-30), 1e-7, 1e-4))
-    found = {}
+    slopes = {}
     for step in (first * factor for factor in _FACTORS):
-        found[step] = (value_at(step * direction) - value_at(-step * direction)) / (2 * step)
+        slopes[step] = (value_at(step * direction) - value_at(-step * direction)) / (2 * step)
         rounding = 8 * np.finfo(gradient.dtype).eps * abs(cost) / step
-        if abs(found[step] - slope) <= _TOLERANCE * abs(slope) + negligible:
+        if abs(slopes[step] - slope) <= _TOLERANCE * abs(slope) + negligible:
             return None
-        if rounding > _TOLERANCE / 4 * max(abs(slope), abs(found[step])):
-            del found[step]
-    for a, b in itertools.pairwise(found[step] for step in sorted(found)):
+        if rounding > _TOLERANCE / 4 * max(abs(slope), abs(slopes[step])):
+            del slopes[step]
+    for a, b in itertools.pairwise(slopes[step] for step in sorted(slopes)):
         if abs(a - b) < _TOLERANCE / 2 * abs(a - slope) and a != 0:
             return slope, a
     return None
@@ -118,15 +118,10 @@ def _mismatch(
 
 def _plain(trainer: TrainerFields) -> TrainerFields:
     """In full precision. A task that is declared inexact becomes NaN, as do terms built on it."""
-    objective = trainer.objective
-    if not objective.terms["task"].exact_gradient:
-        task = objective.terms["task"]
-        plain = Objective(dataclasses.replace(task, value=lambda ctx: jnp.nan * task(ctx)))
-        for name, mu in objective.controllers.items():
-            plain = plain.add(name, objective.terms[name], mu, objective.terms[name].view.source)
-        for name, let in objective.lets.items():
-            plain = plain.let(name, *let)
-        objective = plain
+    objective, task = trainer.objective, trainer.objective.terms["task"]
+    if not task.exact_gradient:
+        unknown = dataclasses.replace(task, value=lambda ctx: jnp.nan * task(ctx))
+        objective = with_parts(objective, terms={**objective.terms, "task": unknown})
     return dataclasses.replace(
         trainer, objective=objective, precision=None, accumulate=1, metrics={}
     )

@@ -82,8 +82,8 @@ class Checkup:
             for name, row in self.terms.items()
         ]
         table += ["", textwrap.fill(memory_in_words(self.memory), 100)] if self.memory else []
-        found = [
+        lines = [
             textwrap.fill(f"{finding.level}: {finding.message}", 100, subsequent_indent="  ")
             for finding in self.findings
         ]
-        return "\n".join([*([*table, ""] if self.terms else []), *(found or ["Nothing found."])])
+        return "\n".join([*([*table, ""] if self.terms else []), *(lines or ["Nothing found."])])

@@ -22,9 +22,9 @@ _TASK_DROWNS = 1e6  # an untrained task is steep, and a usual weight decay a tho
 
 
 def measured(trial: Trial) -> Table:
-    found = jax.device_get(trial.programs.compiled(_measure)(trial.state, trial.batch))
+    sizes = jax.device_get(trial.programs.compiled(_measure)(trial.state, trial.batch))
     terms = trial.objective.terms
-    return {name: {kind: float(found[kind][name]) for kind in found} for name in terms}
+    return {name: {kind: float(sizes[kind][name]) for kind in sizes} for name in terms}
 
 
 def _measure(stages: Stages, state: TrainState, batch: Batch) -> PyTree:

@@ -15,15 +15,15 @@ from jaxtrain.driver.stepping.training import Training
 def of_a_step(training: Training, state: TrainState, batch: Batch) -> dict[str, int]:
     """Bytes on one device, by what they hold."""
     traced = training.trace(state, Block(batch, None, 0, 1, last=True))
-    found = traced.lower().compile().memory_analysis()
-    results = found.output_size_in_bytes - found.alias_size_in_bytes
+    usage = traced.lower().compile().memory_analysis()
+    results = usage.output_size_in_bytes - usage.alias_size_in_bytes
     teachers = [term.frozen for term in state.terms.values()]
     sizes = {
         "parameters": _size((state.params, state.average)),
         "optimizer": _size(state.opt_state),
         "frozen": _size((state.frozen, state.model_state, teachers)),
         "batch": _size(batch),
-        "temporaries": found.temp_size_in_bytes + results,
+        "temporaries": usage.temp_size_in_bytes + results,
     }
     return sizes | {"total": sum(sizes.values())}
 

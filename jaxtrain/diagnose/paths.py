@@ -1,5 +1,6 @@
-"""Which parameters each term can move, read from the traced program and so true at any point."""
+"""Findings about what each term depends on and can train, read from the traced program."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,10 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxtrain.core.batch.rows import Batch
-from jaxtrain.core.jaxprs import uses
+from jaxtrain.core.jaxprs import equations, needed_inputs, part_of, uses
 from jaxtrain.core.pytrees import PyTree, conform, named_leaves
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.stages import Stages
+from jaxtrain.core.stopping import EarlyStopping
 from jaxtrain.diagnose.findings import Finding
 from jaxtrain.diagnose.trial import Trial, term_values
 
@@ -34,15 +36,15 @@ def backward_programs(trial: Trial) -> dict[str, Any]:
 
 
 def reach(trial: Trial, programs: dict[str, Any]) -> Reach:
-    """A gradient that JAX knows to be 0 is a constant, which the cotangent never meets."""
-    paths, found = list(named_leaves(trial.state.params)), {}
+    """Return the parameters that each term's cotangent reaches in its backward program."""
+    paths, moved = list(named_leaves(trial.state.params)), {}
     for name, program in programs.items():
         met = {id(program.invars[0])}
         for equation in program.eqns:
             if any(id(variable) in met for variable in equation.invars):
                 met.update(map(id, equation.outvars))
-        found[name] = {p for p, out in zip(paths, program.outvars, strict=True) if id(out) in met}
-    return found
+        moved[name] = {p for p, out in zip(paths, program.outvars, strict=True) if id(out) in met}
+    return moved
 
 
 def without_a_path(trial: Trial, reached: Reach) -> Iterator[Finding]:
@@ -99,7 +101,7 @@ def slow_pooling(programs: dict[str, Any]) -> Iterator[Finding]:
 
 
 def _moved(stages: Stages, state: TrainState, batch: Batch) -> dict[str, jax.Array]:
-    """Over some updates, since a rate may warm up from 0, and gradients may be saved up."""
+    """Whether each parameter moves within some updates, since a rate may warm up from 0."""
 
     def total(params: PyTree) -> jax.Array:
         return jnp.asarray(sum(term_values(stages, state, batch, params).values()))
@@ -124,6 +126,35 @@ def _moved(stages: Stages, state: TrainState, batch: Batch) -> dict[str, jax.Arr
 
 
 def _some(paths: list[str]) -> str:
-    return ", ".join(
-        repr(path or "params") for path in paths[:6]
-    ) + f" and {len(paths) - 6} more" * (len(paths) > 6)
+    shown = ", ".join(repr(path or "params") for path in paths[:6])
+    return shown + f" and {len(paths) - 6} more" * (len(paths) > 6)
+
+
+def ignored_conditions(trial: Trial, stop: EarlyStopping | None) -> Iterator[Finding]:
+    """Find terms that call the model on points of their own, as a boundary condition does.
+
+    Such a term reads no ``x``, or the data has no targets that could hold the model in place.
+    """
+    if stop is None or stop.monitor is not None or "x" not in trial.batch:
+        return
+    for name in (name for name in trial.active if name != "task"):
+        program = jax.make_jaxpr(functools.partial(_value, trial, name))(trial.batch["x"]).jaxpr
+        calls_model = any(
+            part_of(each) == "model" and f"[term/{name}]" in str(each.source_info.name_stack)
+            for each in equations(program)
+        )
+        if calls_model and not ("y" in trial.batch and any(needed_inputs(program))):
+            yield Finding(
+                "warning",
+                "monitor",
+                name,
+                f"The term {name!r} runs the model on inputs of its own, but early stopping "
+                f"watches only the task, so it may choose a model that ignores that term. Give "
+                f"EarlyStopping a monitor, such as 'valid/task' if that is what counts, or lambda "
+                f"logs: logs['train/task'] + logs['train/{name}'], with mode='min'.",
+            )
+
+
+def _value(trial: Trial, name: str, x: PyTree) -> jax.Array:
+    batch: Batch = trial.batch | {"x": x}
+    return term_values(trial.programs.stages, trial.state, batch, trial.state.params)[name]

@@ -28,7 +28,7 @@ class Trial:
 
     @functools.cached_property
     def nudged(self) -> TrainState:
-        """Off the special points where training begins: a layer of zeros, or a hinge's corner."""
+        """The state with a little noise, off special points such as zeros or a hinge's corner."""
         rng = np.random.default_rng(0)
 
         def nudge(array: jax.Array) -> np.ndarray:

@@ -46,7 +46,7 @@ class History:
         self._counts["train_seconds"] += chunk.seconds
 
     def means(self) -> Row:
-        """Over the epoch so far."""
+        """Return the means of the training columns over the epoch so far."""
         return prefixed("train", self._layout.means(self._sums))
 
     def row(self, now: Boundary, values: Row) -> Row:

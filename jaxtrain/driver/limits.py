@@ -30,15 +30,15 @@ class TargetReport(NamedTuple):
 def reports(
     objective: Objective, state: TrainState, row: Mapping[str, float]
 ) -> dict[str, TargetReport]:
-    found = {}
+    by_term = {}
     for name, rule in objective.controllers.items():
         if rule.limit is not None:
             limit, tolerance = map(float, rule.limit)
             value, unit = row.get(f"train/{name}", math.nan), abs(limit)
             if rule.limit_unit and not limit:
                 unit = float(rule.limit_unit(state.controllers[name].memory))
-            found[name] = TargetReport(limit, value, value <= limit + tolerance * unit)
-    return found
+            by_term[name] = TargetReport(limit, value, value <= limit + tolerance * unit)
+    return by_term
 
 
 def violation(targets: Mapping[str, TargetReport]) -> float:

@@ -22,7 +22,7 @@ from jaxtrain.store.errors import RunDirectoryError
 from jaxtrain.trainer import Trainer, Unfitted, as_preprocess
 
 # Where the parameters and the model's state are in a checkpoint, by which model is meant.
-_PLACES = {
+_PATHS = {
     "best": ("best/params", "best/state"),
     "average": ("state/average/params", "state/average/model_state"),
     "live": ("state/params", "state/model_state"),
@@ -125,26 +125,26 @@ def readers(like: Trainer | Model | None) -> Hosts:
 
 
 def load_history(run_dir: str | os.PathLike[str]) -> SavedRun:
-    """For a report, which needs no parameters and may show many large runs."""
+    """Open a run without reading its parameters, as a report of many large runs must."""
     return _opened(RunDirectory(run_dir))[0]
 
 
 def read_run(directory: RunDirectory, like: Trainer | Model | None) -> tuple[SavedRun, Checkpoint]:
     run, saved = _opened(directory)
     which = saved.record["outcome"]["model"]
-    places = *_PLACES[which], "state/statistics", "state/frozen"
-    stored = None if like is None else _stored_model(saved, places, like, run.setup)
-    trained = _on_host(saved, places[0], stored and stored.params)
-    params = _on_host(saved, places[3], stored and stored.frozen) | trained
+    paths = *_PATHS[which], "state/statistics", "state/frozen"
+    stored = None if like is None else _stored_model(saved, paths, like, run.setup)
+    trained = _on_host(saved, paths[0], stored and stored.params)
+    params = _on_host(saved, paths[3], stored and stored.frozen) | trained
     model = None if stored is None or like is None else _placed(stored, like)
     return dataclasses.replace(run, params=params, _model=model), saved
 
 
 def restore_model(
-    saved: Checkpoint, places: tuple[str, ...], like: Trainer | Model, facts: Mapping[str, Any]
+    saved: Checkpoint, paths: tuple[str, ...], like: Trainer | Model, facts: Mapping[str, Any]
 ) -> Model:
-    """``places`` locates the parameters, the model's state, the statistics and what is frozen."""
-    return _placed(_stored_model(saved, places, like, facts), like)
+    """``paths`` locates the parameters, the model's state, the statistics and what is frozen."""
+    return _placed(_stored_model(saved, paths, like, facts), like)
 
 
 def _opened(directory: RunDirectory) -> tuple[SavedRun, Checkpoint]:
@@ -178,18 +178,18 @@ def _opened(directory: RunDirectory) -> tuple[SavedRun, Checkpoint]:
     return run, saved
 
 
-def _on_host(saved: Checkpoint, place: str, restored: PyTree) -> dict[str, np.ndarray]:
+def _on_host(saved: Checkpoint, path: str, restored: PyTree) -> dict[str, np.ndarray]:
     """Copies of what has been read already, unless other processes hold parts of that."""
     leaves = named_leaves(restored)
     if leaves and all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves.values()):
         return {name: np.array(leaf) for name, leaf in leaves.items()}
-    return saved.under(place)
+    return saved.under(path)
 
 
 def _stored_model(
-    saved: Checkpoint, places: tuple[str, ...], like: Trainer | Model, facts: Mapping[str, Any]
+    saved: Checkpoint, paths: tuple[str, ...], like: Trainer | Model, facts: Mapping[str, Any]
 ) -> Model:
-    """With its arrays as they were stored: an average is at least float32."""
+    """Read a model into ``like``, in the stored types: an average is at least float32."""
     if not isinstance(like, Trainer | Model):
         raise TypeError(f"Pass a jt.Trainer or a jt.Model to load into, not {type(like).__name__}.")
     model = _model_of(like)
@@ -203,28 +203,28 @@ def _stored_model(
         raise RunDirectoryError(
             "The saved model was trained without preprocess=. Load it without one too."
         )
-    if isinstance(model.preprocess_fn, Unfitted) and (statistics := saved.names(places[2])):
+    if isinstance(model.preprocess_fn, Unfitted) and (statistics := saved.names(paths[2])):
         raise RunDirectoryError(
             f"The saved model's preprocessing had fitted {sorted(statistics)}, which a plain "
             f"function would not use. Pass the same preprocess= as in training."
         )
-    frozen = saved.names(places[3])
+    frozen = saved.names(paths[3])
     if frozen or model.frozen is not None:  # as the run had it, whatever ``like`` freezes
         model = model.replace(params=all_params(model), frozen=None)
         model = model.freeze(lambda path, array: path in frozen) if frozen else model
-    stored_like = widen(model.params) if places[0] == _PLACES["average"][0] else model.params
+    stored_like = widen(model.params) if paths[0] == _PATHS["average"][0] else model.params
     return model.replace(
-        params=saved.restore(places[0], stored_like),
+        params=saved.restore(paths[0], stored_like),
         columns=as_columns(facts.get("columns", ())),
         row_keys=tuple(facts.get("row_keys", ())),
-        state=saved.restore(places[1], model.state),
-        statistics=saved.under(places[2]),
-        frozen=saved.restore(places[3], model.frozen),
+        state=saved.restore(paths[1], model.state),
+        statistics=saved.under(paths[2]),
+        frozen=saved.restore(paths[3], model.frozen),
     )
 
 
 def _placed(stored: Model, like: Trainer | Model) -> Model:
-    """With the types, the devices and the layouts of ``like``."""
+    """Give a stored model the types, the devices and the layouts of ``like``."""
     model, whole = _model_of(like), all_params(_model_of(like))
     trained = whole if stored.frozen is None else left_out(stored.frozen, whole)
     frozen = None if stored.frozen is None else left_out(stored.params, whole)

@@ -117,7 +117,7 @@ def _request(run: Run, now: Boundary) -> Request:
 
 
 def _from_validation_on(run: Run, now: Boundary) -> Boundary:
-    """The passes over the validation data come first, so that abandoning them changes nothing."""
+    """Validate if due, and close an epoch that has ended. Validating first lets it be abandoned."""
     validator, ends_epoch = run.validator, not now.position.epoch_is_open
     is_due = validator.is_due_at_step(now.step)
     if ends_epoch:
@@ -252,7 +252,7 @@ def _last_model(now: Boundary) -> str:
 
 @contextlib.contextmanager
 def _saving_on_error(run: Run, now: Boundary) -> Iterator[None]:
-    """Around work that changes nothing if it fails: reading a loader, and taking steps."""
+    """Save a checkpoint if reading a loader or taking steps fails, which leaves the run intact."""
     try:
         yield
     except Exception as error:

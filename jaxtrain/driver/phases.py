@@ -165,7 +165,7 @@ def _begin_extensions(plan: Plan, saved: Checkpoint | None) -> None:
 def extensions_of(
     trainer: TrainerFields, options: Options, given: Sequence[Extension]
 ) -> list[Extension]:
-    """Gradients come first: they are of the steps just taken, on the rows as they were."""
+    """Return a run's extensions. The gradient log is first, before others change the rows."""
     log = [GradientLog(trainer.objective, options.gradients)] if options.gradients else []
     reweigher = [Reweigher(options.reweight)] if options.reweight else []
     stale = [StaleDraws()] if options.callbacks else []

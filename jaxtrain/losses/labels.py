@@ -162,8 +162,8 @@ def own_logits(y: jax.Array, logits: jax.Array) -> jax.Array:
     y = y.reshape(*logits.shape[:-1], 1)
     numbers = y.astype(jnp.int32)
     is_class = (numbers >= 0) & (numbers < logits.shape[-1]) & (numbers.astype(y.dtype) == y)
-    found = jnp.take_along_axis(logits, jnp.where(is_class, numbers, 0), -1, "promise_in_bounds")
-    return jnp.where(is_class, found, jnp.nan)[..., 0]
+    taken = jnp.take_along_axis(logits, jnp.where(is_class, numbers, 0), -1, "promise_in_bounds")
+    return jnp.where(is_class, taken, jnp.nan)[..., 0]
 
 
 @jax.custom_jvp

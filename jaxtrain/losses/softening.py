@@ -36,11 +36,8 @@ def softened(loss: Term, keep: Scalar = 0.9) -> Term:
         own, y = jax.lax.stop_gradient(users_call(expected, ctx)), ctx.batch["y"]
         y = y.reshape(own.shape) if y.size == own.size else labels.label_mask(y, own)
         y = y if is_float(y) else y.astype(own.dtype)
-        soft = users_call(
-            loss.value, ctx.replace(batch=ctx.batch | {"y": keep * y + (1 - keep) * own})
-        )
-        return jax.lax.stop_gradient(users_call(loss.value, ctx)) + (
-            soft - jax.lax.stop_gradient(soft)
-        )
+        blended = ctx.replace(batch=ctx.batch | {"y": keep * y + (1 - keep) * own})
+        soft, hard = users_call(loss.value, blended), users_call(loss.value, ctx)
+        return jax.lax.stop_gradient(hard) + (soft - jax.lax.stop_gradient(soft))
 
     return dataclasses.replace(loss, value=value, exact_gradient=False)

@@ -132,8 +132,8 @@ class _Curve(NamedTuple):
         counts = (along > 0) | (reached > 0)
         if not (along.any() and reached.any()):
             return cls(np.array([0, 1]), np.full(2, math.nan), np.array([True]))
-        _, places, sizes = np.unique(-score[counts], return_inverse=True, return_counts=True)
-        totals = [np.cumsum(np.bincount(places, part[counts])) for part in (along, reached)]
+        _, ranks, sizes = np.unique(-score[counts], return_inverse=True, return_counts=True)
+        totals = [np.cumsum(np.bincount(ranks, part[counts])) for part in (along, reached)]
         along, reached = (np.append(0, total / total[-1]) for total in totals)
         return cls(along, reached, sizes > 1)
 

@@ -1,8 +1,7 @@
 """What the penalties that compare groups of rows share."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,12 +32,12 @@ class GroupSlots(NamedTuple):
 
     def joined(self, ctx: Context) -> "GroupSlots":
         """With the batch's new labels in the free slots, in rising order."""
-        places = jnp.arange(len(self.labels), dtype=jnp.int32)
-        fresh, slots, _ = _smallest(_labels(ctx), ~self.slots(ctx).any(0), len(places))
-        found = slots.any(1)
-        labels = jnp.where(places < self.filled, self.labels, fresh[places - self.filled])
+        numbers = jnp.arange(len(self.labels), dtype=jnp.int32)
+        fresh, slots, _ = _smallest(_labels(ctx), ~self.slots(ctx).any(0), len(numbers))
+        is_used = slots.any(1)
+        labels = jnp.where(numbers < self.filled, self.labels, fresh[numbers - self.filled])
         return GroupSlots(
-            labels, jnp.minimum(len(places), self.filled + found.sum(dtype=jnp.int32))
+            labels, jnp.minimum(len(numbers), self.filled + is_used.sum(dtype=jnp.int32))
         )
 
     def membership(self, ctx: Context) -> jax.Array:
@@ -63,15 +62,16 @@ def membership(ctx: Context, groups: int) -> jax.Array:
 
 
 def group_term(
-    groups: int, value: Callable[[Context, jax.Array], jax.Array], compares_groups: int | None = 1
+    groups: int, value: Callable[[Context, jax.Array], jax.Array], **options: Any
 ) -> Term:
-    """A term ``value(ctx, membership)`` that remembers nothing."""
+    """A term ``value(ctx, membership)`` that has no memory. ``options`` are those of ``Term``."""
 
     def checked(ctx: Context) -> jax.Array:
         member, too_many = _members(ctx, groups)
         return jnp.where(too_many, jnp.nan, value(ctx, member))
 
-    return Term(checked, groups=groups, couples_rows=True, compares_groups=compares_groups)
+    options.setdefault("compares_groups", 1)
+    return Term(checked, groups=groups, couples_rows=True, **options)
 
 
 def or_nan(member: jax.Array, value: jax.Array) -> jax.Array:
@@ -116,11 +116,6 @@ def task_rows(ctx: Context, output: PyTree = None) -> jax.Array:
             "Return an array of shape [rows] from the task, and jaxtrain will take the mean."
         )
     return rows
-
-
-def on_the_task(term: Term) -> Term:
-    """Declare that the term is made of the task's rows, and so leaves out what it does."""
-    return dataclasses.replace(term, follows_task=True)
 
 
 def _require_whole_rows(ctx: Context) -> None:

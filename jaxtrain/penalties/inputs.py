@@ -16,7 +16,7 @@ from jaxtrain.core.pytrees import PyTree, Scalar, is_float, is_traced
 from jaxtrain.core.terms.context import Context
 from jaxtrain.core.terms.term import Term
 from jaxtrain.losses import labels
-from jaxtrain.penalties.groups import group_term, has_rows, on_the_task, task_rows
+from jaxtrain.penalties.groups import group_term, has_rows, task_rows
 
 MAX_ATTACK_STEPS = 100  # they are unrolled: see core/jaxprs.py
 
@@ -55,7 +55,7 @@ def group_mixup(groups: int, alpha: Scalar = 0.2) -> Term:
         own = share * task_rows(ctx, output)
         return own + (1 - share) * relative_weight * theirs
 
-    return on_the_task(group_term(groups, value))
+    return group_term(groups, value, follows_task=True)
 
 
 def _ring_partners(key: jax.Array, member: jax.Array) -> jax.Array:
@@ -127,7 +127,7 @@ def adversarial(
                 if is_float(x) or x.dtype == "uint8":
                     require_rows((x >= bounds[0]) & (x <= bounds[1]), "x", x, problem)
 
-    return on_the_task(Term(value, check=check, exact_gradient=False))
+    return Term(value, check=check, follows_task=True, exact_gradient=False)
 
 
 @factory
@@ -161,7 +161,7 @@ def input_gradient(of: Literal["task", "output"] = "task") -> Term:
         slopes = [slope.reshape(len(slope), -1) for slope in jax.grad(total)(floats)]
         return (jnp.concatenate(slopes, axis=1) ** 2).sum(1)
 
-    return on_the_task(Term(value)) if of == "task" else Term(value)
+    return Term(value, follows_task=of == "task")
 
 
 def _floats(x: PyTree) -> tuple[list[jax.Array], Callable[[list[jax.Array]], PyTree]]:

@@ -1,6 +1,6 @@
 """Penalties that ask one predictor to suit every group."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,6 @@ from jaxtrain.penalties.groups import (
     group_term,
     has_rows,
     mean_where,
-    on_the_task,
     or_nan,
     shares,
     spread,
@@ -54,7 +53,7 @@ def irm(groups: int, split: bool = False) -> Term:
         odd, present = group_means(member * ~first, slope)
         return mean_where(even * odd, present)
 
-    return on_the_task(group_term(groups, value, compares_groups=None))
+    return group_term(groups, value, follows_task=True, compares_groups=None)
 
 
 @factory
@@ -69,9 +68,11 @@ def vrex(groups: int) -> Term:
 
     >>> objective = objective.add("vrex", jt.penalties.vrex(groups=3), mu=10.0)
     """
-    return on_the_task(
-        group_term(groups, lambda ctx, member: spread(*group_means(member, task_rows(ctx))))
-    )
+
+    def value(ctx: Context, member: jax.Array) -> jax.Array:
+        return spread(*group_means(member, task_rows(ctx)))
+
+    return group_term(groups, value, follows_task=True)
 
 
 class FishrMemory(NamedTuple):
@@ -104,10 +105,8 @@ def fishr(groups: int, features: str | FeaturesFn, ema: Scalar = 0.95) -> Term:
 
     def variances(ctx: Context, member: jax.Array) -> jax.Array:
         slope = jax.grad(lambda output: task_rows(ctx, output).sum())(labels.single(ctx.output))
-        slope, inputs = (
-            slope.reshape(len(slope), -1),
-            jnp.pad(read(ctx), [(0, 0), (0, 1)], constant_values=1),
-        )
+        slope = slope.reshape(len(slope), -1)
+        inputs = jnp.pad(read(ctx), [(0, 0), (0, 1)], constant_values=1)
         mean, square = (
             jnp.einsum("gn,nd,nk->gdk", shares(member), inputs**p, slope**p, precision="highest")
             for p in (1, 2)
@@ -115,27 +114,25 @@ def fishr(groups: int, features: str | FeaturesFn, ema: Scalar = 0.95) -> Term:
         return square - mean**2
 
     def init(ctx: Context) -> FishrMemory:
-        roster = GroupSlots.empty(groups).joined(ctx)
-        like = variances(ctx, roster.membership(ctx))
-        return FishrMemory(roster, jnp.zeros_like(like), jnp.zeros(groups))
+        slots = GroupSlots.empty(groups).joined(ctx)
+        like = variances(ctx, slots.membership(ctx))
+        return FishrMemory(slots, jnp.zeros_like(like), jnp.zeros(groups))
 
     def update(ctx: Context) -> FishrMemory:
-        roster, sums, counts = ctx.memory
-        roster = roster.joined(ctx)
-        member = roster.membership(ctx)
+        slots, sums, counts = ctx.memory
+        slots = slots.joined(ctx)
+        member = slots.membership(ctx)
         present = has_rows(member, 2)
         added = ema * sums + variances(ctx, member)
         sums = jnp.where(present[:, None, None], added, sums)
-        return FishrMemory(roster, sums, jnp.where(present, ema * counts + 1, counts))
+        return FishrMemory(slots, sums, jnp.where(present, ema * counts + 1, counts))
 
     def value(ctx: Context) -> jax.Array:
-        roster, sums, counts = ctx.memory
-        member = roster.membership(ctx)
+        slots, sums, counts = ctx.memory
+        member = slots.membership(ctx)
         # A group that missed some steps has a shorter sum, which is no difference in variance.
         catch_up = counts.max() / jnp.maximum(counts, 1)
         return or_nan(member, spread(sums * catch_up[:, None, None], has_rows(member, 2)))
 
-    term = Term(
-        value, init=init, update=update, groups=groups, compares_groups=2, couples_rows=True
-    )
-    return on_the_task(term)
+    options: dict[str, Any] = {"compares_groups": 2, "couples_rows": True, "follows_task": True}
+    return Term(value, init=init, update=update, groups=groups, **options)

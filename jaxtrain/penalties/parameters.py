@@ -32,7 +32,8 @@ def l2(select: Selector | None = None) -> Term:
     _check_selector(select)
 
     def value(ctx: Context) -> jax.Array:
-        return _total([optax.tree.norm(a, squared=True) for a in _selected(ctx, select)])
+        squares = [optax.tree.norm(a, squared=True) for a in _selected(ctx, select)]
+        return functools.reduce(jnp.add, squares)
 
     return Term(ParameterSquares(value))
 
@@ -53,13 +54,10 @@ def l1(select: Selector | None = None) -> Term:
     _check_selector(select)
 
     def value(ctx: Context) -> jax.Array:
-        return _total([jnp.where(a == 0, 0, jnp.abs(a)).sum() for a in _selected(ctx, select)])
+        sizes = [jnp.where(a == 0, 0, jnp.abs(a)).sum() for a in _selected(ctx, select)]
+        return functools.reduce(jnp.add, sizes)
 
     return Term(value)
-
-
-def _total(sums: list[jax.Array]) -> jax.Array:
-    return functools.reduce(jnp.add, sums)
 
 
 def _check_selector(select: Selector | None) -> None:

@@ -1,6 +1,5 @@
 """Terms that train for the worst group, or for a group that was held out."""
 
-import dataclasses
 from typing import Literal, NamedTuple
 
 import jax
@@ -18,7 +17,6 @@ from jaxtrain.penalties.groups import (
     group_term,
     has_rows,
     mean_where,
-    on_the_task,
     or_nan,
     shares,
     task_rows,
@@ -58,11 +56,11 @@ def group_dro(groups: int, eta: Scalar = 0.01) -> Term:
         )
 
     def update(ctx: Context) -> DroMemory:
-        roster, log_q = ctx.memory.roster.joined(ctx), ctx.memory.log_q
-        risks, present = group_means(roster.membership(ctx), jax.lax.stop_gradient(task_rows(ctx)))
+        slots, log_q = ctx.memory.roster.joined(ctx), ctx.memory.log_q
+        risks, present = group_means(slots.membership(ctx), jax.lax.stop_gradient(task_rows(ctx)))
         raised = log_q + eta * risks
         kept = jax.nn.logsumexp(log_q, where=present) - jax.nn.logsumexp(raised, where=present)
-        return DroMemory(roster, jax.nn.log_softmax(jnp.where(present, raised + kept, log_q)))
+        return DroMemory(slots, jax.nn.log_softmax(jnp.where(present, raised + kept, log_q)))
 
     def value(ctx: Context) -> jax.Array:
         member = ctx.memory.roster.membership(ctx)
@@ -72,16 +70,16 @@ def group_dro(groups: int, eta: Scalar = 0.01) -> Term:
         factor = by_row * weight.sum() / jnp.where(weight > 0, weight, 1)
         return or_nan(member, jnp.where(weight > 0, (factor - 1) * task_rows(ctx), 0))
 
-    term = Term(
+    return Term(
         value,
         init=init,
         update=update,
         groups=groups,
         compares_groups=1,
         couples_rows=True,
+        follows_task=True,
         exact_gradient=False,
     )
-    return on_the_task(term)
 
 
 @factory
@@ -121,4 +119,4 @@ def mldg(groups: int, inner_lr: Scalar, inner: Literal["sgd", "adam"] = "sgd") -
             after.append(risks(optax.tree.add_scale(ctx.params, -inner_lr, slope))[held_out])
         return mean_where(jnp.stack(after), present[others])
 
-    return dataclasses.replace(on_the_task(group_term(groups, value)), exact_gradient=False)
+    return group_term(groups, value, follows_task=True, exact_gradient=False)

@@ -113,9 +113,9 @@ def unbeaten(points: Iterable[Sequence[float]]) -> list[int]:
     """The places of the pairs that no other beats in both values, by the first value."""
     kept, least = [], math.inf
     finite = [(tuple(pair), n) for n, pair in enumerate(points) if np.isfinite(pair).all()]
-    for (_, second), place in sorted(finite):
+    for (_, second), index in sorted(finite):
         if second < least:
-            kept.append(place)
+            kept.append(index)
             least = second
     return kept
 

@@ -106,11 +106,11 @@ def of_run(run: Any) -> str:
 
 def of_study(study: Any) -> str:
     """One numbered row a point, with the first validation set's columns, or else training's."""
-    found, prefix = study.table(), f"{study.sets[0]}/"
-    shown = {"#": list(range(1, len(found["seeds"]) + 1))}
-    shown |= {name: found[name] for name in list(found)[: list(found).index("failed") + 1]}
-    for name in (n.removesuffix(" mean") for n in found if n.endswith(" mean")):
+    full, prefix = study.table(), f"{study.sets[0]}/"
+    shown = {"#": list(range(1, len(full["seeds"]) + 1))}
+    shown |= {name: full[name] for name in list(full)[: list(full).index("failed") + 1]}
+    for name in (n.removesuffix(" mean") for n in full if n.endswith(" mean")):
         if name == "epoch" or name.startswith(prefix):
-            pairs = zip(found[f"{name} mean"], found[f"{name} std"], strict=True)
+            pairs = zip(full[f"{name} mean"], full[f"{name} std"], strict=True)
             shown[name] = [f"{m:.4g} ± {s:.2g}" if math.isfinite(s) else m for m, s in pairs]  # type: ignore[misc]
     return table(shown)

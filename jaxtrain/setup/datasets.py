@@ -24,7 +24,7 @@ from jaxtrain.data.sources import OpenSource, open_sources
 from jaxtrain.devices.runtime import Runtime
 from jaxtrain.reweighting import Reweighting
 from jaxtrain.setup.programs import Programs
-from jaxtrain.setup.validation import Validation, validation_place, validation_sets
+from jaxtrain.setup.validation import Validation, validation_sets, validation_title
 
 _BUDGETED_BATCHES = 10_000  # a limit on steps or time suggests an endless stream, so give up sooner
 
@@ -98,9 +98,9 @@ def open_data(
         if getattr(options, name) != getattr(SetupOptions, name):
             raise ValueError(message)
 
-    def opened(data: Any, place: str, columns: Columns, **how: Any) -> Feed:
+    def opened(data: Any, title: str, columns: Columns, **how: Any) -> Feed:
         how |= {"max_rows": options.max_rows, "on_device": options.keep_on_device}
-        request = FeedRequest(place, runtime, columns, programs.scorers.keys_allowing_nan(), **how)
+        request = FeedRequest(title, runtime, columns, programs.scorers.keys_allowing_nan(), **how)
         return stack.enter_context(open_feed(data, request))
 
     model = continued_model(programs, options.state)
@@ -123,7 +123,7 @@ def open_data(
     for name, own in validation_sets(options.valid).items():
         valid[name] = opened(
             own,
-            validation_place(name),
+            validation_title(name),
             train.columns,
             batch_size=options.valid.batch_size or (options.batch_size if train.rows else size),
             key=evaluation_order_key(programs.scorers),

@@ -20,7 +20,7 @@ def refuse_lone_groups(
     model: Model,
     parts: Iterator[Batches],
     shuffles: bool,
-    place: str,
+    title: str,
     source: str | None = None,
 ) -> None:
     """Read ``parts`` until each such term on this source has been seen to act."""
@@ -46,12 +46,12 @@ def refuse_lone_groups(
     for name, least in waiting.items():
         if len(labels[name]) < 2:
             raise ValueError(
-                f"The term {name!r} compares groups, but the rows that it sees of {place} hold "
+                f"The term {name!r} compares groups, but the rows that it sees of {title} hold "
                 f"only one, so it would always be 0. Give each row's group under the key 'group', "
                 f"and check that no mask or zero weight leaves the others out."
             )
         raise ValueError(
-            f"The term {name!r} compares the groups within a batch, but no batch of {place} holds "
+            f"The term {name!r} compares the groups within a batch, but no batch of {title} holds "
             f"two groups{f' with {least} rows each' * (least > 1)}, so it would always be 0. "
             f"Shuffle the rows, use larger batches, or pass balanced=True. In a stream, mix the "
             f"groups within each batch."

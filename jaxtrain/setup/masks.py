@@ -51,13 +51,13 @@ def mask_means(
 
 
 def refuse_empty_terms(
-    checks: TermChecks, parts: Iterable[Batch], place: str, source: str | None = None
+    checks: TermChecks, parts: Iterable[Batch], title: str, source: str | None = None
 ) -> None:
     """Refuse training rows of which a term that is switched on keeps nothing."""
     names = list(active_terms(checks.scorers.objective, source))
     for name in _keeping_nothing(checks, names, parts, source):
         raise ValueError(
-            f"The term {name!r} leaves out every entry of {place}, so it would always be 0. Check "
+            f"The term {name!r} leaves out every entry of {title}, so it would always be 0. Check "
             f"its targets, its mask and the row weights. If it has nothing to learn from here, "
             f"remove it or give it a weight of 0."
         )
@@ -66,7 +66,7 @@ def refuse_empty_terms(
 def refuse_empty_monitors(
     checks: TermChecks,
     parts: Iterable[Batch],
-    place: str,
+    title: str,
     prefix: str,
     monitors: Collection[Monitor],
 ) -> None:
@@ -78,7 +78,7 @@ def refuse_empty_monitors(
     ]
     for name in _keeping_nothing(checks, names, parts, None):
         raise ValueError(
-            f"'{prefix}/{name}' is monitored, but {name!r} leaves out every entry of {place}, so "
+            f"'{prefix}/{name}' is monitored, but {name!r} leaves out every entry of {title}, so "
             f"it could not tell one model from another. Check the targets, the mask and the row "
             f"weights, or monitor another column."
         )

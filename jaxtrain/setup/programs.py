@@ -36,7 +36,7 @@ class Programs:
 
     @staticmethod
     def of(trainer: TrainerFields, placement: Placement) -> "Programs":
-        """The same for as long as the trainer lives, so that a second fit compiles nothing."""
+        """Return the trainer's programs, which are cached so that a second fit compiles nothing."""
         return cached(trainer, placement, lambda own: Programs(own, placement))
 
     @functools.cached_property
@@ -118,7 +118,7 @@ def runtime_of(
     devices: Devices = None,
     shard_params: bool = False,
 ) -> Runtime:
-    """By default, it has the mesh that the state, the model or a teacher is on."""
+    """Return a run's devices: by default the mesh that the state, model or a teacher is on."""
     frozen = Scorers(trainer.objective, trainer.metrics).frozen
     return Runtime.of(devices, (state, trainer.model, frozen), shard_params)
 
@@ -136,10 +136,10 @@ def _drawn_once(
 def _first_state(
     stages: Stages, inputs: StateInputs, placement: Placement, layouts: Layouts, **static: Any
 ) -> TrainState:
-    """Within the program, so that no device ever holds all of a sharded state."""
+    """Build and shard a state in one program, so that no device ever holds all of it."""
 
     def without_given(own: PyTree, given: PyTree) -> PyTree:
-        """What a compiled program returns is a copy, and may have another layout."""
+        """Leave out given arrays, which a program would copy and perhaps lay out anew."""
         return jax.tree.map(lambda a: None if placement.split or is_large(a) else a, own)
 
     state = _with_given(first_state(stages, inputs, **static), inputs, without_given)

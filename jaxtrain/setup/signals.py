@@ -54,8 +54,8 @@ def measured_starts(
             return fn(sample)
         count = min(_MOST_BATCHES, row_count(own) // size)
         rows = jax.random.permutation(key, row_count(own))[: count * size].reshape(count, size)
-        found = jax.vmap(lambda rows: fn(take(own, rows) | sources))(rows)
-        return jax.tree.map(jnp.mean, found)
+        each = jax.vmap(lambda rows: fn(take(own, rows) | sources))(rows)
+        return jax.tree.map(jnp.mean, each)
 
     def means(batch: Batch) -> dict[str, jax.Array]:
         return loss.measure(state, batch, key).totals.means

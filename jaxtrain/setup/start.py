@@ -17,7 +17,7 @@ from jaxtrain.core.terms.controller import is_held
 from jaxtrain.core.terms.objective import Objective
 from jaxtrain.data.draws import Draws
 from jaxtrain.data.feed import Batches, Feed
-from jaxtrain.data.sources import SourceFeed, drawn_sources, source_place
+from jaxtrain.data.sources import SourceFeed, drawn_sources, source_title
 from jaxtrain.setup.datasets import Datasets, SetupOptions, continued_model
 from jaxtrain.setup.first_state import state_inputs
 from jaxtrain.setup.lone_groups import refuse_lone_groups
@@ -56,7 +56,7 @@ def build_state(programs: Programs, data: Datasets, options: SetupOptions) -> St
         if preprocess and not model.statistics:
             model = model.replace(statistics=survey.statistics(preprocess))
         is_partial, checks = survey.is_partial, programs.checks(model, train=True)
-        checks.rows(rows, feed.place)
+        checks.rows(rows, feed.title)
     checks, sources = checks.after(rows), drawn_sources(data.sources, programs.drawer(model))
     if (weight := options.mean_weight) is None:
         weight = survey.mean_weight(model, previous)
@@ -78,7 +78,7 @@ def build_state(programs: Programs, data: Datasets, options: SetupOptions) -> St
     row_keys = tuple(key for key in _SCORED_WITH if key in rows)
     state = state.replace(columns=feed.columns, row_keys=row_keys, drawn=drawn)
     batch = data.example | {name: inputs.sample[name] for name in sources}
-    Readers(programs, checks, state, batch, options.reweight).refuse_unread(feed.place)
+    Readers(programs, checks, state, batch, options.reweight).refuse_unread(feed.title)
     _refuse_solver_faults(programs, state, batch)
     for valid in data.valid.values():
         _check_validation(programs, state, valid, batch)
@@ -103,14 +103,14 @@ def refuse_unfit_run(
     model = start.checks.model
     if feed.reads_whole and not stages.prepare:
         refuse_lone_groups(
-            programs.scorers, model, feed.sample_batches(), feed.shuffles, feed.place
+            programs.scorers, model, feed.sample_batches(), feed.shuffles, feed.title
         )
     for name, source in start.sources.items():
         rows, size = source.whole(), source.batch_size
         parts = iter([Batches(rows, size or row_count(rows))])
-        refuse_lone_groups(programs.scorers, model, parts, bool(size), source_place(name), name)
+        refuse_lone_groups(programs.scorers, model, parts, bool(size), source_title(name), name)
         if not source.sampler:
-            refuse_empty_terms(start.checks, [rows], source_place(name), name)
+            refuse_empty_terms(start.checks, [rows], source_title(name), name)
     if not stages.prepare:  # or the masks may be drawn anew in each step
         _refuse_empty_masks(programs, data, start, monitors)
 
@@ -132,10 +132,10 @@ def _refuse_empty_masks(
             yield transformed("augment", programs.stages.augment, start.state.key, model, rows)
 
     if data.train.reads_whole and not data.train.draw:
-        refuse_empty_terms(start.checks, training_rows(), data.train.place)
-        refuse_empty_monitors(start.checks, training_rows(), data.train.place, "train", monitors)
+        refuse_empty_terms(start.checks, training_rows(), data.train.title)
+        refuse_empty_monitors(start.checks, training_rows(), data.train.title, "train", monitors)
     for name, feed in data.valid.items():
-        refuse_empty_monitors(start.checks, _all_rows(feed), feed.place, name, monitors)
+        refuse_empty_monitors(start.checks, _all_rows(feed), feed.title, name, monitors)
 
 
 def _refuse_solver_faults(programs: Programs, state: TrainState, batch: Batch) -> None:
@@ -152,12 +152,12 @@ def _solver_faults(stages: Stages, state: TrainState, batch: Batch) -> dict[str,
     return stages.solver.faults(stages.step(state, batch))
 
 
-def require_row_keys(trained_with: Collection[str], rows: Batch, place: str) -> None:
+def require_row_keys(trained_with: Collection[str], rows: Batch, title: str) -> None:
     """Refuse to score a model without the exposure or the offset that it was trained with."""
     for key in trained_with:
         if key not in rows:
             raise ValueError(
-                f"The model is trained with {key!r}, but {place} has none, so the scores could "
+                f"The model is trained with {key!r}, but {title} has none, so the scores could "
                 f"not be compared with those of training. Give it {key!r} too."
             )
 
@@ -165,26 +165,26 @@ def require_row_keys(trained_with: Collection[str], rows: Batch, place: str) -> 
 def _check_validation(programs: Programs, state: TrainState, valid: Feed, batch: Batch) -> None:
     checks = programs.checks(programs.stages.model_at(state), train=False).after(batch)
     example = checked_example(checks, valid)
-    require_row_keys(state.row_keys, example, valid.place)
+    require_row_keys(state.row_keys, example, valid.title)
     for key in example.keys() & {*_SCORED_WITH} - {*state.row_keys}:
         raise ValueError(
-            f"Only {valid.place} has {key!r}, and not the training data, so their losses could "
+            f"Only {valid.title} has {key!r}, and not the training data, so their losses could "
             f"not be compared. Give it to both."
         )
     others = {key: rows for key, rows in example.items() if key not in batch}
     sources = {name: batch[name] for name in programs.scorers.sources}
     readers = Readers(programs, checks, state, example | sources)
-    readers.refuse_unread_keys(valid.place, others)
+    readers.refuse_unread_keys(valid.title, others)
     if "weight" in others:
-        readers.refuse_unread_weights(valid.place)
+        readers.refuse_unread_weights(valid.title)
 
 
 def checked_example(checks: TermChecks, feed: Feed) -> Batch:
     """Check a data set on which a model will be measured, and return its first batch."""
     with feed.preview() as (rows, batch_size):
-        seen = checks.rows(rows, feed.place)
+        seen = checks.rows(rows, feed.title)
     if feed.rows:  # a stream's first batches may well have no weight
-        mean_weight_of(seen, feed.place)
+        mean_weight_of(seen, feed.title)
     return take(rows, slice(batch_size))
 
 

@@ -35,13 +35,13 @@ class Survey:
             "jt.preprocess.normalize(mean=, std=)."
         )
         parts = self._rows()
-        with located(self._feed.place), _repaired_by(repair), contextlib.closing(parts):
+        with located(self._feed.title), _repaired_by(repair), contextlib.closing(parts):
             if preprocess.init_batches:
                 return dict(preprocess.init_batches(parts))
             return dict(preprocess.init(_all_at_once(parts)))
 
     def mean_weight(self, model: Model, previous: TrainState | None) -> Scalar:
-        """An endless stream that continues a weighted run keeps that run's mean weight."""
+        """Return the mean row weight. An endless stream keeps that of the run it continues."""
         with self._feed.preview() as (rows, _):
             rows = next(self._prepared(sample(rows) if self._prepare else rows))
             weight = preprocessed(model, rows).get("weight")
@@ -59,7 +59,7 @@ class Survey:
         assert self._weights is not None
         total, count = self._weights
         if self._feed.reads_whole:
-            check_some_weight(total / count, self._feed.place)
+            check_some_weight(total / count, self._feed.title)
         return total / count or 1.0
 
     def sample_of_all(self, first: Batch) -> Batch:

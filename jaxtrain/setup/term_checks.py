@@ -35,7 +35,7 @@ from jaxtrain.core.pytrees import PyTree, Scalar, is_traced, named_leaves, shape
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.term import Scorer, blaming
 from jaxtrain.core.terms.view import MASK, NO_TARGET, fill_masked, row_totals
-from jaxtrain.data.sources import source_place
+from jaxtrain.data.sources import source_title
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ class TermChecks:
     show: Callable[[Batch], Batch] = dict  # makes the batch that a check is given
 
     def after(self, training_rows: Batch) -> Self:
-        """For rows that have to suit the same model as these do."""
+        """Return checks that also require other rows to fit the model as these rows do."""
         x = None if self.prepare or holds_whole(training_rows) else training_rows["x"]
         return dataclasses.replace(self, trained_on=shapes_of(x, 2))
 
@@ -62,38 +62,38 @@ class TermChecks:
         require_input(batch)
         return unpacked(batch)
 
-    def rows(self, batch: Batch, place: str, source: str | None = None) -> Batch:
+    def rows(self, batch: Batch, title: str, source: str | None = None) -> Batch:
         """Check for the terms and metrics that will see these rows. Give the rows that they see."""
         if is_traced(batch):
             return batch
         if holds_whole(batch) and row_count(batch) > 1:  # several batches of a stream
             for each in separated(batch):
-                self.rows(each, place, source)
+                self.rows(each, title, source)
             return batch
         batch = self.prepared(batch, source)
-        self._check_shape(batch["x"], place)
+        self._check_shape(batch["x"], title)
         batch, scorers = preprocessed(self.model, batch), self.scorers.on(source)
         with jax.ensure_compile_time_eval():  # a mask is computed even while a caller traces
-            self._check_groups(scorers, batch, place)
+            self._check_groups(scorers, batch, title)
         checked = {name: s for name, s in scorers.items() if s.check or s.view.is_masked}
         if not checked:
             return batch
         if is_whole(batch):
             output = self.predict.eval_shape(self.model, shapes_of(batch["x"]))
         else:
-            output = self._output(batch["x"], place)
+            output = self._output(batch["x"], title)
         for name, scorer in checked.items():
             view = scorer.view
             own = jax.eval_shape(view.of_output, output) if view.heads else output
             for start, chunk in [(0, batch)] if is_whole(batch) else chunks(batch):
                 shapes = shapes_of(own, None if is_whole(chunk) else row_count(chunk))
                 try:
-                    with located(place, start), jax.ensure_compile_time_eval():
+                    with located(title, start), jax.ensure_compile_time_eval():
                         self._check(name, chunk, shapes)
                 except KeyError as error:
                     hint = NO_TARGET if view.heads and error.args == ("y",) else ""
                     raise ValueError(
-                        f"{name!r} needs the key {error}, but {place} has only {sorted(batch)}. "
+                        f"{name!r} needs the key {error}, but {title} has only {sorted(batch)}. "
                         f"Add that key to the data.{hint}"
                     ) from None
         return batch
@@ -120,7 +120,7 @@ class TermChecks:
             key = view.target_key if error.key == "y" else error.key
             raise DataError(key, row, error.value, error.problem, column=error.column) from None
 
-    def _check_groups(self, scorers: Mapping[str, Scorer], batch: Batch, place: str) -> None:
+    def _check_groups(self, scorers: Mapping[str, Scorer], batch: Batch, title: str) -> None:
         counts = sorted((s.groups, n) for n, s in scorers.items() if s.groups and not s.view.across)
         unmasked = [pair for pair in counts if not scorers[pair[1]].view.is_masked]
         for most, name in counts if "group" in batch else ():
@@ -130,19 +130,19 @@ class TermChecks:
                     mask = scorers[name].view.mask(batch)
                 if mask is None or (mask := np.asarray(mask)).any():
                     kept = group if mask is None else fill_masked(group, mask)
-                    with located(place):
+                    with located(title):
                         check_groups(most, name, kept["group"])
 
     def sources(self, sources: dict[str, Batch]) -> dict[str, Scalar]:
         """Check each source, and give its mean weight."""
         weights = {}
         for name, rows in sources.items():
-            place = source_place(name)
-            check_data(rows, place, self.scorers.keys_allowing_nan(name))
-            weights[name] = mean_weight_of(self.rows(rows, place, name), place)
+            title = source_title(name)
+            check_data(rows, title, self.scorers.keys_allowing_nan(name))
+            weights[name] = mean_weight_of(self.rows(rows, title, name), title)
         return weights
 
-    def _check_shape(self, x: PyTree, place: str) -> None:
+    def _check_shape(self, x: PyTree, title: str) -> None:
         """Rows may differ from those of training, as sequences do, if the model can take them."""
         if self.trained_on is None or _described(x) == _described(self.trained_on):
             return
@@ -150,14 +150,14 @@ class TermChecks:
             self.predict.eval_shape(self.model, shapes_of(x, self.probe_rows))
         except Exception as error:
             raise ValueError(
-                f"In {place}, 'x' has shape {_described(x)}, but the model is trained on "
+                f"In {title}, 'x' has shape {_described(x)}, but the model is trained on "
                 f"{_described(self.trained_on)} and cannot take it. Prepare all data sets in the "
                 f"same way, with the same columns in the same order. The model raised: {error}"
             ) from None
 
-    def _output(self, x: PyTree, place: str) -> PyTree:
-        """For several rows, so that a model which squeezes its output keeps its row axis."""
-        with model_input(x, place):
+    def _output(self, x: PyTree, title: str) -> PyTree:
+        """Return the output's shapes, for several rows since a model may squeeze a single one."""
+        with model_input(x, title):
             output = self.predict.eval_shape(self.model, shapes_of(x, self.probe_rows))
         if any(leaf.shape[:1] != (self.probe_rows,) for leaf in jax.tree.leaves(output)):
             shapes = jax.tree.map(lambda leaf: leaf.shape, output)
@@ -170,13 +170,13 @@ class TermChecks:
 
 
 @contextlib.contextmanager
-def model_input(x: PyTree, place: str) -> Iterator[None]:
+def model_input(x: PyTree, title: str) -> Iterator[None]:
     """Say which rows a model failed on, where those of its training are not known."""
     try:
         yield
     except Exception as error:
         error.add_note(
-            f"The model raised this on {place}, where 'x' has shape {_described(x)}. Check that "
+            f"The model raised this on {title}, where 'x' has shape {_described(x)}. Check that "
             f"it was built for rows of that shape."
         )
         raise
@@ -192,14 +192,14 @@ def model_output(owner: Any, model: Model, x: PyTree) -> PyTree:
 
 
 def preprocessed(model: Model, batch: Batch) -> Batch:
-    """With the changes, if any, that ``preprocess`` makes to keys other than ``x``."""
+    """Return the batch with the changes that ``preprocess`` makes to keys other than ``x``."""
     if model.preprocess_fn is None or is_traced(model.statistics) or is_whole(batch):
         return batch
 
     def changes(rows: Batch) -> Batch:
         rows = jax.tree.map(jnp.asarray, rows) | {"x": as_inputs(model, rows["x"])}
-        found = preprocess_batch(model, rows).items()
-        return {key: new for key, new in found if key != "x" and new is not rows.get(key)}
+        items = preprocess_batch(model, rows).items()
+        return {key: new for key, new in items if key != "x" and new is not rows.get(key)}
 
     if not jax.eval_shape(changes, shapes_of(batch, 2)):
         return batch

@@ -27,7 +27,7 @@ from jaxtrain.core.step.lookups import Lookups
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.shared import Teacher
 from jaxtrain.core.terms.term import Scorer
-from jaxtrain.data.sources import source_place
+from jaxtrain.data.sources import source_title
 from jaxtrain.reweighting import FactorsFn, Reweighting
 from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.term_checks import TermChecks, preprocessed
@@ -52,17 +52,17 @@ class Readers(NamedTuple):
     batch: Batch
     reweight: Reweighting | None = None
 
-    def refuse_unread(self, place: str) -> None:
+    def refuse_unread(self, title: str) -> None:
         batch, sources = self.batch, self.programs.scorers.sources
         keys = batch.keys() - sources
         if isinstance(batch.get("x"), dict):  # among inputs, a weight or an offset may be a feature
             keys |= {f"x/{key}" for key in batch["x"] if _kind_of(key) == "mask"}
-        self.refuse_unread_keys(place, keys)
+        self.refuse_unread_keys(title, keys)
         for name in sources:
-            self.refuse_unread_keys(source_place(name), batch[name], name)
-        self.refuse_unread_weights(place)
+            self.refuse_unread_keys(source_title(name), batch[name], name)
+        self.refuse_unread_weights(title)
 
-    def refuse_unread_weights(self, place: str) -> None:
+    def refuse_unread_weights(self, title: str) -> None:
         """Refuse row weights that are lost on the way to the terms, or that a term passes over."""
         programs, checks, state, batch, reweight = self
         own, sources = split_sources(batch, programs.scorers.sources)
@@ -82,7 +82,7 @@ class Readers(NamedTuple):
             return
         if faults.are_lost:
             raise ValueError(
-                f"The row weights of {place}{' and of reweight=' * bool(reweight)} would have no "
+                f"The row weights of {title}{' and of reweight=' * bool(reweight)} would have no "
                 f"effect, because preprocess, augment or prepare drops or replaces them. Return "
                 f"them too, as {{**batch, 'x': x}} does, and multiply a new weight by "
                 f"batch.get('weight', 1)."
@@ -92,13 +92,13 @@ class Readers(NamedTuple):
             hint = " If it is not meant to be weighted, declare it: jt.Term(fn, couples_rows=True)."
             raise ValueError(
                 f"{name!r} returns one number for the whole batch and does not read the row "
-                f"weights of {source_place(source) if source else place}, so they would have no "
+                f"weights of {source_title(source) if source else title}, so they would have no "
                 f"effect on it. Return one value for each row, so that jaxtrain takes the weighted "
                 f"mean, or take it yourself with ctx.reduce(values).{hint * (name != 'task')}"
             )
 
     def refuse_unread_keys(
-        self, place: str, keys: Iterable[str], source: str | None = None
+        self, title: str, keys: Iterable[str], source: str | None = None
     ) -> None:
         for key in sorted(keys, key=str):
             if key == "weight" or not (kind := _kind_of(key)) or self.is_looked_up(key, source):
@@ -109,7 +109,7 @@ class Readers(NamedTuple):
                     continue
                 repair = "Pass it on to the layers that need it."
             raise ValueError(
-                f"In {place}, no model, term or metric reads {key!r}, so it would have no effect. "
+                f"In {title}, no model, term or metric reads {key!r}, so it would have no effect. "
                 f"{repair} If it is meant for something else, leave it out or begin its name with "
                 f"'_'."
             )
@@ -142,8 +142,8 @@ class Readers(NamedTuple):
 def _kind_of(key: Any) -> str | None:
     """Which of the words weight, mask, exposure and offset the name of a key has, if any."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key)).lower()
-    found = _TELLING_NAME.search(words)
-    return found[1] if found and not words.startswith("_") else None
+    match = _TELLING_NAME.search(words)
+    return match[1] if match and not words.startswith("_") else None
 
 
 def _results(stages: Stages, state: TrainState, data: Batch) -> PyTree:

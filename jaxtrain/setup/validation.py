@@ -63,5 +63,5 @@ def validation_sets(plan: Validation) -> dict[str, Any]:
     return {"valid": data}
 
 
-def validation_place(name: str) -> str:
+def validation_title(name: str) -> str:
     return "the validation data" if name == "valid" else f"the validation set {name!r}"

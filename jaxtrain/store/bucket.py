@@ -37,14 +37,14 @@ class Bucket(Location):
 
     def modified(self) -> float | None:
         with _client() as client, contextlib.suppress(FileNotFoundError):
-            if (found := client.info(str(self)))["type"] == "file":
-                return datetime.datetime.fromisoformat(found["updated"]).timestamp()
+            if (info := client.info(str(self)))["type"] == "file":
+                return datetime.datetime.fromisoformat(info["updated"]).timestamp()
         return None
 
     def names(self) -> list[str]:
         with _client() as client, contextlib.suppress(FileNotFoundError):
-            found = map(PurePosixPath, client.ls(str(self), detail=False))
-            return sorted({path.name for path in found if path.parent == self.path})
+            paths = map(PurePosixPath, client.ls(str(self), detail=False))
+            return sorted({path.name for path in paths if path.parent == self.path})
         return []
 
     def remove(self) -> None:

@@ -25,16 +25,10 @@ import numpy as np
 from jaxtrain.core.pytrees import PyTree, is_key, is_large, key_as_numbers, named_leaves, shapes_of
 from jaxtrain.devices.checksums import array_checksums
 from jaxtrain.devices.hosts import ALONE, Hosts, PeerError
-from jaxtrain.store import items
+from jaxtrain.store import items, migrations
 from jaxtrain.store.errors import RunDirectoryError
 from jaxtrain.store.files import write_json
 from jaxtrain.store.location import Location
-from jaxtrain.store.migrations import (
-    evaluated_arrays,
-    upgraded_array,
-    upgraded_listing,
-    upgraded_record,
-)
 
 FORMAT = 3
 
@@ -85,7 +79,7 @@ class Checkpoint(NamedTuple):
 
     def _require_layout(self, prefix: str, template: PyTree) -> None:
         saved = {name: (e.dtype, tuple(e.shape)) for name, e in self._entries(prefix).items()}
-        shapes = named_leaves(jax.eval_shape(_as_numbers, template))
+        shapes = named_leaves(jax.eval_shape(lambda t: jax.tree.map(key_as_numbers, t), template))
         wanted = {name: (leaf.dtype.name, leaf.shape) for name, leaf in shapes.items()}
         for name in saved | wanted:
             if (then := saved.get(name)) != (now := wanted.get(name)):
@@ -110,11 +104,11 @@ class Checkpoint(NamedTuple):
         sums = dict(zip(apart, array_checksums(apart.values()), strict=True))
         held = {name: leaf for name, leaf in apart.items() if sums[name] == entries[name].checksum}
         shardings = {name: leaf.sharding for name, leaf in leaves.items() if _is_split(leaf)}
-        found = held | self._read({n: e for n, e in entries.items() if n not in held}, shardings)
+        arrays = held | self._read({n: e for n, e in entries.items() if n not in held}, shardings)
         values = [
-            jax.random.wrap_key_data(jnp.asarray(found[name]), impl=jax.random.key_impl(leaf))
+            jax.random.wrap_key_data(jnp.asarray(arrays[name]), impl=jax.random.key_impl(leaf))
             if is_key(leaf)
-            else found[name]
+            else arrays[name]
             for name, leaf in leaves.items()
         ]
         return jax.tree.unflatten(jax.tree.structure(template), values)
@@ -126,18 +120,15 @@ class Checkpoint(NamedTuple):
         def read(path: str) -> np.ndarray | None:
             return self._read({path: entries.pop(path)}, {})[path] if path in entries else None
 
-        for name, like in named_leaves(
-            jax.tree.map(lambda a: a if hasattr(a, "dtype") else jnp.asarray(a), template)
-        ).items():
+        for name, like in named_leaves(template).items():
+            like = like if hasattr(like, "dtype") else jnp.asarray(like)
             path = f"{prefix}/{name}".removesuffix("/")
             is_as_stored = path in entries and (
                 is_key(like) or entries[path].dtype == shapes_of(like).dtype.name
             )
-            if not is_as_stored and (array := upgraded_array(path, like, read)) is not None:
-                entries[path], derived[path] = (
-                    Entry(array.dtype.name, list(array.shape), 0, path),
-                    array,
-                )
+            array = None if is_as_stored else migrations.upgraded_array(path, like, read)
+            if array is not None:
+                entries[path], derived[path] = _derived_entry(path, array), array
         return self._replace(entries=entries, derived=derived, format=FORMAT)
 
     def lacks_frozen(self) -> bool:
@@ -163,12 +154,12 @@ class Checkpoint(NamedTuple):
         }
 
     def _read(self, entries: Mapping[str, Entry], shardings: Mapping[str, Any]) -> dict[str, Any]:
-        found = {
+        arrays = {
             n: np.empty(e.shape, jnp.dtype(e.dtype)) for n, e in entries.items() if 0 in e.shape
         }
-        found |= {n: self.derived[e.item] for n, e in entries.items() if e.item in self.derived}
+        arrays |= {n: self.derived[e.item] for n, e in entries.items() if e.item in self.derived}
         for folder in sorted({entry.folder for entry in entries.values()}):
-            here = {n: e for n, e in entries.items() if e.folder == folder and n not in found}
+            here = {n: e for n, e in entries.items() if e.folder == folder and n not in arrays}
             if not here:
                 continue
             path = self._holder(folder)
@@ -179,10 +170,10 @@ class Checkpoint(NamedTuple):
                 _await_commit(path, self.hosts)
                 stored = items.read(path, wanted)
                 for name, entry in here.items():
-                    found[name] = _unpacked(stored[entry.item], entry)
-                    if _checksum(found[name], entry.is_byte_sum) != entry.checksum:
+                    arrays[name] = _unpacked(stored[entry.item], entry)
+                    if _checksum(arrays[name], entry.is_byte_sum) != entry.checksum:
                         raise _Mismatch(f"the array {name!r} fails its checksum")
-        return {name: found[name] for name in entries}
+        return {name: arrays[name] for name in entries}
 
 
 def write(
@@ -235,7 +226,7 @@ def write_once(
     def listing() -> list[list[Any]] | None:
         """Clear away what is unfinished or damaged, since the arrays are at hand."""
         try:
-            return upgraded_listing(_index(path, Repairs(""), is_frozen=True))
+            return migrations.upgraded_listing(_index(path, Repairs(""), is_frozen=True))
         except RunDirectoryError as error:
             if not _shows_damage(error.__cause__):
                 raise
@@ -243,10 +234,10 @@ def write_once(
         return None
 
     with _SHARING:
-        found = hosts.decided(listing)
-        entries = [Entry(*e) for _, *e in found] if found else write(path, arrays, {}, hosts=hosts)
-    place = Path(os.path.relpath(path.path, (beside / "any").path)).as_posix()
-    return {id(a): e._replace(folder=place) for a, e in zip(arrays, entries, strict=True)}
+        known = hosts.decided(listing)
+        entries = [Entry(*e) for _, *e in known] if known else write(path, arrays, {}, hosts=hosts)
+    relative = Path(os.path.relpath(path.path, (beside / "any").path)).as_posix()
+    return {id(a): e._replace(folder=relative) for a, e in zip(arrays, entries, strict=True)}
 
 
 def read(path: Location, repairs: Repairs, hosts: Hosts = ALONE) -> Checkpoint:
@@ -259,16 +250,16 @@ def read(path: Location, repairs: Repairs, hosts: Hosts = ALONE) -> Checkpoint:
         return index
 
     index = hosts.decided(amended)
-    entries = {name: Entry(*rest) for name, *rest in upgraded_listing(index)}
+    entries = {name: Entry(*rest) for name, *rest in migrations.upgraded_listing(index)}
     return Checkpoint(path, entries, index["record"], repairs, index["format"], hosts=hosts)
 
 
 def upgraded(saved: Checkpoint, setup: Mapping[str, Any]) -> Checkpoint:
     """Return a run's checkpoint of an older format as the present one would have it."""
-    record = upgraded_record(saved.record, setup, saved.under)
-    arrays = evaluated_arrays(record, saved.names("state/opt_state"), saved.under)
+    record = migrations.upgraded_record(saved.record, setup, saved.under)
+    arrays = migrations.evaluated_arrays(record, saved.names("state/opt_state"), saved.under)
     derived = {f"evaluated/{name}".removesuffix("/"): array for name, array in arrays.items()}
-    entries = {name: Entry(a.dtype.name, list(a.shape), 0, name) for name, a in derived.items()}
+    entries = {name: _derived_entry(name, array) for name, array in derived.items()}
     record["outcome"] |= {"model": "evaluated"} if derived else {}
     return saved._replace(record=record, entries=saved.entries | entries, derived=derived)
 
@@ -278,10 +269,10 @@ def amend_outcome(path: Location, changes: Mapping[str, Any]) -> None:
     write_json(path / _OUTCOME, changes)
 
 
-def check_format(version: int, path: Location) -> None:
-    if version > FORMAT:
+def check_format(version: int, path: Location, newest: int = FORMAT) -> None:
+    if version > newest:
         raise RunDirectoryError(
-            f"{path} has format version {version}, newer than the {FORMAT} that this jaxtrain "
+            f"{path} has format version {version}, newer than the {newest} that this jaxtrain "
             f"reads. Upgrade jaxtrain."
         )
 
@@ -386,8 +377,8 @@ def _checksum(array: Any, is_byte_sum: bool = False) -> int:
     return sum(hosts.exchange(own)) % 2**32
 
 
-def _as_numbers(tree: PyTree) -> PyTree:
-    return jax.tree.map(key_as_numbers, tree)
+def _derived_entry(path: str, array: np.ndarray) -> Entry:
+    return Entry(array.dtype.name, list(array.shape), 0, path)
 
 
 def _describe(layout: tuple[str, tuple[int, ...]] | None) -> str:

@@ -118,15 +118,15 @@ class RunDirectory:
         self._pending = self._saver.submit(self._save, tree, frozen, record)
 
     def store_frozen(self, frozen: Sequence[Any]) -> dict[int, Entry]:
-        """An array that a callback later puts in a frozen one's place goes into each checkpoint."""
+        """Store the frozen arrays once. Any that a callback replaces go into each checkpoint."""
         if self._frozen is None:
             study = self.path.parent.parent
             is_member = self.path.parent.name == "members" and self._savers.decided(
                 (study / "study.json").is_file
             )
-            places = (study if is_member else self.path) / "frozen", self._checkpoints
+            folders = (study if is_member else self.path) / "frozen", self._checkpoints
             with writing(self.path):
-                self._frozen = frozen, checkpoint.write_once(*places, frozen, self._savers)
+                self._frozen = frozen, checkpoint.write_once(*folders, frozen, self._savers)
         return self._frozen[1]
 
     def amend_outcome(self, changes: Mapping[str, Any]) -> None:

@@ -64,7 +64,7 @@ class Journal:
         self.waiting = []
 
     def replace_last(self, row: Row) -> None:
-        """Of a row that was added since the last checkpoint."""
+        """Replace the last row, which must have been added since the last checkpoint."""
         if not self.waiting:
             self._append(b"")  # so as to cut off nobody else's lines
             self._last.truncate(self._before_last[0] - self._start)

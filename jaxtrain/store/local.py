@@ -38,10 +38,10 @@ class Local(Location):
 
     def modified(self) -> float | None:
         try:
-            found = self.path.stat()
+            status = self.path.stat()
         except (FileNotFoundError, NotADirectoryError):
             return None
-        return None if stat.S_ISDIR(found.st_mode) else found.st_mtime
+        return None if stat.S_ISDIR(status.st_mode) else status.st_mtime
 
     def names(self) -> list[str]:
         try:

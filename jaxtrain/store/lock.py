@@ -99,7 +99,7 @@ class _Lease:
                         self._renew()
 
     def _renew(self) -> None:
-        """The new file comes first: whoever removes the old one after the check sees the new."""
+        """Write a new claim and then remove the old one, so that another run always sees one."""
         old, began = self._claim(self._renewals), time.time()
         self._claim(self._renewals + 1).write(b"jaxtrain")
         if not old.is_file():

@@ -127,14 +127,13 @@ def _origins(origins: Mapping[str, Any]) -> dict[str, Any]:
     """The digests of the code are left out, since another release traces another program."""
     data: dict[str, Any] = {}
     for name, value in origins["data"].items():
-        if found := re.fullmatch(r"""('.*'|".*"|the table) in (the .*)""", name):
-            fingerprint = data.setdefault(_dataset(found[2]), {"checksums": {}})
-            if found[1] == "the table":
-                data.setdefault("extension/trees", {"checksums": {}})["checksums"][
-                    _dataset(found[2])
-                ] = value
+        if match := re.fullmatch(r"""('.*'|".*"|the table) in (the .*)""", name):
+            fingerprint = data.setdefault(_dataset(match[2]), {"checksums": {}})
+            if match[1] == "the table":
+                trees = data.setdefault("extension/trees", {"checksums": {}})
+                trees["checksums"][_dataset(match[2])] = value
             else:
-                fingerprint["checksums"][ast.literal_eval(found[1])] = value
+                fingerprint["checksums"][ast.literal_eval(match[1])] = value
     settings = {name: value for name, value in origins["settings"].items() if name != "stop.mode"}
     settings["stop.monitor_probe"] = settings.pop("what stop.monitor gives for made-up logs")
     return {
@@ -156,7 +155,7 @@ def _origins(origins: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _dataset(place: str) -> str:
-    if named := re.fullmatch("the (source|validation set) (.*)", place):
+def _dataset(title: str) -> str:
+    if named := re.fullmatch("the (source|validation set) (.*)", title):
         return f"{'source' if named[1] == 'source' else 'valid'}/{ast.literal_eval(named[2])}"
-    return "train" if place == "the training data" else "valid/valid"
+    return "train" if title == "the training data" else "valid/valid"

@@ -46,7 +46,7 @@ class Family:
         return trainer
 
     def member(self, key: jax.Array, values: Point) -> Trainer:
-        """Its large frozen arrays are those of an earlier member, if they are equal."""
+        """Build a member's trainer, which shares equal large frozen arrays with earlier members."""
 
         def shared(array: Any) -> Any:
             if not (isinstance(array, jax.Array) and is_large(array)):
@@ -132,8 +132,8 @@ class _Bound:
     def __call__(self, *arguments: PyTree) -> PyTree:
         arguments = self.inputs, *_hollowed(arguments, self.trainer)
         lockstep = self.lockstep
-        found = lockstep.call(self.program, arguments) if lockstep else self.program(*arguments)
-        return _filled(found, self.trainer)
+        result = lockstep.call(self.program, arguments) if lockstep else self.program(*arguments)
+        return _filled(result, self.trainer)
 
     def trace(self, *arguments: PyTree) -> Any:
         return self.program.trace(self.inputs, *_hollowed(arguments, self.trainer))

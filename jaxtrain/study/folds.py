@@ -26,15 +26,14 @@ from jaxtrain.setup.datasets import open_data
 from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.start import build_state
 from jaxtrain.setup.unread import Readers
-from jaxtrain.setup.validation import validation_place, validation_sets
+from jaxtrain.setup.validation import validation_sets, validation_title
 from jaxtrain.store.files import locate
 from jaxtrain.study import manifest
-from jaxtrain.study.inner import with_inner_rows
+from jaxtrain.study.inner import reads_validation, with_inner_rows
 from jaxtrain.study.splits import as_splits, cuts_a_group, first_rows
-from jaxtrain.study.stopping import reads_validation
 from jaxtrain.trainer import Trainer
 
-_PLACES = {"train": TRAINING} | {name: validation_place(name) for name in ("valid", "inner")}
+_TITLES = {"train": TRAINING} | {name: validation_title(name) for name in ("valid", "inner")}
 _PADDED_BYTES = 2**28  # for larger data, a second compilation is not worth saving
 _STACKED_BYTES = 2**26
 
@@ -119,11 +118,8 @@ class Folds:
         train = sets.pop("train")
         valid = dataclasses.replace(options.valid, data=sets | validation_sets(options.valid))
         with naming_columns(self._given, "the data"), self._numbering_all_rows(fold):
-            yield (
-                train,
-                dataclasses.replace(options, valid=valid),
-                dataclasses.replace(runtime, residents=copy.residents),
-            )
+            runtime = dataclasses.replace(runtime, residents=copy.residents)
+            yield train, dataclasses.replace(options, valid=valid), runtime
 
     def _copied(self, fold: int, runtime: Runtime) -> _Copy:
         """On the device, arrays are padded to whole batches with rows that no batch draws.
@@ -136,7 +132,7 @@ class Folds:
             size = (name != "train" and options.valid.batch_size) or options.batch_size
             if pads and self._bytes <= _PADDED_BYTES and size and size < len(numbers):
                 padded = self._taken(np.resize(numbers, (len(numbers) // size + 1) * size))
-                copy.residents[_PLACES[name]] = runtime.placement.whole(padded)
+                copy.residents[_TITLES[name]] = runtime.placement.whole(padded)
                 copy.sets[name] = take(padded, slice(len(numbers)))
             else:
                 copy.sets[name] = self._taken(numbers)
@@ -152,7 +148,7 @@ class Folds:
             yield
         except DataError as error:
             for name, numbers in self.splits[fold].rows().items():
-                if error.place == _PLACES[name]:
+                if error.place == _TITLES[name]:
                     raise relocated(error, int(numbers[error.row]), "the data") from None
             raise
         except NonFiniteError as error:

@@ -1,10 +1,12 @@
-"""Divide each fold's training rows again, in the way in which the folds divide the data.
+"""Keep early stopping off the rows that score a fold, by holding out inner rows for it.
 
-Otherwise early stopping would solve an easier problem than the one that is scored: rows of a group
-that it trains on, or of a time that it has seen, reward a model for memorising.
+They are held out as the folds are. Otherwise early stopping would solve an easier problem than the
+one that is scored: rows of a group or a time that the model has seen reward it for memorising.
 """
 
+import dataclasses
 import numbers
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +14,8 @@ import numpy as np
 
 from jaxtrain.core.batch.rows import Batch, take
 from jaxtrain.core.keys import host_generator
+from jaxtrain.core.stopping import EarlyStopping
+from jaxtrain.driver.callbacks.events import Callback
 from jaxtrain.study.splits import Split, cuts_a_group, first_rows, from_splitter, is_splitter
 
 _SHARE = 0.1
@@ -110,5 +114,44 @@ def _whole_units(units: np.ndarray, rank: np.ndarray, count: int, fold: int) -> 
 
 def _evenly(order: np.ndarray, count: int, generator: np.random.Generator) -> np.ndarray:
     """Choose rows at equal distances in an order by class, so that each class has its share."""
-    places = (np.arange(count) + generator.random()) * len(order) / count
-    return np.isin(np.arange(len(order)), order[places.astype(int)])
+    points = (np.arange(count) + generator.random()) * len(order) / count
+    return np.isin(np.arange(len(order)), order[points.astype(int)])
+
+
+def on_inner_rows(stop: Any) -> Any:
+    """The same rule, reading ``inner/...`` wherever it would read ``valid/...``."""
+    if not isinstance(stop, EarlyStopping) or stop.monitor is None:
+        return stop  # with an inner set, fit's default monitor reads that
+    if callable(stop.monitor):
+        return dataclasses.replace(stop, monitor=_OnInner(stop.monitor))
+    return dataclasses.replace(stop, monitor=_inner(stop.monitor))
+
+
+def reads_validation(stop: Any) -> bool:
+    """Whether early stopping could choose by a fold's rows, and so needs rows of its own."""
+    if not isinstance(stop, EarlyStopping):
+        return False
+    monitor = stop.monitor or "valid/task"
+    return callable(monitor) or monitor.startswith(("valid/", "inner/"))
+
+
+def refuse_steering_by_the_fold(callbacks: Mapping[str, Callback]) -> None:
+    for name, callback in callbacks.items():
+        if (callback.traits.monitor or "").startswith("valid/"):
+            raise ValueError(
+                f"The callback {name!r} steers training by the rows that score each fold, so the "
+                f"table would look better than new data. Pass inner=0.1 to sweep, and give the "
+                f"callback a monitor such as 'inner/task'."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class _OnInner:
+    monitor: Callable[[dict[str, float]], float]
+
+    def __call__(self, logs: dict[str, float]) -> float:
+        return self.monitor({name: logs[_inner(name)] for name in logs})
+
+
+def _inner(column: str) -> str:
+    return column.replace("valid/", "inner/", 1) if column.startswith("valid/") else column

@@ -30,8 +30,9 @@ class Lockstep:
         self._lock = threading.Lock()
         self._waiting: dict[Hashable, list[tuple[Any, Future[Any]]]] = {}
 
-    def least(self, number: int) -> int:
-        return self._meet((_least, ()), number)
+    def shortest_chunk(self, steps: int) -> int:
+        """Wait for the other members, and return the fewest steps that any of them asks for."""
+        return self._meet((_minimum, ()), steps)
 
     def call(self, program: Any, arguments: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(arguments)
@@ -66,7 +67,7 @@ class Lockstep:
                 answer.set_result(result)
 
 
-def _least(numbers: tuple[int, ...]) -> list[int]:
+def _minimum(numbers: tuple[int, ...]) -> list[int]:
     return [min(numbers)] * len(numbers)
 
 
@@ -81,12 +82,12 @@ def _together(
 ) -> list[PyTree]:
     """Data, frozen arrays and step counts that all members share go in once."""
     calls += calls[:1] * (width - len(calls))
-    places = [n for n, argument in enumerate(calls[0]) for _ in jax.tree.leaves(argument)]
+    indices = [n for n, argument in enumerate(calls[0]) for _ in jax.tree.leaves(argument)]
     leaves: list[Any] = []
-    for place, each in zip(places, zip(*map(jax.tree.leaves, calls), strict=True), strict=True):
-        shareable = (place == _ROWS and same_data) or (place == _CONSTANT and is_large(each[0]))
+    for index, each in zip(indices, zip(*map(jax.tree.leaves, calls), strict=True), strict=True):
+        shareable = (index == _ROWS and same_data) or (index == _CONSTANT and is_large(each[0]))
         same_rows = shareable and all(leaf is each[0] for leaf in each)
-        same_count = place > _ROWS + 1 and len(set(each)) == 1
+        same_count = index > _ROWS + 1 and len(set(each)) == 1
         leaves.append(each[0] if same_rows or same_count else each)
     return run(program, structure, leaves)
 
@@ -94,7 +95,6 @@ def _together(
 def vectorised(program: Any, structure: Any, leaves: list[Any]) -> list[PyTree]:
     axes = [0 if isinstance(leaf, tuple) else None for leaf in leaves]
     stacked = [jnp.stack(leaf) if isinstance(leaf, tuple) else leaf for leaf in leaves]
-    found = jax.vmap(lambda *each: program(*jax.tree.unflatten(structure, each)), tuple(axes))(
-        *stacked
-    )
-    return [jax.tree.map(lambda a, n=n: a[n], found) for n in range(len(leaves[0]))]
+    run = jax.vmap(lambda *each: program(*jax.tree.unflatten(structure, each)), tuple(axes))
+    results = run(*stacked)
+    return [jax.tree.map(lambda a, n=n: a[n], results) for n in range(len(leaves[0]))]

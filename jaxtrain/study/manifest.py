@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.driver.load import load_history
+from jaxtrain.store.checkpoint import check_format
 from jaxtrain.store.errors import RunDirectoryError
 from jaxtrain.store.files import write_json
 from jaxtrain.store.location import Location
@@ -18,7 +19,7 @@ FORMAT = 3
 
 
 def member_path(directory: Location, member: Member) -> Location:
-    """By the point, seed and fold alone, so that a study may grow or come in another order."""
+    """Name a run by its point, seed and fold, so that a study may grow or be reordered."""
     point = {k: float(v) if type(v) is int else v for k, v in member.point.items()}
     try:
         text = json.dumps(point, sort_keys=True)
@@ -82,7 +83,7 @@ def _checksums(members: list[Member]) -> list[int]:
 
 
 def _require_same_folds(directory: Location, then: list[int], now: list[int]) -> None:
-    """Or a saved model would be scored on rows that it was trained on."""
+    """Refuse other folds, on which a saved model would be scored on its own training rows."""
     if then == now:
         return
     change = f"has {len(then) or 'no'} folds, and this call has {len(now) or 'none'}"
@@ -103,9 +104,5 @@ def _opened(directory: Location) -> dict[str, Any]:
             f"{directory / NAME} is damaged ({error}). Delete it and repeat the sweep: the runs "
             f"that it has saved are kept."
         ) from error
-    if version > FORMAT:
-        raise RunDirectoryError(
-            f"{directory} has format version {version}, newer than the {FORMAT} that this jaxtrain "
-            f"reads. Upgrade jaxtrain."
-        )
+    check_format(version, directory, FORMAT)
     return manifest | {"format": version, "members": members}

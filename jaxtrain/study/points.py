@@ -46,16 +46,15 @@ def as_points(argument: str, given: Points) -> list[Point]:
     return points
 
 
-def traceable(points: list[Point]) -> list[Point]:
-    """As floats: 0 and 0.1 would compile apart, and for a traced integer n, 10**-n is 0."""
-    for point in points:
-        for name, value in point.items():
-            if isinstance(value, bool) or not isinstance(value, numbers.Real):
-                raise TypeError(
-                    f"over= takes numbers, which may arrive traced, but {name!r} is {value!r}. "
-                    f"Move it to static=."
-                )
-    return [{name: float(value) for name, value in point.items()} for point in points]
+def traceable(point: Point) -> Point:
+    """Return the values as floats: 0 and 0.1 would compile apart, and a traced 10**-n is 0."""
+    for name, value in point.items():
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise TypeError(
+                f"over= takes numbers, which may arrive traced, but {name!r} is {value!r}. "
+                f"Move it to static=."
+            )
+    return {name: float(value) for name, value in point.items()}
 
 
 def check_size(members: int) -> None:
@@ -73,9 +72,9 @@ def describe(point: Point) -> str:
 def _axis(argument: str, name: str, values: Any) -> list[Any]:
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise TypeError(f"In {argument}, {name!r} needs a list of values: write [{values!r}].")
-    if not (found := [_plain(value) for value in values]):
+    if not (plain := [_plain(value) for value in values]):
         raise ValueError(f"In {argument}, {name!r} has no values. Give at least one.")
-    return found
+    return plain
 
 
 def _plain(value: Any) -> Any:

@@ -48,7 +48,7 @@ def _definition(score: str, trainer: Trainer) -> dict[str, int]:
     while True:
         checksums, words = contents_of(parts)
         words |= {"task"} if follows_task else set()
-        more = {place: part for place, (name, part) in read.items() if name in words}
+        more = {path: part for path, (name, part) in read.items() if name in words}
         if more.keys() <= parts.keys():
             return checksums
         parts |= more

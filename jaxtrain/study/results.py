@@ -124,10 +124,10 @@ class Study:
         names = (name for folds in rows for fold in folds for row in fold for name in row)
         for name in dict.fromkeys(n for n in names if n.partition("/")[0] not in _NOT_RESULTS):
             with np.errstate(invalid="ignore"):
-                found = [
+                values = [
                     [[row.get(name, math.nan) for row in fold] for fold in folds] for folds in rows
                 ]
-                samples = [list(map(_mean, f)) if self._has_folds else f[0] for f in found]
+                samples = [list(map(_mean, f)) if self._has_folds else f[0] for f in values]
                 table[f"{name} mean"] = list(map(_mean, samples))
                 spreads = [float(np.std(v, ddof=1)) if v[1:] else math.nan for v in samples]
             table[f"{name} std"] = spreads
@@ -153,12 +153,11 @@ class Study:
             watched, mode = monitor, mode or ("min" if monitor.endswith("/task") else None)
         check_choice("mode", mode, ("min", "max"))
         means = self._computed(watched) if callable(watched) else self._means(table, watched)
+        sign = 1 if mode == "min" else -1
         ranks = [
-            (failed > 0, _violation(group), mean if mode == "min" else -mean, row)
-            for row, (group, failed, mean) in enumerate(
-                zip(groups, table["failed"], means, strict=True)
-            )
-            if not math.isnan(mean)
+            (table["failed"][row] > 0, _violation(group), sign * means[row], row)
+            for row, group in enumerate(groups)
+            if not math.isnan(means[row])
         ]
         if not ranks:
             repair = "Choose another monitor."
@@ -174,10 +173,8 @@ class Study:
         of a validation set. The default is the first validation set, if there is one.
         """
         table, on = self.table(), on or self.sets[0]
-        pairs = zip(
-            self._means(table, f"{on}/{term}"), self._means(table, f"{on}/task"), strict=True
-        )
-        kept = page.unbeaten(pairs)
+        values, tasks = (self._means(table, f"{on}/{name}") for name in (term, "task"))
+        kept = page.unbeaten(zip(values, tasks, strict=True))
         return {name: [column[row] for row in kept] for name, column in table.items()}
 
     def predict(
@@ -218,8 +215,13 @@ class Study:
         >>> [member.fold for member in study.members], study.out_of_fold().shape
         ([0, 1], (64, 3))
         """
-        if self._x is None:
+        if not self._has_folds:
             raise ValueError("This study has no folds. Pass folds= to sweep, such as folds=5.")
+        if any(trainer.prepare for trainer in self._trainers.values()):
+            raise ValueError(
+                "out_of_fold runs the models on the rows as they are, but with prepare= they take "
+                "prepared inputs. Prepare each member's rows['valid'], and call jt.predict."
+            )
         folds = _by_fold(self._members_at(point))
         for fold in folds:
             if not any(member.finished for member in fold):
@@ -334,7 +336,7 @@ def _by_fold(members: list[Member]) -> list[list[Member]]:
 
 
 def _models(members: list[Member]) -> list[Model]:
-    """A seed's folds come from equal calls of build. With one's functions, they compile once."""
+    """Return the members' models. A seed's folds share their functions, to compile only once."""
     first: dict[int, Model] = {}
     return [
         first.setdefault(member.seed, member.result.model).replace(

@@ -22,10 +22,10 @@ from jaxtrain.store.files import locate
 from jaxtrain.study import manifest
 from jaxtrain.study.family import Family, MemberPrograms
 from jaxtrain.study.folds import Folds
+from jaxtrain.study.inner import refuse_steering_by_the_fold
 from jaxtrain.study.lockstep import Lockstep
 from jaxtrain.study.points import Point, describe
 from jaxtrain.study.results import Member
-from jaxtrain.study.stopping import refuse_steering_by_the_fold
 
 _PRINTING = threading.Lock()  # or members that end together would share a line
 
@@ -72,11 +72,8 @@ class Runner:
 
         def work(runtime: Runtime) -> None:
             for jobs, lockstep in waiting:
-                own = (
-                    dataclasses.replace(runtime, shortest_chunk=lockstep.least)
-                    if lockstep
-                    else runtime
-                )
+                shortest = lockstep.shortest_chunk if lockstep else None
+                own = dataclasses.replace(runtime, shortest_chunk=shortest)
                 self._side_by_side(self._member, [(job, own, lockstep) for job in jobs])
 
         self._side_by_side(work, [(runtime,) for runtime in lanes])

@@ -54,9 +54,8 @@ class Split:
         return checksum([self.rows(), np.array(list(self.sizes.values()), np.int64)])
 
     def _held_out(self) -> dict[str, np.ndarray]:
-        return {"valid": self.valid.copy()} | (
-            {} if self.inner is None else {"inner": self.inner.copy()}
-        )
+        held = {"valid": self.valid, "inner": self.inner}
+        return {name: rows.copy() for name, rows in held.items() if rows is not None}
 
 
 def as_splits(folds: Any, given: Mapping[str, Any], rows: Batch, key: jax.Array) -> list[Split]:
@@ -129,7 +128,7 @@ def _by_group(given: Mapping[str, Any]) -> list[np.ndarray]:
 
 
 def from_splitter(splitter: Any, given: Mapping[str, Any], rows: Batch) -> Iterator[Any]:
-    x = given["x"] if hasattr(given["x"], "shape") else jax.tree.leaves(rows["x"])[0]
+    x = given["x"] if hasattr(given.get("x"), "shape") else jax.tree.leaves(rows.get("x", rows))[0]
     y = rows["y"] if hasattr(rows.get("y"), "shape") else None
     with warnings.catch_warnings():  # the groups may be there for a penalty
         warnings.filterwarnings("ignore", "The groups parameter is ignored")

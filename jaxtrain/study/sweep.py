@@ -19,12 +19,12 @@ from jaxtrain.setup.validation import validation_sets
 from jaxtrain.study import points
 from jaxtrain.study.family import Family
 from jaxtrain.study.folds import Folds
+from jaxtrain.study.inner import on_inner_rows
 from jaxtrain.study.lockstep import Lockstep
 from jaxtrain.study.points import Points
 from jaxtrain.study.results import Member, Study
 from jaxtrain.study.runner import Group, Job, Runner
 from jaxtrain.study.splits import Split
-from jaxtrain.study.stopping import on_inner_rows
 from jaxtrain.trainer import Trainer
 
 _VMAP_WIDTH = 64
@@ -98,24 +98,18 @@ def sweep(
     if folded and folded.splits[0].inner is not None:
         options = dataclasses.replace(options, stop=on_inner_rows(options.stop), stop_on="inner")
     with jax.set_mesh(None):  # members run in other threads, which have no mesh
-        words, kind = (
-            jax.device_get(jax.random.key_data(options.key)),
-            jax.random.key_impl(options.key),
-        )
-        key = jax.random.wrap_key_data(words, impl=kind)
+        words = jax.device_get(jax.random.key_data(options.key))
+        key = jax.random.wrap_key_data(words, impl=jax.random.key_impl(options.key))
         jobs = _jobs(build, over, static, seeds, key, folded.splits if folded else [])
         if folded and isinstance(folds, numbers.Integral):
             each = {job.family: job for job in jobs}.values()
             folded.refuse_cut_groups(job.family.built(key, job.values) for job in each)
     runtimes = _runtimes(devices)
-    chosen, width = _schedule(
-        mode,
-        parallel,
-        runtimes,
-        len(jobs),
-        [train, *validation_sets(options.valid).values()],
-        options.key,
-    )
+    chosen, width = _schedule(mode, parallel, runtimes, options.key)
+    sets = [train, *validation_sets(options.valid).values()]
+    if any(is_stream(rows) and not isinstance(rows, list) for rows in sets):
+        chosen, width, runtimes = "threads", 1, runtimes[:1]  # a loader has only one position
+    width = min(width, -(-len(jobs) // len(runtimes)))
     with interrupts.deferred(options.run_dir is not None) as interrupt:
         runner = Runner(train, folded, options, [job.member for job in jobs], interrupt)
         jobs.sort(key=lambda job: job.member.fold or 0)  # so that few folds are in memory at once
@@ -123,7 +117,7 @@ def sweep(
             runner.run([([job], None) for job in jobs], runtimes * width)
         else:
             runner.run(list(_in_lockstep(jobs, width, folded)), runtimes)
-    return Study(runner.members, folded.rows["x"] if folded else None, fit_options.get("stop"))
+    return Study(runner.members, folded.rows.get("x") if folded else None, fit_options.get("stop"))
 
 
 def _jobs(
@@ -138,39 +132,31 @@ def _jobs(
         raise ValueError(f"{both} are in both over and static. Keep each in one.")
     bases: dict[Any, Any] = {}
     folds: list[tuple[Any, Any]] = list(enumerate(splits)) or [(None, None)]
-    grid = itertools.product(
-        [(point, Family(build, point, bases)) for point in fixed],
-        zip(traced, points.traceable(traced), strict=True),
-        [(seed, jax.random.fold_in(key, seed)) for seed in range(seeds)],
-        folds,
-    )
-    return [
-        Job(number, Member(given | point, seed, own_key, fold=fold, split=split), family, values)
-        for number, ((point, family), (given, values), (seed, own_key), (fold, split)) in enumerate(
-            grid
-        )
-    ]
+    families = [(point, Family(build, point, bases)) for point in fixed]
+    keys = [jax.random.fold_in(key, seed) for seed in range(seeds)]
+    jobs: list[Job] = []
+    for (point, family), given in itertools.product(families, traced):
+        values = points.traceable(given)
+        for seed, (fold, split) in itertools.product(range(seeds), folds):
+            member = Member(given | point, seed, keys[seed], fold=fold, split=split)
+            jobs.append(Job(len(jobs), member, family, values))
+    return jobs
 
 
 def _runtimes(devices: Devices) -> list[Runtime]:
     """Simulated CPU devices share their cores, and each would compile for itself."""
     if devices is None and (jax.default_backend() == "cpu" or jax.local_device_count() == 1):
         return [Runtime(residents={})]
-    found = as_devices(jax.local_devices() if devices is None else devices)
-    if not set(found) <= set(jax.local_devices()):
+    chosen = as_devices(jax.local_devices() if devices is None else devices)
+    if not set(chosen) <= set(jax.local_devices()):
         raise ValueError("A sweep runs in one process. Pass some of jax.local_devices().")
-    return [dataclasses.replace(Runtime.of([device], None), residents={}) for device in found]
+    return [dataclasses.replace(Runtime.of([device], None), residents={}) for device in chosen]
 
 
 def _schedule(
-    mode: str | None,
-    parallel: int | None,
-    runtimes: list[Runtime],
-    members: int,
-    data: list[Any],
-    key: jax.Array,
+    mode: str | None, parallel: int | None, runtimes: list[Runtime], key: jax.Array
 ) -> tuple[str, int]:
-    """The mode, and how many members run at once on a device. It may keep one device only."""
+    """Return the mode, and how many members may run at once on a device."""
     on_cpu = runtimes[0].placement.platform == "cpu"
     mode = ("threads" if on_cpu else "vmap") if mode is None else mode
     check_choice("mode", mode, ("threads", "vmap"))
@@ -180,10 +166,7 @@ def _schedule(
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         parallel = _VMAP_WIDTH if mode == "vmap" else max(1, on_cpu * (cores or 1) // len(runtimes))
     check_count("parallel", parallel, most=MAX_PARALLEL)
-    if any(is_stream(rows) and not isinstance(rows, list) for rows in data):
-        del runtimes[1:]  # a loader has one position, and one epoch
-        return "threads", 1
-    return mode, min(parallel, -(-members // len(runtimes)))
+    return mode, parallel
 
 
 def _in_lockstep(jobs: list[Job], width: int, folds: Folds | None) -> Iterator[Group]:

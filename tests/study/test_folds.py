@@ -298,3 +298,25 @@ def test_a_finished_stored_study_is_returned_to_the_same_call_and_no_other(name,
 def test_refusals(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jt.sweep(line, **{"train": DATA, "epochs": 1} | QUIET | options)
+
+
+def test_folds_divide_data_whose_inputs_prepare_makes():
+    def prepare(key, batch):
+        return {"x": 2 * batch["half"], "y": batch["y"]}
+
+    model = jt.from_function(lambda w, x: w * x, 1.0)
+    trainer = jt.Trainer(model, jt.Objective(jt.losses.squared_error()), optax.sgd(0.0))
+    trainer = trainer.replace(prepare=prepare)
+    data = {"half": np.arange(4.0), "y": np.zeros(4)}
+    study = jt.sweep(
+        lambda key: trainer,
+        data,
+        folds=model_selection.KFold(2),
+        key=s.KEY,
+        epochs=1,
+        progress=False,
+    )
+    assert [member.values["valid/task"] for member in study.members] == [(0 + 4) / 2, (16 + 36) / 2]
+    with pytest.raises(ValueError, match="take prepared inputs"):
+        study.out_of_fold()
+    assert "refused" not in [each.kind for each in jt.check(trainer, data, valid=data).findings]

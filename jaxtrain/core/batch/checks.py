@@ -54,19 +54,19 @@ class DataError(ValueError):
         return f"{prefix}{self.key!r} at row {self.row} holds {value}, which {self.problem}"
 
 
-def relocated(error: DataError, row: int, place: str, column: str | None = None) -> DataError:
-    """Return a copy of ``error`` that points to ``row`` of the data set named ``place``."""
+def relocated(error: DataError, row: int, title: str, column: str | None = None) -> DataError:
+    """Return a copy of ``error`` that points to ``row`` of the data set named ``title``."""
     column_or_number = error.column if column is None else column
-    return DataError(error.key, row, error.value, error.problem, place, column_or_number)
+    return DataError(error.key, row, error.value, error.problem, title, column_or_number)
 
 
 @contextlib.contextmanager
-def located(place: str, first_row: int = 0) -> Iterator[None]:
-    """Restate a ``DataError`` as one of the data set ``place``."""
+def located(title: str, first_row: int = 0) -> Iterator[None]:
+    """Put a data set's title, such as "the training data", into any ``DataError``."""
     try:
         yield
     except DataError as error:
-        raise relocated(error, first_row + error.row, place) from None
+        raise relocated(error, first_row + error.row, title) from None
 
 
 def require_rows(ok: np.ndarray, key: str, values: np.ndarray, problem: str) -> None:
@@ -84,9 +84,9 @@ def require_rows(ok: np.ndarray, key: str, values: np.ndarray, problem: str) -> 
     >>> jt.require_rows(np.array([2, 0]) >= 0, "y", np.array([2, 0]), "is negative. Drop it.")
     """
     if not ok.all():
-        place = np.unravel_index(np.argmin(ok), ok.shape)
-        column = int(place[1]) if len(place) == 2 else None
-        raise DataError(key, int(place[0]), values[place], problem, column=column)
+        index = np.unravel_index(np.argmin(ok), ok.shape)
+        column = int(index[1]) if len(index) == 2 else None
+        raise DataError(key, int(index[0]), values[index], problem, column=column)
 
 
 def check_integers(key: str, values: Any) -> None:
@@ -123,34 +123,34 @@ def _check_finite(key: str, values: np.ndarray) -> None:
         require_rows(np.abs(values) <= np.finfo(np.float32).max, key, values, problem)
 
 
-def check_data(batch: Batch, place: str, nan_keys: Collection[str] = ()) -> None:
+def check_data(batch: Batch, title: str, nan_keys: Collection[str] = ()) -> None:
     """The checks of a whole data set that need no model. Keys in ``nan_keys`` may hold NaN."""
     if row_count(batch) == 0:
         raise ValueError(
-            f"In {place}, 'x' has no rows. Pass at least one row, and check whether a filter has "
+            f"In {title}, 'x' has no rows. Pass at least one row, and check whether a filter has "
             f"removed them all."
         )
     if is_traced(batch):
         return
     finite = tuple(key for key in KNOWN_KEYS if key not in nan_keys)
     for start, chunk in chunks(batch):
-        with located(place, start):
+        with located(title, start):
             check_values(chunk, finite)
 
 
-def check_some_weight(total: float, place: str) -> None:
+def check_some_weight(total: float, title: str) -> None:
     if not total > np.finfo(jax.dtypes.canonicalize_dtype(float)).tiny:
         raise ValueError(
-            f"In {place}, 'weight' is zero in all rows, so no row would count. Give some rows a "
+            f"In {title}, 'weight' is zero in all rows, so no row would count. Give some rows a "
             f"positive weight, or leave the key out."
         )
 
 
-def mean_weight_of(batch: Batch, place: str) -> Scalar:
+def mean_weight_of(batch: Batch, title: str) -> Scalar:
     if "weight" not in batch:
         return 1.0
     if is_traced(batch["weight"]):
         return as_float(batch["weight"]).mean()
     mean = float(np.asarray(batch["weight"]).mean(dtype=np.float64))
-    check_some_weight(mean, place)
+    check_some_weight(mean, title)
     return mean

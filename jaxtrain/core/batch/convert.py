@@ -134,13 +134,13 @@ def _from_objects(array: np.ndarray, key: str) -> np.ndarray:
         raise TypeError(f"{key!r} is a {type(array.item()).__name__}. Pass a dense array of rows.")
     if array.size and isinstance(array.flat[0], list | np.ndarray):  # a column of vectors
         return _as_array(array.tolist(), key)
-    for place, item in np.ndenumerate(array):
+    for index, item in np.ndenumerate(array):
         if not isinstance(item, numbers.Real | np.bool_) or isinstance(item, np.timedelta64):
             repair = (
                 "is not a number. Fill in missing values, encode text or dates as numbers, or drop "
                 "the key. To number labels, use numpy.unique(values, return_inverse=True)."
             )
-            raise DataError(key, place[0], item, repair, column=place[1] if place[1:] else None)
+            raise DataError(key, index[0], item, repair, column=index[1] if index[1:] else None)
     values = np.array(array.tolist())
     return values.astype(float) if values.dtype == object else values
 
@@ -150,13 +150,13 @@ def _check_lengths(batch: Batch) -> None:
         raise ValueError("'x' holds no arrays. Put the model's input under 'x'.")
     lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(batch)}
     if len(lengths) > 1 or () in lengths:
-        found = ", ".join(
+        counts = ", ".join(
             f"{path_name(path)!r} has {f'{len(leaf)} rows' if leaf.ndim else 'a single value'}"
             for path, leaf in jax.tree.leaves_with_path(batch)
         )
         raise ValueError(
             f"Every array needs the same length, with one entry for each row along its first axis, "
-            f"but {found}. Select the same rows from each array, and pass several inputs as a "
+            f"but {counts}. Select the same rows from each array, and pass several inputs as a "
             f"tuple or a dict."
         )
     if row_count(batch) > MAX_COUNT:

@@ -104,16 +104,16 @@ def _is_reordered(index: Any, other: Any) -> bool:
 
 def check_categories(data: Any) -> None:
     """Refuse a categorical input, whose labels would count as quantities. 0 and 1 are safe."""
-    found = []
+    offenders = []
     for key, frame in frames_of(data).items():
         columns = table_columns(frame) if is_table(frame) else [(_name(frame), frame)]
         for name, column in columns if key.partition("/")[0] == "x" else ():
             if not set(_categories(column)) <= {0, 1}:
-                found.append(repr(key) if name is None else f"the column {name!r} of {key!r}")
-    if found:
+                offenders.append(repr(key) if name is None else f"the column {name!r} of {key!r}")
+    if offenders:
         raise ValueError(
-            f"The model would get the categories in {' and '.join(found)} as plain numbers, and "
-            f"treat their labels as quantities. Encode them with pandas.get_dummies. If they "
+            f"The model would get the categories in {' and '.join(offenders)} as plain numbers, "
+            f"and treat their labels as quantities. Encode them with pandas.get_dummies. If they "
             f"really are quantities, or indices into an embedding, convert them with .astype(int)."
         )
 
@@ -131,21 +131,21 @@ def _is_dictionary(column: Any) -> bool:
 
 
 def _categories(column: Any) -> Iterable[Any]:
-    """Those of polars are always text, which is refused anyway."""
+    """Return the labels of a categorical column. Those of polars are text, and refused anyway."""
     if _is_dictionary(column):
         return column.unique().to_pylist()
     return getattr(getattr(column, "dtype", None), "categories", ())
 
 
 @contextlib.contextmanager
-def naming_columns(data: Any, place: str = "") -> Iterator[None]:
-    """Put its column's name into a ``DataError`` about ``data``, the data set ``place``."""
+def naming_columns(data: Any, title: str = "") -> Iterator[None]:
+    """Put its column's name into a ``DataError`` about ``data``, the data set ``title``."""
     try:
         yield
     except DataError as error:
         known = _column_names(frames_of(data).get(error.key), error.key)
         number = 0 if len(known) == 1 and error.column is None else error.column
-        if isinstance(number, int) and number < len(known) and error.place.endswith(place):
+        if isinstance(number, int) and number < len(known) and error.place.endswith(title):
             raise relocated(error, error.row, error.place, known[number]) from None
         raise
 

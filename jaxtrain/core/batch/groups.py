@@ -28,12 +28,12 @@ def encode(labels: Any) -> Any:
         return array
     flat = array.ravel().tolist()
     codes: dict[Any, int] = {}
-    for place, label in enumerate(flat):
+    for index, label in enumerate(flat):
         if not isinstance(label, str | bytes | numbers.Integral):
             problem = (
                 "is not a valid group label. Use text or whole numbers, and fill in missing ones."
             )
-            raise DataError("group", place * len(array) // len(flat), label, problem)
+            raise DataError("group", index * len(array) // len(flat), label, problem)
         if label not in codes:
             codes[label] = _code(label)
     if len(set(codes.values())) < len(codes):

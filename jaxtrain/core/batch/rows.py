@@ -29,7 +29,7 @@ def is_whole(batch: Any) -> bool:
 
 
 def _inputs(batch: Batch) -> PyTree:
-    """Data that is still to be prepared need not have an ``x``."""
+    """Return ``x``, or all the arrays of data whose ``x`` is still to be made by ``prepare``."""
     return batch["x"] if "x" in batch.keys() else batch  # noqa: SIM118
 
 
@@ -53,7 +53,7 @@ def with_row_axis(output: jax.Array, rows: int) -> jax.Array:
 
 
 def scattered(batch: Batch, size: int) -> Batch:
-    """At most ``size`` rows, always the same: the first rows of sorted data hold one class."""
+    """Return a fixed random sample of at most ``size`` rows, since the data may be sorted."""
     rows = row_count(batch)
     if rows <= size:
         return batch

@@ -204,7 +204,7 @@ def weighted_sum(ctx: Context, values: jax.Array) -> jax.Array:
 
 
 def _divisor(ctx: Context) -> Scalar:
-    """In training, the batch's own total of row weights would cancel those of a small batch."""
+    """Return what a sum is divided by. Training uses the data's mean weight, not the batch's."""
     mean_weight, sums_rows, _, counts, share, kept = ctx.weighting
     if not ctx.train and ("weight" in ctx.batch or counts is not None):
         return _positive(ctx.weight.sum())

@@ -18,18 +18,18 @@ class MeanSquare:
     function: Callable[[Context], jax.Array]
 
     def __call__(self, ctx: Context) -> jax.Array:
-        found = self.residuals(ctx)
-        squares = found.real**2 + found.imag**2 if jnp.iscomplexobj(found) else found**2
+        errors = self.residuals(ctx)
+        squares = errors.real**2 + errors.imag**2 if jnp.iscomplexobj(errors) else errors**2
         return squares.mean(tuple(range(1 if ctx.mask is None else ctx.mask.ndim, squares.ndim)))
 
     def residuals(self, ctx: Context) -> jax.Array:
-        found = self.function(ctx)
-        if not hasattr(found, "shape"):
+        errors = self.function(ctx)
+        if not hasattr(errors, "shape"):
             raise TypeError(
-                f"The function in jt.squared returned {type(found).__name__}. Return one array of "
+                f"The function in jt.squared returned {type(errors).__name__}. Return one array of "
                 f"shape [rows, ...]; join several equations with jnp.stack(equations, axis=-1)."
             )
-        return as_float(found)
+        return as_float(errors)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,16 +39,16 @@ class Head:
             return output
         if callable(self.output):
             return users_call(self.output, output)
-        if (found := _entry(output, self.output)) is None:
+        if (entry := _entry(output, self.output)) is None:
             raise ValueError(
                 f"jt.head cannot find {self.output!r} in the model's output, which is "
                 f"{jax.tree.map(jnp.shape, output)}. Return a dict or a tuple with that entry, or "
                 f"pass a function, as in output=lambda out: out[:, 0]."
             )
-        return found
+        return entry
 
     def of_batch(self, batch: Batch) -> Batch:
-        """A target that is absent is left out: the term may need none."""
+        """Return the batch with this head's target as ``y``, or without ``y`` if it has none."""
         batch = batch.copy()
         if self.target is not None:
             try:
@@ -126,17 +126,17 @@ class View:
 
     def mask(self, batch: Batch) -> Any:
         """The weight of each row or position, ``[rows, ...]``, or None if there is no mask."""
-        target, found = self.of_batch(batch), None
+        target, joint = self.of_batch(batch), None
         for step in self.steps:
             if isinstance(step, Head):
                 batch = step.of_batch(batch)
                 continue
             if step.mask is not None:
                 given = users_call(step.mask, batch) if callable(step.mask) else batch[step.mask]
-                found = joint_mask(found, _as_mask(given, batch))
+                joint = joint_mask(joint, _as_mask(given, batch))
             if step.ignore is not None:
-                found = joint_mask(found, _as_mask(_kept(target["y"], step.ignore), batch))
-        return found
+                joint = joint_mask(joint, _as_mask(_kept(target["y"], step.ignore), batch))
+        return joint
 
 
 @standard_promotion()
@@ -167,7 +167,7 @@ def row_totals(mask: Any) -> Any:
 
 
 def fill_masked(batch: Batch, mask: Any) -> Batch:
-    """With a copy of a kept entry in the place of each one that is left out.
+    """Replace each masked target, offset, exposure and group by a copy of one that is kept.
 
     So a term meets only values that passed its check. Masking its result would not do: the
     gradient through a NaN is NaN, even times 0.

@@ -62,7 +62,7 @@ class Callbacks:
         return any(c.on_epoch_begin or c.on_step or c.on_epoch_end for c in self._named.values())
 
     def steps_until_due(self, step: int) -> int:
-        """The step before an ``on_step`` runs alone, so that the event has the state before it."""
+        """Return the longest chunk. A step with an event runs alone, for ``event.previous``."""
         periods = (self._named[name].every for name in self._periods)
         return min((max(1, every - step % every - 1) for every in periods), default=MAX_COUNT)
 

@@ -223,7 +223,7 @@ class Callback:
 
 
 def by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:
-    """Names that survive a restart, and the adding or removing of other callbacks."""
+    """Key callbacks by names that survive a restart, and the adding or removing of others."""
     if isinstance(callbacks, Callback):
         callbacks = [callbacks]
     named: dict[str, Callback] = {}

@@ -108,16 +108,16 @@ def csv_log(path: str | os.PathLike[str]) -> Callback:
 
     >>> callbacks = [jt.callbacks.csv_log("runs/history.csv")]
     """
-    if not isinstance(place := locate(path), Local):
+    if not isinstance(local := locate(path), Local):
         raise ValueError(
-            f"{place} is a URL, and csv_log appends each row, which a bucket cannot. Log to a "
+            f"{local} is a URL, and csv_log appends each row, which a bucket cannot. Log to a "
             f"local file, or read the history with jt.load(run_dir)."
         )
-    file, written = place.path, list[dict[str, str]]()
+    file, written = local.path, list[dict[str, str]]()
     last: dict[str, int] = {}  # the step of the last row written, and its place in the file
 
     def append(cells: list[Any], event: Event) -> None:
-        with writing(place), file.open("a", newline="", encoding="utf-8") as stream:
+        with writing(local), file.open("a", newline="", encoding="utf-8") as stream:
             csv.writer(stream).writerow(cells)
         event.memory["bytes"] = file.stat().st_size
 
@@ -131,20 +131,20 @@ def csv_log(path: str | os.PathLike[str]) -> Callback:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.touch()
         content = file.read_bytes()
-        found = next(_rows_of(content), None)
-        if found is None:
+        stored = next(_rows_of(content), None)
+        if stored is None:
             append(header, event)
-        elif not _is_same_table(found, header, event.resumed):
-            raise ValueError(f"{file} has the columns {found}, not {header}. Log to a new file.")
+        elif not _is_same_table(stored, header, event.resumed):
+            raise ValueError(f"{file} has the columns {stored}, not {header}. Log to a new file.")
         mark = event.memory.setdefault("bytes", len(content))
-        if found and not content.endswith(b"\n"):  # a line that a kill cut short
+        if stored and not content.endswith(b"\n"):  # a line that a kill cut short
             append([], event)
         rows = _rows_of(content[mark:]) if event.resumed else ()
-        written[:] = [untimed(zip(found or header, row, strict=False)) for row in rows]
+        written[:] = [untimed(zip(stored or header, row, strict=False)) for row in rows]
 
     def on_epoch_end(event: Event) -> None:
         row = {_heading(name): event.logs[name] for name in event.columns}
-        with writing(place):
+        with writing(local):
             file.touch()
             if (last.get("step"), last.get("end")) == (event.step, file.stat().st_size):
                 os.truncate(file, last.pop("start"))  # the row has gained a column
@@ -167,11 +167,13 @@ def _heading(name: str) -> str:
     return f"'{name}" if name.lstrip()[0] in "=+-@" else name
 
 
-def _is_same_table(found: list[str], header: list[str], resumed: bool) -> bool:
+def _is_same_table(stored: list[str], header: list[str], resumed: bool) -> bool:
     """Either may have more columns at its end: the learning rate, or those that callbacks add."""
-    shared = min(len(found), len(header))
-    is_history = "train/task" in found
-    return is_history and (found[:shared] == header[:shared] or (resumed and {*header} <= {*found}))
+    shared = min(len(stored), len(header))
+    is_history = "train/task" in stored
+    return is_history and (
+        stored[:shared] == header[:shared] or (resumed and {*header} <= {*stored})
+    )
 
 
 def _widened(file: Path, names: list[str]) -> list[str]:
@@ -213,7 +215,7 @@ def tensorboard(directory: str | os.PathLike[str], every: int | None = None) -> 
         ) from error
     writers: list[FileWriter] = []
     steps: dict[str, int] = {}  # at which each tag was last written
-    place = str(directory if "://" in str(directory) else locate(directory))  # it takes URLs
+    folder = str(directory if "://" in str(directory) else locate(directory))  # it takes URLs
 
     def close(event: Event) -> None:
         while writers:
@@ -224,8 +226,8 @@ def tensorboard(directory: str | os.PathLike[str], every: int | None = None) -> 
         steps.clear()
         # tensorboardX names a file by the second, and overwrites one of the same name.
         own = event.memory.setdefault("run", uuid.uuid4().hex[:8])
-        writers.append(FileWriter(place, filename_suffix=f".{uuid.uuid4().hex[:8]}.{own}"))
-        files = list(Path(place).glob("*tfevents*"))
+        writers.append(FileWriter(folder, filename_suffix=f".{uuid.uuid4().hex[:8]}.{own}"))
+        files = list(Path(folder).glob("*tfevents*"))
         if event.resumed and files and all(file.suffix == f".{own}" for file in files):
             # This hides what a killed run wrote after its checkpoint, as it would any other run's.
             restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)

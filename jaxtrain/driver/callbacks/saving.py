@@ -55,12 +55,9 @@ def snapshots(
         base = [leaf for leaf in jax.tree.leaves(model.frozen) if is_large(leaf)]
         with writing(folder):
             items.remove(path)  # a resumed run may come to it again, perhaps with other settings
-            checkpoint.write(
-                path, model, facts, checkpoint.write_once(folder / "frozen", folder, base)
-            )
-            ended = [
-                old for number, old in _snapshot_paths(folder).items() if number <= event.epoch
-            ]
+            frozen = checkpoint.write_once(folder / "frozen", folder, base)
+            checkpoint.write(path, model, facts, frozen)
+            ended = [old for n, old in _snapshot_paths(folder).items() if n <= event.epoch]
             for old in ended[:-keep] if keep else ():
                 items.remove(old)
 
@@ -96,13 +93,13 @@ def load_snapshots(directory: str | os.PathLike[str], like: Trainer | Model) -> 
     with hosts.failing_together():
         for epoch in hosts.decided(whole):
             saved = checkpoint.read(folder / f"epoch-{epoch}", repairs, hosts)
-            places = ("params", "state", "statistics", "frozen")
-            models[epoch] = restore_model(saved, places, like, saved.record)
+            paths = ("params", "state", "statistics", "frozen")
+            models[epoch] = restore_model(saved, paths, like, saved.record)
     if not models:
         raise ValueError(f"{directory} holds no snapshots. Pass the directory given to snapshots.")
     return models
 
 
 def _snapshot_paths(folder: Location) -> dict[int, Location]:
-    found = (re.fullmatch(r"epoch-(\d+)", name) for name in folder.names())
-    return {epoch: folder / f"epoch-{epoch}" for epoch in sorted(int(n[1]) for n in found if n)}
+    hits = (re.fullmatch(r"epoch-(\d+)", name) for name in folder.names())
+    return {epoch: folder / f"epoch-{epoch}" for epoch in sorted(int(n[1]) for n in hits if n)}

@@ -76,8 +76,8 @@ def evaluate(
     with _opened(trainer, model, data, batch_size, sources, devices) as (evaluator, fixed):
         trained, (model, state) = model, fixed
         feed, batch = evaluator.feed, evaluator.example | evaluator.sources
-        require_row_keys(model.row_keys, batch, feed.place)
-        Readers(evaluator.programs, evaluator.checks, state, batch).refuse_unread(feed.place)
+        require_row_keys(model.row_keys, batch, feed.title)
+        Readers(evaluator.programs, evaluator.checks, state, batch).refuse_unread(feed.title)
         unknown = tuple(f"{name}/" for name in _needing_a_state(trainer, trained, evaluator, state))
         values = evaluator.measure(model, state)
         return {name: each for name, each in values.items() if not f"{name}/".startswith(unknown)}
@@ -170,7 +170,7 @@ def _by_row(
     with _opened(alone, model, data, size, None, devices) as (evaluator, fixed):
         feed, programs = evaluator.feed, evaluator.programs
         if fn is _losses:
-            require_row_keys(fixed[0].row_keys, evaluator.example, feed.place)
+            require_row_keys(fixed[0].row_keys, evaluator.example, feed.title)
         if _needing_a_state(trainer, model, evaluator, fixed[1]):
             raise ValueError(
                 "The task depends on a memory, parameters or an averaged teacher that a model does "

@@ -61,7 +61,7 @@ class Evaluator:
     def measure(
         self, model: Model, state: TrainState, pause: Callable[[], Any] | None = None
     ) -> dict[str, float]:
-        """Several times a second it calls ``pause``, which must exchange a message, or raise."""
+        """Return each term and metric. ``pause`` is called often, and must exchange or raise."""
         runtime, self.feed.pause = self.feed.runtime, pause
         programs, total, kept = self.programs, None, []
         drawn = redrawn_rows(self._source_feeds, programs.drawer(model))
@@ -81,7 +81,7 @@ class Evaluator:
                     number, rows = stepper.run(number, fixed, block, first, count)
                     total, first = add_rows(total, rows), first + count
                     self.pace = next_pace(self.pace, count, time.perf_counter() - began)
-        check_some_weight(stepper.layout.weight(total), self.feed.place)
+        check_some_weight(stepper.layout.weight(total), self.feed.title)
         once = [
             each.run(self._first_number, fixed, self._first_block, 0, 1)[1] for each in on_sources
         ]
@@ -132,33 +132,36 @@ def measured_columns(
     programs: Programs, layout: Layout, state: TrainState, feeds: Sequence[Feed]
 ) -> list[str]:
     """The columns of the terms and metrics. Only a trial shows what ``over_pass`` gives."""
-    scorers, found = programs.scorers, layout.summary(None)
+    scorers, columns = programs.scorers, layout.summary(None)
     arrays = [feed.in_order() for feed in feeds if feed.rows]
     if scorers.pass_metrics and arrays:
         model = programs.stages.model_at(state)
         values = row_values(programs, pass_values, model, state, arrays[0].blocks())
         for name, metric in scorers.pass_metrics.items():
             with contextlib.suppress(Exception):  # it need not suit an untrained model
-                found[name] = as_columns(name, over_pass({name: metric}, values)[name])
-    return [column for name in scorers.all for column in found.get(name, [name])]
+                columns[name] = as_columns(name, over_pass({name: metric}, values)[name])
+    return [column for name in scorers.all for column in columns.get(name, [name])]
 
 
 def pass_values(stages: Stages, state: TrainState, contexts: Contexts) -> PyTree:
     """What the metrics with ``over_pass`` need of a batch: values and their weights."""
-    found = {}
+    by_metric = {}
     for name, metric in stages.loss.scorers.pass_metrics.items():
         ctx = contexts.of(name)
         values = row_arrays(name, metric.value, ctx)
         mask = over_entries(ctx, values).mask
-        found[name] = values, mask if is_whole(ctx.batch) else joint_mask(contexts.own.weight, mask)
-    return found
+        by_metric[name] = (
+            values,
+            mask if is_whole(ctx.batch) else joint_mask(contexts.own.weight, mask),
+        )
+    return by_metric
 
 
-def over_pass(metrics: Mapping[str, Metric], found: PyTree) -> dict[str, PyTree]:
-    """Under a mask, each position that is kept comes as a row."""
+def over_pass(metrics: Mapping[str, Metric], rows: PyTree) -> dict[str, PyTree]:
+    """Compute the metrics that need all rows. Under a mask, each kept position is a row."""
     results = {}
     for name, metric in metrics.items():
-        values, weight = jax.tree.map(lambda array: array.astype(np.float64), found[name])
+        values, weight = jax.tree.map(lambda array: array.astype(np.float64), rows[name])
         if metric.view.is_masked:
             values, weight = jax.tree.map(operator.itemgetter(weight > 0), (values, weight))
         assert metric.over_pass

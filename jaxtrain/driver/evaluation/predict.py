@@ -57,7 +57,7 @@ def predict(
 
 @contextlib.contextmanager
 def placed(model: Any, devices: Devices, beside: PyTree = None) -> Iterator[tuple[Model, Runtime]]:
-    """``beside`` holds the other arrays that will be used, such as a teacher's."""
+    """Put a model on its devices and enter their mesh. ``beside`` has any other arrays used."""
     if not isinstance(model, Model):
         raise TypeError(
             f"Expected a jt.Model, such as result.model or trainer.model_at(state), got "
@@ -71,12 +71,12 @@ def placed(model: Any, devices: Devices, beside: PyTree = None) -> Iterator[tupl
 
 
 def outputs(model: Model, feed: Feed, pause: Callable[[], Any] | None = None) -> PyTree:
-    """``pause`` is as for ``Evaluator.measure``."""
+    """Return the model's outputs on a feed, in order. ``Evaluator.measure`` explains ``pause``."""
     placement, hosts = feed.runtime.placement, feed.runtime.hosts
     parts, feed.pause = [], pause
     for number, x in enumerate(feed.inputs()):
         (pause or hosts.exchange)()
-        with model_input(x, feed.place):
+        with model_input(x, feed.title):
             parts.append(jax.device_get(_predict(model, x, number, placement)))
     return joined(parts)
 

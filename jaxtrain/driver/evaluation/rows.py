@@ -64,8 +64,8 @@ def _batches(
             stages, state, stages.loss.forward(model, state, batch, key, train=False, sources=())
         )
 
-    def fill(number: int, found: PyTree) -> PyTree:
-        return jax.tree.map(lambda every, one: every.at[number].set(one), found, values(number))
+    def fill(number: int, filled: PyTree) -> PyTree:
+        return jax.tree.map(lambda every, one: every.at[number].set(one), filled, values(number))
 
     capacity = 1 if index is None else len(index)
     empty = jax.tree.map(

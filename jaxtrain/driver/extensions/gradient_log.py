@@ -70,6 +70,6 @@ class GradientLog(Extension):
 def _measure(
     stages: Stages, state: TrainState, batch: Batch, columns: tuple[str, ...], placement: Placement
 ) -> jax.Array:
-    found = stages.loss.compare_gradients(state, *stages.batch(state, batch))
-    places = [name.removeprefix("grad_").split("/", 1) for name in columns]
-    return placement.whole(jnp.stack([found[kind][term] for kind, term in places]))
+    table = stages.loss.compare_gradients(state, *stages.batch(state, batch))
+    cells = [name.removeprefix("grad_").split("/", 1) for name in columns]
+    return placement.whole(jnp.stack([table[kind][term] for kind, term in cells]))

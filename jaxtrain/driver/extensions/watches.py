@@ -61,7 +61,7 @@ class StaleDraws(Extension):
         for draw in now.training.draws.samplers.values():
             if draw_digest(draw, model) != draw.contents:
                 raise ValueError(
-                    f"The function that draws {draw.place} reads a value that has changed during "
+                    f"The function that draws {draw.title} reads a value that has changed during "
                     f"the run, such as a pool of points that a callback refreshes. The compiled "
                     f"steps keep the value that it had at first. Choose the points within the "
                     f"function: jt.Sampler(draw, every=n) calls draw(key, model) with the current "

@@ -110,7 +110,7 @@ class Checkpoints:
         self._last_record, self._last_time = _untimed(record), time.perf_counter()
 
     def _write(self, now: Boundary, tree: PyTree, record: dict[str, Any]) -> None:
-        """In the background, unless that would take a copy of a large state or of shards."""
+        """Save in the background, unless that would take a copy of a large state or of shards."""
         training, runtime = now.training, self._runtime
         frozen = _frozen(now)
         is_split = bool(runtime.placement.split)

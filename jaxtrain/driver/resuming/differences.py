@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from jaxtrain.core.batch.checks import TRAINING
 from jaxtrain.core.digests import WHOLE
 from jaxtrain.data.feed import Feed, differing_keys
-from jaxtrain.data.sources import source_place
+from jaxtrain.data.sources import source_title
 from jaxtrain.driver.resuming.experiment import Experiment
 
 _NEVER = {
@@ -69,28 +69,28 @@ def differences(
     then: Experiment, now: Experiment, feeds: Mapping[str, Feed], acted: Collection[str]
 ) -> list[Difference]:
     """``acted`` names the callbacks that have changed the saved run's state, or stopped it."""
-    found = list(_in_setup(then["setup"], now["setup"]))
-    found += _in_data(then.get("data", {}), now["data"], feeds)
-    found += _in_callbacks(then, now, acted)
+    diffs = list(_in_setup(then["setup"], now["setup"]))
+    diffs += _in_data(then.get("data", {}), now["data"], feeds)
+    diffs += _in_callbacks(then, now, acted)
     for kind in ("settings", "given", "start"):
         for name, old in then.get(kind, {}).items():
             new = now[kind].get(name, old)
             if not _is_same(name, old, new):
                 shows_values = kind == "settings" or isinstance(new, float)
-                found.append(Difference(kind, name, _described(name, *[old, new] * shows_values)))
+                diffs.append(Difference(kind, name, _described(name, *[old, new] * shows_values)))
     # Leave out what merely follows from another change.
-    if not any(each.kind == "setup" or each.name.startswith("keys/") for each in found):
-        found += _in_code(then, now)
-    found += _in_functions(then, now)
-    causes = {each.kind for each in found} | {each.name for each in found}
+    if not any(each.kind == "setup" or each.name.startswith("keys/") for each in diffs):
+        diffs += _in_code(then, now)
+    diffs += _in_functions(then, now)
+    causes = {each.kind for each in diffs} | {each.name for each in diffs}
     follows = {"statistics": {"data"}, "opt_state": {"code", "given", "params"}}
-    return [each for each in found if not follows.get(each.name, set()) & causes]
+    return [each for each in diffs if not follows.get(each.name, set()) & causes]
 
 
 def later_differences(then: Experiment, feeds: Mapping[str, Feed]) -> list[Difference]:
     """Return the streams that differ beyond their first batches. This reads each of them."""
     return [
-        Difference("data", name, f"the later batches of {feeds[name].place}")
+        Difference("data", name, f"the later batches of {feeds[name].title}")
         for name, stored in then.get("passes", {}).items()
         if name in feeds and not feeds[name].gives_again(stored)
     ]
@@ -116,22 +116,22 @@ def _in_data(
 ) -> Iterator[Difference]:
     for name, fingerprint in now.items():
         kind, _, own = name.partition("/")
-        other = source_place(own) if kind == "source" else f"the tables of the {own}"
-        place = feeds[name].place if name in feeds else other
+        other = source_title(own) if kind == "source" else f"the tables of the {own}"
+        title = feeds[name].title if name in feeds else other
         old, new = then.get(name, {}).get("checksums"), fingerprint.get("checksums")
         if old is not None and new is not None:
             keys: list[str] | None = differing_keys(old, new)
             if old.keys() != new.keys() and name != "train":
-                yield Difference("data", f"keys/{name}", f"the keys of {place}")
+                yield Difference("data", f"keys/{name}", f"the keys of {title}")
             keys = [key for key in keys or () if key in old and key in new]
         else:
             keys = feeds[name].changes_since(then[name]) if name in then and name in feeds else None
         lengths = then.get(name, {}).get("length"), fingerprint.get("length")
         if keys == [] and all(lengths) and lengths[0] != lengths[1]:
-            yield Difference("data", name, _described(f"the length of {place}", *lengths))
+            yield Difference("data", name, _described(f"the length of {title}", *lengths))
         if keys is None and new != {}:
-            yield Difference("data", name, f"the rows of {place}", is_certain=False)
-        yield from (Difference("data", name, f"{key!r} in {place}") for key in keys or ())
+            yield Difference("data", name, f"the rows of {title}", is_certain=False)
+        yield from (Difference("data", name, f"{key!r} in {title}") for key in keys or ())
 
 
 def _in_callbacks(

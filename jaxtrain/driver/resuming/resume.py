@@ -65,21 +65,21 @@ def resumed(
     options, data, start, training, stopper, *_ = plan
     stored, fresh = saved.record["experiment"], start.state
     record, path = saved.record["position"], directory.path
-    found = differences(stored, experiment, data.feeds, record.get("acted", ()))
+    diffs = differences(stored, experiment, data.feeds, record.get("acted", ()))
     at = Position.of(record)
     awaits_validation = record.get("awaits_validation", False)
     is_within_epoch = bool(at.batches or (awaits_validation and at.epoch))
     blocked = {"never", *["between epochs"] * is_within_epoch}
-    if fixed := [each for each in found if each.applies in blocked]:
+    if fixed := [each for each in diffs if each.applies in blocked]:
         is_never = any(each.applies == "never" for each in fixed)
         when = "that has begun" if is_never else "within an epoch"
         raise _refusal(path, fixed, f"Such a change cannot apply to a run {when}.")
-    given = {each.name for each in found if each.kind == "given"}
+    given = {each.name for each in diffs if each.kind == "given"}
     renewed = training.ownership.share({n: a for n, a in named_leaves(fresh).items() if n in given})
     state, reshaped = _restored(saved, fresh, training, stopper)
-    found += [Difference("state", part, f"the kind of {part}") for part in reshaped]
+    diffs += [Difference("state", part, f"the kind of {part}") for part in reshaped]
     if options.allow_changes and any(
-        each.kind == "callbacks" and each.name in record.get("acted", ()) for each in found
+        each.kind == "callbacks" and each.name in record.get("acted", ()) for each in diffs
     ):
         record = record | {"stop_message": None}
     steps = math.inf if options.max_steps is None else options.max_steps
@@ -88,11 +88,11 @@ def resumed(
     is_over &= not awaits_validation
     if at.steps > steps or at.epochs_done + bool(at.batches) > options.epochs:
         how = f"it has gone beyond them, to step {at.steps} in epoch {at.epoch}"
-        found.append(Difference("length", "epochs", f"epochs or max_steps ({how})"))
-    if is_over and not (options.allow_changes or any(each.kind == "data" for each in found)):
-        found += later_differences(stored, data.feeds)
-    certain = [each for each in found if each.is_certain]
-    unsure = [each for each in found if not each.is_certain]
+        diffs.append(Difference("length", "epochs", f"epochs or max_steps ({how})"))
+    if is_over and not (options.allow_changes or any(each.kind == "data" for each in diffs)):
+        diffs += later_differences(stored, data.feeds)
+    certain = [each for each in diffs if each.is_certain]
+    unsure = [each for each in diffs if not each.is_certain]
     if certain and not options.allow_changes:
         repair = "To continue it with these changes, pass allow_changes=True"
         raise _refusal(path, certain, f"{repair}{' and more epochs' * is_over}.")
@@ -109,7 +109,7 @@ def resumed(
     rows = [{"step": int(state.step), "changed": each.text} for each in listed]
     changes = [*saved.record["changes"], *rows]
     if not applied:
-        return Resumed(state, record, changes, only_reads=is_over and bool(found))
+        return Resumed(state, record, changes, only_reads=is_over and bool(diffs))
     state = _with_new_rules(_with_arrays(state, renewed), fresh, saved, training, reshaped)
     return Resumed(state, record, changes, applies_changes=True)
 
@@ -207,13 +207,13 @@ def _repeats(
     )
 
 
-def _refusal(path: Location, found: list[Difference], more: str) -> RunDirectoryError:
+def _refusal(path: Location, diffs: list[Difference], more: str) -> RunDirectoryError:
     return RunDirectoryError(
-        f"The set-up has changed: the run in {path} differs from this call in {_listed(found)}. "
+        f"The set-up has changed: the run in {path} differs from this call in {_listed(diffs)}. "
         f"Change it back, or use another run_dir for another experiment. {more} To read the run, "
         f"use jt.load."
     )
 
 
-def _listed(found: list[Difference]) -> str:
-    return ", ".join(each.text for each in found)
+def _listed(diffs: list[Difference]) -> str:
+    return ", ".join(each.text for each in diffs)
