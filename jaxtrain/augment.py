@@ -182,7 +182,8 @@ def mixup(alpha: Scalar = 0.4, *, classes: int | None = None) -> Augment:
             raise ValueError("mixup cannot blend counts with exposure. Use rates with a weight.")
         if is_whole(batch):
             raise ValueError("mixup blends rows, and a batch in jt.whole has none. Leave it out.")
-        rows, (share_key, partner_key) = row_count(batch), jax.random.split(key)
+        rows = row_count(batch)
+        share_key, partner_key = jax.random.split(key)
         partner = _partners(partner_key, rows, batch.get("weight"))
         share = symmetric_beta(share_key, alpha, rows)
         share = jnp.maximum(share, 1 - share)

@@ -26,7 +26,8 @@ def max_pool(
     >>> jt.max_pool(jnp.zeros((5, 28, 28, 3))).shape
     (5, 14, 14, 3)
     """
-    x, window = jnp.asarray(x), size if isinstance(size, tuple) else (size, size)
+    x = jnp.asarray(x)
+    window = size if isinstance(size, tuple) else (size, size)
     if channels_first and x.ndim >= len(window):
         return max_pool(x[None, ..., None], window)[0, ..., 0]
     if x.ndim < len(window) + 2:

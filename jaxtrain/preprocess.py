@@ -151,7 +151,10 @@ def _moments(
     parts: Iterator[tuple[PyTree, PyTree]], axes: tuple[int, ...], columns: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Sum about the first value that counts, in float64: one pass, and exact for a constant."""
-    origin, total, squares, count = None, np.zeros(columns), np.zeros(columns), 0.0
+    origin = None
+    total = np.zeros(columns)
+    squares = np.zeros(columns)
+    count = 0.0
     for x, weight in parts:
         weight = np.broadcast_to(1, len(x)) if weight is None else weight
         for _, chunk in chunks({"x": x, "weight": weight}):

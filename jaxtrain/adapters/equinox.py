@@ -100,7 +100,8 @@ class _Equinox(Adapter):
 
         if train and self.modes.ambiguity:
             raise ValueError(self.modes.ambiguity)
-        net, (state, integers) = self._module(params, state), _parts(state)
+        net = self._module(params, state)
+        state, integers = _parts(state)
         if not (train and self.modes.keep):
             net = eqx.nn.inference_mode(net, not train)
         if train:

@@ -98,7 +98,8 @@ class Grower(Extension):
         feed, every = self._feeds[0], self._trees.every
         if feed.steps == 1:
             return None
-        first, size = (done - 1) // every * every if every else 0, feed.batch_size
+        first = (done - 1) // every * every if every else 0
+        size = feed.batch_size
         if self._order[0] != position.epoch:
             self._order = position.epoch, feed.order(position.order_step)
         rows = self._order[1][first * size : done * size]

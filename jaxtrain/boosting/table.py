@@ -60,7 +60,8 @@ class Schema:
         return table
 
     def _by_name(self, x: Any, title: str) -> np.ndarray:
-        columns, names = _columns(x), self.names or []
+        columns = _columns(x)
+        names = self.names or []
         if absent := [name for name in names if name not in columns]:
             raise ValueError(f"In {title}, 'x' lacks the columns {absent}. The trees read {names}.")
         table = np.empty((len(x), len(names)), np.float32)

@@ -89,7 +89,8 @@ def _opened(value: Any, words: set[str], is_variable: bool) -> tuple[Any, _Parts
 
 def _function(function: types.FunctionType, words: set[str]) -> tuple[Any, _Parts]:
     """Return a function's code and variables, but not the globals of an installed package."""
-    code, cells = function.__code__, function.__closure__ or ()
+    code = function.__code__
+    cells = function.__closure__ or ()
     parts: _Parts = [("defaults", (function.__defaults__, function.__kwdefaults__))]
     for name, cell in zip(code.co_freevars, cells, strict=True):
         with contextlib.suppress(ValueError):  # it has not been assigned yet

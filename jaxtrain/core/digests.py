@@ -54,7 +54,8 @@ def _outputs(
         )
 
     for equation in jaxpr.eqns:
-        operands, name = list(map(read, equation.invars)), part_of(equation) or within
+        operands = list(map(read, equation.invars))
+        name = part_of(equation) or within
         if equation.primitive.name in ("sharding_constraint", "reshard", "copy"):
             values[equation.outvars[0]] = operands[0]
             continue

@@ -135,7 +135,8 @@ def stayed_finite(new: T, old: T) -> jax.Array:
 
 def same_layout(a: PyTree, b: PyTree) -> bool:
     """Whether two trees have one structure and the same shapes."""
-    (ours, structure), (theirs, other) = jax.tree.flatten(a), jax.tree.flatten(b)
+    ours, structure = jax.tree.flatten(a)
+    theirs, other = jax.tree.flatten(b)
     return operator.eq(structure, other) and [*map(jnp.shape, ours)] == [*map(jnp.shape, theirs)]
 
 

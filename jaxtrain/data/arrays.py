@@ -107,7 +107,8 @@ class ArrayFeed(Feed):
         return self.order(at.order_step)[at.batches * self.batch_size :]
 
     def in_order(self) -> Self:
-        feed, resident = copy.copy(self), self.resident if self._on_device else None
+        feed = copy.copy(self)
+        resident = self.resident if self._on_device else None
         vars(feed).update(_key=None, _balanced=False, _resident=resident)
         return feed
 

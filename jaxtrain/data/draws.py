@@ -69,7 +69,8 @@ class Draws:
     def first_kept(self, example: Batch, previous: TrainState | None) -> dict[str, Drawn] | None:
         """Room for the batches that are kept. Their labels make the first step draw them."""
         examples = {_OWN: example} | {f"source/{n}": s.rows for n, s in self.sources.items()}
-        before, kept = (previous and previous.drawn) or {}, {}
+        before = (previous and previous.drawn) or {}
+        kept = {}
         for stream, draw in self.samplers.items():
             if draw.every > 1:
                 rows = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), examples[stream])

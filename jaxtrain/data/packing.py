@@ -155,7 +155,9 @@ def pack(batches: Iterator[Numbered], closed: threading.Event, is_alone: bool) -
                 enough = is_alone and time.perf_counter() - opened > _BLOCK_SECONDS
             if enough or not current.has_room(layout, mixes=is_alone and not is_first):
                 yield current
-                current, is_first, opened = Packs(), False, time.perf_counter()
+                current = Packs()
+                is_first = False
+                opened = time.perf_counter()
         current.add(item, layout, leaves, _BLOCK_BATCHES if is_alone else _JOINT_BATCHES)
 
 

@@ -275,7 +275,9 @@ class StreamFeed(Feed):
 
     def _read(self, at: Position, closed: threading.Event) -> Generator[Numbered, None, None]:
         """Number the non-empty batches of a pass, and yield those not yet taken."""
-        epoch, done, bookmark = at.epochs_done, at.batches, at.bookmark if at.batches else None
+        epoch = at.epochs_done
+        done = at.batches
+        bookmark = at.bookmark if at.batches else None
         if at.bookmark and not done:
             self._finish_epoch(epoch - 1, at.bookmark)
         mark: Bookmark = self._way_back(epoch, bookmark) if bookmark else {"loader": None}

@@ -124,7 +124,8 @@ class Placement:
             like: The same on the mesh, whose layouts the other arrays get.
             copies: The arrays that have been moved, so that models which share one still do.
         """
-        mesh, moved = self.mesh, {} if copies is None else copies
+        mesh = self.mesh
+        moved = {} if copies is None else copies
         if mesh is None:
             return tree
 

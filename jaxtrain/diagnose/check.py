@@ -70,7 +70,8 @@ def check(
     >>> jt.check(trainer, data, batch_size=16).findings
     []
     """
-    trainer, key = as_trainer(trainer), jax.random.key(0) if key is None else as_key(key)
+    trainer = as_trainer(trainer)
+    key = jax.random.key(0) if key is None else as_key(key)
     for name in fit_options:
         check_choice("An argument", name, inspect.signature(fit).parameters)
     runtime = runtime_of(trainer, state)

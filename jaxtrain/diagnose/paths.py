@@ -106,7 +106,8 @@ def _moved(stages: Stages, state: TrainState, batch: Batch) -> dict[str, jax.Arr
     def total(params: PyTree) -> jax.Array:
         return jnp.asarray(sum(term_values(stages, state, batch, params).values()))
 
-    (value, grads), step = jax.value_and_grad(total)(state.params), stages.step(state, batch)
+    value, grads = jax.value_and_grad(total)(state.params)
+    step = stages.step(state, batch)
 
     def update(carry: PyTree) -> PyTree:
         count, opt_state, moved = carry

@@ -64,7 +64,8 @@ class History:
 
     def epochs_table(self, logs: np.ndarray, seconds: float) -> Table:
         """Return the training columns of whole epochs, from logs ``[epochs, steps, columns]``."""
-        layout, (count, steps, _) = self._layout, logs.shape
+        layout = self._layout
+        count, steps, _ = logs.shape
         applied = layout.read(logs, "applied") != 0
         totals = add_rows(None, np.where(applied[..., None], logs, 0).swapaxes(0, 1))
         last = prefixed("mu", layout.read(logs[:, -1], "mu"))

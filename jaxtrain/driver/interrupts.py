@@ -28,7 +28,8 @@ class Interrupt:
     asks_jax = False
 
     def request(self, number: int = 0) -> None:
-        self.requested, self.signal = True, self.signal or number
+        self.requested = True
+        self.signal = self.signal or number
 
     def poll(self) -> int:
         """Return ``signal``, after asking JAX if it has had one."""

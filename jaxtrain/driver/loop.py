@@ -10,7 +10,7 @@ import copy
 import dataclasses
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -124,7 +124,8 @@ def _from_validation_on(run: Run, now: Boundary) -> Boundary:
         run.history.require_weight()
         is_due |= validator.is_due_at_epoch(now.position.epoch)
     with _awaiting_validation(run):
-        values, pause = _measure(run, now) if is_due else {}, functools.partial(_pause, run)
+        values = _measure(run, now) if is_due else {}
+        pause = _pause_of(run)
         predictions = validator.predictions(now.model, pause) if values and ends_epoch else {}
     _append(run, "validations", now, values)
     if not ends_epoch:
@@ -190,14 +191,19 @@ def _awaiting_validation(run: Run) -> Iterator[None]:
     run.history.awaits_validation = False
 
 
-def _pause(run: Run) -> None:
-    interrupt = run.budget.interrupt
-    if interrupt.is_agreed(run.feed.runtime.hosts.exchange(interrupt.poll())):
-        raise _Abandoned
+def _pause_of(run: Run) -> Callable[[], None]:
+    """Return what ends a validation on a signal. Feeds keep it, so it must not hold the run."""
+    interrupt, hosts = run.budget.interrupt, run.feed.runtime.hosts
+
+    def pause() -> None:
+        if interrupt.is_agreed(hosts.exchange(interrupt.poll())):
+            raise _Abandoned
+
+    return pause
 
 
 def _measure(run: Run, now: Boundary) -> Row:
-    values = run.validator.measure(now.model, now.state, functools.partial(_pause, run))
+    values = run.validator.measure(now.model, now.state, _pause_of(run))
     return values | run.stopper.computed(values)
 
 

@@ -76,7 +76,8 @@ def tweedie(power: Scalar = 1.5) -> Term:
     check_number("power (for 1 use poisson, for 2 gamma)", power, 1.001, 1.999)
 
     def value(ctx: Context) -> jax.Array:
-        (log_rate, y), exposure = labels.paired(ctx), labels.exposure(ctx)
+        log_rate, y = labels.paired(ctx)
+        exposure = labels.exposure(ctx)
         rate, q = y / exposure, 2 - power
         log_ratio = _log(rate) - log_rate
         # Its three powers nearly cancel close to the optimum, which expm1 can bear.

@@ -176,7 +176,8 @@ def negative_log_p(y: jax.Array, logits: jax.Array) -> jax.Array:
 def _slope(
     primals: tuple[jax.Array, ...], tangents: tuple[Any, ...]
 ) -> tuple[jax.Array, jax.Array]:
-    (y, logits), total = primals, jax.nn.logsumexp(primals[1], -1)
+    y, logits = primals
+    total = jax.nn.logsumexp(primals[1], -1)
     p = jnp.exp(logits - total[..., None])
     slope = jnp.where(label_mask(y, logits), p - 1, p)
     return total - own_logits(y, logits), (slope * tangents[1]).sum(-1)

@@ -48,7 +48,8 @@ def r2() -> Metric:
     """
 
     def value(ctx: Context) -> tuple[jax.Array, ...]:
-        (output, y), shape = labels.paired(ctx), ctx.output.shape
+        output, y = labels.paired(ctx)
+        shape = ctx.output.shape
         columns = jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1) * int(len(shape) > 1)
         return output, y, columns.reshape(y.shape)
 

@@ -67,7 +67,8 @@ def balance(
 
     >>> objective = objective.add("sd", jt.penalties.spectral_decoupling(), jt.mu.balance())
     """
-    period, kept = 20 if every is None else every, 0.9 if smoothing is None else smoothing
+    period = 20 if every is None else every
+    kept = 0.9 if smoothing is None else smoothing
     check_number("ratio", ratio, *BOUNDS)
     check_number("smoothing", kept, 0, 1)
 

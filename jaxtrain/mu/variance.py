@@ -59,7 +59,8 @@ def uncertainty(*, smoothing: Scalar = 0.99, floor: Scalar = 1e-6) -> Controller
     def update(
         mu: jax.Array, memory: UncertaintyMemory, signals: Signals
     ) -> tuple[jax.Array, UncertaintyMemory]:
-        sizes, (old, peaks) = _sizes(signals), memory
+        sizes = _sizes(signals)
+        old, peaks = memory
         sizes = sizes.at[0].set(jnp.where(sizes[0] == 0, old[0], sizes[0]))
         variances = jnp.where(peaks > 0, smoothing * old + (1 - smoothing) * sizes, sizes)
         peaks = jnp.maximum(peaks, variances)

@@ -47,7 +47,9 @@ def coral(groups: int, features: str | FeaturesFn) -> Term:
     read = reader(features)
 
     def value(ctx: Context, member: jax.Array) -> jax.Array:
-        f, share, present = read(ctx), shares(member), has_rows(member, 2)
+        f = read(ctx)
+        share = shares(member)
+        present = has_rows(member, 2)
         rows, width = f.shape
         if min(rows**2, groups * rows * width) > MAX_COVARIANCE_ENTRIES:
             raise ValueError(
@@ -103,7 +105,9 @@ def mmd(
                 f"mmd compares all pairs of rows, and takes at most {MAX_MMD_ROWS} to a batch, not "
                 f"{member.shape[1]}. Pass a batch_size."
             )
-        distances, share, present = _distances(read(ctx)), shares(member), has_rows(member)
+        distances = _distances(read(ctx))
+        share = shares(member)
+        present = has_rows(member)
         kernel = sum(jnp.exp(-gamma * distances) for gamma in gammas)
         means = jnp.einsum("gn,nm,hm->gh", share, kernel, share, precision="highest")
         count = present.sum(dtype=means.dtype)
@@ -159,7 +163,8 @@ def dann(
         return [(draw(k, s), jnp.zeros((1, s[1]))) for k, s in zip(keys, shapes, strict=True)]
 
     def value(ctx: Context) -> jax.Array:
-        x, (*layers, (kernel, bias)) = read(ctx), ctx.term_params
+        x = read(ctx)
+        *layers, (kernel, bias) = ctx.term_params
         x = 2 * jax.lax.stop_gradient(x) - x  # reversed in forward mode too, which boosting needs
         x = x.astype(kernel.dtype)
         for w, b in layers:

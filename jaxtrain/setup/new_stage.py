@@ -55,7 +55,8 @@ def continued_state(
 def _defined_as_before(programs: Programs, fresh: TrainState, previous: TrainState) -> set[str]:
     """Return the names of the parts that go on."""
     assert fresh.definitions is not None
-    now, then = fresh.definitions, previous.definitions or fresh.definitions
+    now = fresh.definitions
+    then = previous.definitions or fresh.definitions
     identical = {name for name, part in now.objects.items() if then.objects.get(name) is part}
     equal = {name for name, _ in now.digests().items() & then.digests().items()}
     same = {

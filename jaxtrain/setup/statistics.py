@@ -67,7 +67,9 @@ class Survey:
 
         A stream without a length may have no end, so only its start is read.
         """
-        kept, ranks, generator = take(first, slice(0)), np.zeros(0), np.random.default_rng(0)
+        kept = take(first, slice(0))
+        ranks = np.zeros(0)
+        generator = np.random.default_rng(0)
         batches = size = 0
         with contextlib.suppress(EndlessError):
             for rows, batch_size in self._feed.read_once():

@@ -175,7 +175,9 @@ def _looks_up(
     rule: FactorsFn | None,
 ) -> list[None]:
     """Return a list that is empty unless the key is asked for, since only shapes come back."""
-    loss, model, seen = stages.loss, live_model(stages.loss.model, state), set[str | None]()
+    loss = stages.loss
+    model = live_model(stages.loss.model, state)
+    seen = set[str | None]()
     batch = device_batch(model, loss.scorers.sources, data)
     rows: Batch = batch[source] if source else split_sources(batch, loss.scorers.sources)[0]
     rows = Lookups(unpacked(rows), seen)

@@ -187,7 +187,10 @@ def write(
 
     ``frozen`` is from ``write_once``. All of ``hosts`` call this, and write their own shards.
     """
-    known, stored, small, listing = dict(frozen or {}), dict[str, Any](), bytearray(), []
+    known = dict(frozen or {})
+    stored = dict[str, Any]()
+    small = bytearray()
+    listing = []
     for name, leaf in (leaves := named_leaves(tree)).items():
         if id(leaf) not in known:  # the best model may be the live one
             # Orbax copies a NumPy array first, but takes no JAX array of one process of several.

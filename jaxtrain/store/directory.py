@@ -44,7 +44,8 @@ class RunDirectory:
         self, path: str | os.PathLike[str], hosts: Hosts = ALONE, together: bool = False
     ) -> None:
         """All of ``hosts`` read it. With ``together`` each writes its shards in a save."""
-        self._hosts, self._savers = hosts, hosts if together else ALONE
+        self._hosts = hosts
+        self._savers = hosts if together else ALONE
         self.path = locate(path).absolute()
         items.import_orbax()
         self.journals = {name: Journal(self.path, name) for name in TABLES}

@@ -29,7 +29,8 @@ class Journal:
 
     def read(self, mark: list[int], *, beyond: bool = False) -> list[Row]:
         """The rows up to ``mark``; with ``beyond``, also the whole lines written since."""
-        (length, checksum), content = mark, b"".join(self._parts().values())
+        length, checksum = mark
+        content = b"".join(self._parts().values())
         if len(content) < length or zlib.crc32(content[:length]) != checksum:
             raise RunDirectoryError(
                 f"{self.file} is damaged: it is not what the checkpoint recorded. Restore it from "
@@ -54,7 +55,8 @@ class Journal:
     def flush(self) -> None:
         if not self.waiting:
             return
-        lines, (length, checksum) = _lines(self.waiting), self.mark
+        lines = _lines(self.waiting)
+        length, checksum = self.mark
         if length - self._start >= _PART_BYTES and not self.file.appends_in_place:
             self._start, self._last = length, self._part(length)
         self._append(lines)

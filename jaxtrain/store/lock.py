@@ -82,7 +82,8 @@ class _Lease:
             others = {name for name in self._claims.names() if name[0] != "."} - {own.name}
             if not others:
                 return
-            first, now = first or others, own.modified() or 0
+            first = first or others
+            now = own.modified() or 0
             own.remove()
             if any(not name.endswith(".0") for name in others - first):
                 raise BlockingIOError

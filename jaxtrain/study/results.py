@@ -150,7 +150,8 @@ class Study:
         if monitor is None:
             watched, mode = self._default_monitor()
         else:
-            watched, mode = monitor, mode or ("min" if monitor.endswith("/task") else None)
+            watched = monitor
+            mode = mode or ("min" if monitor.endswith("/task") else None)
         check_choice("mode", mode, ("min", "max"))
         means = self._computed(watched) if callable(watched) else self._means(table, watched)
         sign = 1 if mode == "min" else -1
@@ -172,7 +173,8 @@ class Study:
         They are sorted by that term. ``on`` says where both are measured: ``"train"``, or the name
         of a validation set. The default is the first validation set, if there is one.
         """
-        table, on = self.table(), on or self.sets[0]
+        table = self.table()
+        on = on or self.sets[0]
         values, tasks = (self._means(table, f"{on}/{name}") for name in (term, "task"))
         kept = page.unbeaten(zip(values, tasks, strict=True))
         return {name: [column[row] for row in kept] for name, column in table.items()}

@@ -171,7 +171,8 @@ def _schedule(
 
 def _in_lockstep(jobs: list[Job], width: int, folds: Folds | None) -> Iterator[Group]:
     """Members go together if they share their rows, or have few rows and equally many."""
-    stacks, alike = folds is not None and folds.may_stack(width), dict[Any, list[Job]]()
+    stacks = folds is not None and folds.may_stack(width)
+    alike = dict[Any, list[Job]]()
     for job in jobs:
         split = job.member.split
         rows = tuple(split.sizes.values()) if split and stacks else split

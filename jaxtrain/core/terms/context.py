@@ -118,7 +118,8 @@ class Context:
         model, batch, own_key, dtype = self.model_call
         model = model.replace(params=self.params if params is None else params)
         train = self.train if train is None else train
-        key, dtype = own_key if key is None else key, dtype if train else None
+        key = own_key if key is None else key
+        dtype = dtype if train else None
         output, features = widen(model.forward(x, key, train=train, dtype=dtype, batch=batch)[::2])
         for head, _ in self.scope.heads:
             output = head.of_output(output)

@@ -72,7 +72,7 @@ class Scorers:
 
     @standard_promotion()
     def mask(self, name: str, batches: Mapping[str | None, Batch], binary: bool = False) -> Any:
-        """From the batch alone, by source, so that it is known before the model runs."""
+        """Return a scorer's mask, which is known from the batches before the model runs."""
         view, batch = self[name].view, batches[self[name].view.source]
         with blaming(name, batch, view.heads):
             own = self.mask_on(name, batch, binary)
@@ -85,7 +85,7 @@ class Scorers:
         return jnp.concatenate([own, other])
 
     def mask_on(self, name: str, batch: Batch, binary: bool = False) -> Any:
-        """With ``binary``, every entry that is kept counts as 1, whatever its weight."""
+        """Return a scorer's mask on one batch. With ``binary``, every kept entry counts as 1."""
 
         def of(view: View) -> Any:
             mask = view.mask(batch)

@@ -84,7 +84,9 @@ def load_snapshots(directory: str | os.PathLike[str], like: Trainer | Model) -> 
     >>> list(jt.callbacks.load_snapshots("runs/ensemble", trainer))
     [2, 3]
     """
-    models, folder, hosts = {}, locate(directory), readers(like)
+    models = {}
+    folder = locate(directory)
+    hosts = readers(like)
 
     def whole() -> list[int]:
         return [n for n, path in _snapshot_paths(folder).items() if items.is_committed(path)]

@@ -74,7 +74,8 @@ def evaluate(
     ['accuracy', 'l2', 'task']
     """
     with _opened(trainer, model, data, batch_size, sources, devices) as (evaluator, fixed):
-        trained, (model, state) = model, fixed
+        trained = model
+        model, state = fixed
         feed, batch = evaluator.feed, evaluator.example | evaluator.sources
         require_row_keys(model.row_keys, batch, feed.title)
         Readers(evaluator.programs, evaluator.checks, state, batch).refuse_unread(feed.title)

@@ -66,7 +66,8 @@ class Evaluator:
         programs, total, kept = self.programs, None, []
         drawn = redrawn_rows(self._source_feeds, programs.drawer(model))
         fixed = model, state, self.sources | programs.placement.whole(drawn)
-        (stepper, *on_sources), number = self.prepare(model, state), self._first_number
+        stepper, *on_sources = self.prepare(model, state)
+        number = self._first_number
         with contextlib.closing(self.feed.blocks(check=self.checks.rows)) as blocks:
             for block in blocks:
                 first = block.start
@@ -173,7 +174,8 @@ def _step(
     stages: Stages, number: jax.Array, fixed: PyTree, batch: Batch, on_sources: bool
 ) -> tuple[jax.Array, PyTree]:
     """Measure the terms on sources, or the others. Those left out are compiled away."""
-    (model, state, sources), scorers = fixed, stages.loss.scorers
+    model, state, sources = fixed
+    scorers = stages.loss.scorers
     info = stages.evaluate(model, state, batch | sources, evaluation_key(number))
     sums = {}
     for name, total in info.sums.items():

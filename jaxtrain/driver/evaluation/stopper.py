@@ -108,7 +108,8 @@ class Stopper:
         stop, self.state, self.best_step = self.stop, state, best_step
         if stop is None or state is None or not state.trigger_epoch:
             return
-        sign, trigger = -1 if stop.mode == "max" else 1, state.trigger_epoch
+        sign = -1 if stop.mode == "max" else 1
+        trigger = state.trigger_epoch
         is_out = stop.patience is not None and state.wait >= stop.patience
         is_there = stop.threshold is not None and sign * state.smoothed <= sign * stop.threshold
         if state.stopped and state.epoch == trigger and not (is_out or is_there):
