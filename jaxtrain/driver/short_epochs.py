@@ -27,9 +27,7 @@ from jaxtrain.store.journal import Row
 # Epochs of several steps begin on the usual path, which can pause within a slow one. After so many
 # of them, its cost has reached that of compiling a further program.
 _USUAL_EPOCHS = 128
-
-
-_MANY_EPOCHS = 64
+_MANY_EPOCHS = 64  # from so many in a program on, the next program is begun ahead
 
 _Saving: TypeAlias = Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -59,17 +57,15 @@ class ShortEpochs:
         """
         run, ahead, self._ahead = self._run, self._ahead, None
         with saving():
-            if not (
-                begun := ahead if ahead and ahead.state is now.state else self._begin(now, most)
-            ):
+            begun = ahead if ahead and ahead.state is now.state else self._begin(now, most)
+            if not begun:
                 return None
             count = len(begun.validates)
             logs, *valid_logs = (np.asarray(each)[:count] for each in begun.record.logs)
             seconds = time.perf_counter() - begun.time
             if (later := _after(now, begun.record.state, logs)) is None:
-                self._first_epoch = (
-                    now.position.epoch + count
-                )  # the usual path will say what is wrong
+                # The usual path takes these epochs again, and says what is wrong.
+                self._first_epoch = now.position.epoch + count
                 return None
             self._pace = next_pace(self._pace, count, seconds)
             if count >= _MANY_EPOCHS:  # the device goes on while the host writes their rows
@@ -102,10 +98,8 @@ class ShortEpochs:
         if not (count := min(most, self._count(now))) or not self._epochs:
             return None
         numbers = range(now.position.epoch + 1, now.position.epoch + count + 1)
-        validates, began = (
-            list(map(self._run.validator.is_due_at_epoch, numbers)),
-            time.perf_counter(),
-        )
+        validates = list(map(self._run.validator.is_due_at_epoch, numbers))
+        began = time.perf_counter()
         record = self._epochs.start(now.state, now.step, validates)
         return _Begun(self._epochs, now.state, validates, record, began)
 
@@ -123,10 +117,8 @@ class ShortEpochs:
             return 0
         if steps > 1 and now.training.pace < 2 * steps:
             return 0
-        saves, validates = (
-            run.checkpoints and run.checkpoints.every_steps,
-            run.validator.plan.every_steps,
-        )
+        saves = run.checkpoints and run.checkpoints.every_steps
+        validates = run.validator.plan.every_steps
         most = min(
             run.budget.steps - position.steps,
             saves - now.step % saves if saves else MAX_COUNT,

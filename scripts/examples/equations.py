@@ -163,11 +163,9 @@ def by_fit(name: str, method: str, seed: int, options: argparse.Namespace) -> Cu
 
 def by_hand(name: str, seed: int, seconds: float) -> Curve:
     """The loop of pinn.py with its own settings, which include a weight for the edge."""
-    problem, curve, (first, key) = (
-        PROBLEMS[name],
-        Curve(name),
-        jax.random.split(jax.random.key(seed)),
-    )
+    problem = PROBLEMS[name]
+    curve = Curve(name)
+    (first, key) = jax.random.split(jax.random.key(seed))
     carry, step = pinn.lm(problem, pinn.init(first, problem.widths), 0)
     advance = jax.jit(
         lambda carry, n: step(carry, problem.draw(jax.random.fold_in(key, n), 1200, 240))

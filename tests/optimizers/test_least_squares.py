@@ -200,6 +200,7 @@ def plain(apply=lambda w, x: x @ w, objective=SQUARES, optimizer=None, w=None, *
         ),
         ({"objective": jt.Objective(jt.squared(lambda ctx: (ctx.output,) * 2))}, "jnp.stack"),
         ({"optimizer": optax.chain(optax.clip(1.0), LM())}, "does not use the gradient"),
+        ({"objective": SQUARES.add("u", jt.losses.squared_error(), jt.mu.uncertainty())}, "noise"),
         ({"combine": jt.combiners.upgrad()}, "Leave out combine="),
         ({"precision": "bfloat16"}, "Leave out precision="),
         ({"w": jnp.zeros(2, jnp.bfloat16), "apply": lambda w, x: x @ w.astype(float)}, "bfloat16"),
@@ -250,3 +251,30 @@ def test_a_jacobian_that_overflows_is_an_error_and_not_an_endless_rejection():
     state = CURVE_FIT.init(s.KEY, CURVE).replace(params=jnp.float32(np.array([1e14, 0])))
     with pytest.raises(jt.NonFiniteError):
         fit(CURVE_FIT, CURVE, state=state, epochs=2)
+
+
+def test_balance_equalises_the_terms_jacobians_from_the_second_step_on():
+    edge = np.float32([[0.1, 0.0], [0.0, 0.3]])
+    objective = SQUARES.add("edge", jt.squared(lambda ctx: ctx.output), jt.mu.balance(2.0), on="e")
+    result = fit(plain(objective=objective), ROWS, sources={"e": {"x": edge}}, epochs=3)
+    wanted = 20 * (ROWS["x"] ** 2).sum(1).mean() / (edge**2).sum(1).mean()
+    np.testing.assert_allclose(result.history["mu/edge"], [20, wanted, wanted], rtol=1e-4)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(("shape", "digits"), [((30, 8), 11), ((8, 30), 9.4)])
+def test_it_trains_directions_that_the_normal_equations_would_round_away(shape, digits):
+    """They end at 8 digits. With fewer residuals, the step is J' times a large vector: about 10."""
+    rng = np.random.default_rng(3)
+    u, _, v = np.linalg.svd(rng.normal(size=shape), full_matrices=False)
+    x, wanted = u * np.logspace(0, -digits, 8)[None] @ v, v.sum(0)
+    result = fit(plain(w=np.zeros(shape[1])), (x, x @ wanted), epochs=90)
+    np.testing.assert_allclose(v @ result.model.params, np.ones(8), atol=1e-3)
+
+
+def test_every_product_of_a_step_has_the_highest_precision():
+    trainer = plain()
+    text = jax.jit(trainer.train_step).lower(trainer.init(s.KEY, ROWS), ROWS).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert len(products) > 3
+    assert all("HIGHEST, HIGHEST" in line for line in products)

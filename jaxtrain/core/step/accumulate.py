@@ -100,10 +100,8 @@ def _microbatches(tree: PyTree, rows: int, parts: int) -> Iterator[tuple[PyTree,
     for first, count, length in ((0, larger, size + 1), (larger, parts - larger, size)):
         if count:
             start = first * (size + 1)
-            yield (
-                _stack(take(tree, slice(start, start + count * length)), count),
-                first + jnp.arange(count),
-            )
+            own = take(tree, slice(start, start + count * length))
+            yield _stack(own, count), first + jnp.arange(count)
 
 
 def _stack(batch: Batch, count: int) -> PyTree:

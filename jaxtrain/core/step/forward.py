@@ -87,9 +87,8 @@ class Forward:
             ),
             scope=Scope(),
         )
-        return Contexts(self.scorers, {None: ctx}, state.terms, None).with_lets(
-            source, ctx
-        ), model_state
+        contexts = Contexts(self.scorers, {None: ctx}, state.terms, None)
+        return contexts.with_lets(source, ctx), model_state
 
 
 def as_terms_see(model: Model, rows: Batch) -> Batch:

@@ -33,9 +33,8 @@ def skip_bad_step(
     On a CPU the update runs in a ``cond``, and so in place. Choosing between old and new arrays
     would make it hold both. An accelerator does that within each array's update.
     """
-    if (
-        jax.sharding.get_abstract_mesh().size > 1
-    ):  # or each sum would split the gradient's all-reduce
+    if jax.sharding.get_abstract_mesh().size > 1:
+        # Otherwise the sums below would split the gradient's all-reduce into many.
         grads = jax.lax.optimization_barrier(grads)
     finite = _forward_was_finite(old, measured) & all_finite(jax.tree.map(jnp.sum, widen(grads)))
     applied = finite & (measured.totals.vetoes == 0) & allowed

@@ -56,11 +56,8 @@ class Loss:
     def weights(self, state: TrainState) -> dict[str, Scalar]:
         """Return the weight of each term that counts."""
         weights = term_weights(self.objective, state)
-        return {
-            name: weights[name]
-            for name in self.objective.terms
-            if self.only is None or name in self.only
-        }
+        names = [name for name in self.objective.terms if self.only is None or name in self.only]
+        return {name: weights[name] for name in names}
 
     def gradient(
         self, state: TrainState, batch: Batch, key: jax.Array

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import jax
 
@@ -19,29 +20,33 @@ RULES = "rules"
 _Answers = dict[str, tuple[jax.Array, PyTree]]  # each rule's mu and memory
 
 
+class Readings(NamedTuple):
+    """What a step measured of each term, for the rules to read."""
+
+    means: dict[str, jax.Array]
+    parts: dict[str, jax.Array]  # the values times their weights
+    norms_of: Callable[[list[str]], dict[str, jax.Array]]  # of these terms' gradients
+    measured: dict[str, jax.Array]  # False if the term kept no row, or the step was skipped
+    curvatures: dict[str, jax.Array]
+
+
 def update_mu(
     objective: Objective,
     solver: Solver,
     state: TrainState,
-    means: dict[str, jax.Array],
-    parts: dict[str, jax.Array],
-    norms_of: Callable[[list[str]], dict[str, jax.Array]],
-    measured: dict[str, jax.Array],
+    readings: Readings,
     due: Collection[str] | None,
-    curvatures: dict[str, jax.Array] | None = None,
 ) -> TrainState:
     """Return the state with the weights for the next step.
 
-    Args:
-        norms_of: Gives the norms of these terms' gradients.
-        measured: False for a term that kept no row, and for all if the step was skipped.
-        due: The periodic work of this step, if it is known. That spares a ``cond``.
+    ``due`` names the periodic work of this step, if that is known, which spares a ``cond``.
     """
+    means, parts, norms_of, measured, curvatures = readings
     rules = objective.controllers
 
     def answers(fns: dict[str, UpdateFn], olds: _Answers) -> _Answers:
         def ask(norm: NormFn) -> _Answers:
-            shared = means, parts, norm, rules, curvatures or {}
+            shared = means, parts, norm, rules, curvatures
             return {
                 name: _answer(fn, Signals(name, own_step(state, name), *shared), olds[name])
                 for name, fn in fns.items()

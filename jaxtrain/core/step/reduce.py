@@ -106,11 +106,8 @@ class Reduction:
             raw = (
                 row_arrays(name, metric.value, ctx) if metric.finish else _values(name, metric, ctx)
             )
-            sums[name] = _sum(
-                over_entries(ctx, raw),
-                raw,
-                other_rows=bool(metric.view.source or metric.view.across),
-            )
+            other_rows = bool(metric.view.source or metric.view.across)
+            sums[name] = _sum(over_entries(ctx, raw), raw, other_rows)
         for name, scorer in (self.scorers.metrics if train else self.scorers.all).items():
             if name in sums and isinstance(pooled := scorer.value, OfSums):
                 ctx = contexts.of(name)

@@ -35,15 +35,13 @@ class Step(NamedTuple):
 
     def gradient(self, params: PyTree) -> PyTree:
         """Return the gradient at ``params``, on this batch."""
-        return self.differentiate(
-            self.loss, self.state.replace(params=params), self.batch, self.key
-        )[0]
+        state = self.state.replace(params=params)
+        return self.differentiate(self.loss, state, self.batch, self.key)[0]
 
     def value(self, params: PyTree) -> jax.Array:
         """Return the total loss at ``params``, on this batch."""
-        return self.loss.measure(
-            self.state.replace(params=params), self.batch, self.key
-        ).totals.loss
+        state = self.state.replace(params=params)
+        return self.loss.measure(state, self.batch, self.key).totals.loss
 
 
 class Proposal(NamedTuple):

@@ -21,7 +21,7 @@ from jaxtrain.core.step.combine import Combine, combined_gradient
 from jaxtrain.core.step.forward import Forward
 from jaxtrain.core.step.guard import Guarded, UpdateFn, skip_bad_step
 from jaxtrain.core.step.loss import Loss
-from jaxtrain.core.step.mu import update_mu
+from jaxtrain.core.step.mu import Readings, update_mu
 from jaxtrain.core.step.optax_adapter.adapter import as_solver
 from jaxtrain.core.step.reduce import Measurement, Reduction, Totals, is_empty
 from jaxtrain.core.step.solver import Solver, Step
@@ -55,11 +55,8 @@ class TrainerFields:
 
 def model_of(trainer: TrainerFields) -> Model:
     """Return the trainer's model, with the function of the trainer's preprocessing, if any."""
-    return (
-        trainer.model.replace(preprocess_fn=trainer.preprocess.apply)
-        if trainer.preprocess
-        else trainer.model
-    )
+    model, preprocess = trainer.model, trainer.preprocess
+    return model.replace(preprocess_fn=preprocess.apply) if preprocess else model
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -80,14 +77,8 @@ class Stages:
         scorers = Scorers(trainer.objective, trainer.metrics)
         forward = Forward(scorers, trainer.precision, shard_rows)
         loss = Loss(model_of(trainer), forward, Reduction(scorers), trainer.accumulate)
-        return cls(
-            loss,
-            as_solver(trainer.optimizer),
-            trainer.augment,
-            trainer.prepare,
-            trainer.combine,
-            trainer.average,
-        )
+        solver = as_solver(trainer.optimizer)
+        return cls(loss, solver, trainer.augment, trainer.prepare, trainer.combine, trainer.average)
 
     def train(
         self, state: TrainState, data: Any, due: Collection[str] | None = None
@@ -105,38 +96,25 @@ class Stages:
         )
         totals, new = measured.totals, new.replace(step=state.step + 1)
         counts = {name: applied & ~jnp.array(is_empty(s)) for name, s in totals.sums.items()}
+        readings = Readings(totals.means, totals.parts, norm, counts, measured.curvatures or {})
         with named_part("mu"):
-            new = update_mu(
-                self.loss.objective,
-                self.solver,
-                new,
-                totals.means,
-                totals.parts,
-                norm,
-                counts,
-                due,
-                measured.curvatures,
-            )
+            new = update_mu(self.loss.objective, self.solver, new, readings, due)
         return new, self._info(state, totals, finite, applied), columns
 
     def batch(self, state: TrainState, data: Any) -> tuple[Batch, jax.Array]:
         """Return the augmented and prepared batch, and the key of this step's draws."""
-        model, sources, key = (
-            self.loss.model,
-            self.loss.scorers.sources,
-            derive(state.key, "step", state.step),
-        )
-        batch = transformed(
-            "augment", self.augment, key, model, device_batch(model, sources, data), sources
-        )
+        model = self.loss.model
+        sources = self.loss.scorers.sources
+        key = derive(state.key, "step", state.step)
+        batch = device_batch(model, sources, data)
+        batch = transformed("augment", self.augment, key, model, batch, sources)
         return self.prepared(batch, key), key
 
     def prepared(self, data: Any, key: jax.Array, sources: Collection[str] | None = None) -> Batch:
         """Return a batch as evaluation sees it. ``sources`` names those in it, by default all."""
         model, sources = self.loss.model, self.loss.scorers.sources if sources is None else sources
-        batch = transformed(
-            "prepare", self.prepare, key, model, device_batch(model, sources, data), sources
-        )
+        batch = device_batch(model, sources, data)
+        batch = transformed("prepare", self.prepare, key, model, batch, sources)
         require_input(batch)
         return batch
 
@@ -166,7 +144,8 @@ class Stages:
         """Return the state after a step that is not applied: only the count and schedules move."""
         objective, new = self.loss.objective, state.replace(step=state.step + 1)
         zeros, counts = (dict.fromkeys(objective.terms, jnp.array(each)) for each in (0.0, False))
-        return update_mu(objective, self.solver, new, zeros, zeros, lambda _: zeros, counts, ())
+        readings = Readings(zeros, zeros, lambda _: zeros, counts, {})
+        return update_mu(objective, self.solver, new, readings, due=())
 
     def preview(self, state: TrainState, data: Any) -> StepInfo:
         """Return what a training step would measure."""

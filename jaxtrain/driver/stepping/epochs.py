@@ -162,9 +162,6 @@ def _epochs(
         batches = sum(1 if index is None else index.shape[1] for _, index in own.blocks)
         return jnp.zeros((batches, own.body.row.size), own.body.row.dtype)
 
-    entry = (
-        [blank(own) for own in (training, *evaluations)],
-        copy(changing),
-    )
+    entry = [blank(own) for own in (training, *evaluations)], copy(changing)
     record = jax.tree.map(lambda a: jnp.broadcast_to(a, (len(validates), *a.shape)), entry)
     return jax.lax.fori_loop(0, count, epoch, (changing, record))

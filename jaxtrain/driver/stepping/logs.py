@@ -124,13 +124,15 @@ def as_columns(name: str, value: PyTree) -> dict[str, float]:
         entries = enumerate(value)
     else:
         return {name: float(value)}
-    found = {k: v for key, entry in entries for k, v in as_columns(f"{name}/{key}", entry).items()}
-    if len(found) > MAX_COLUMNS:
+    columns = {
+        k: v for key, entry in entries for k, v in as_columns(f"{name}/{key}", entry).items()
+    }
+    if len(columns) > MAX_COLUMNS:
         raise ValueError(
-            f"The metric {name!r} gives {len(found)} numbers, and the history takes at most "
+            f"The metric {name!r} gives {len(columns)} numbers, and the history takes at most "
             f"{MAX_COLUMNS} for each. Reduce them, or compute it afterwards from jt.predict."
         )
-    return found
+    return columns
 
 
 def prefixed(prefix: str, values: Mapping[str, T]) -> dict[str, T]:

@@ -58,9 +58,11 @@ def explain(
     ``numbers`` says where the batch's rows are in the training data.
     """
     trainer, placed = programs.trainer, programs.placement.rows(batch)
-    finite, found = jax.device_get(programs.compiled(_find_faults)(state, placed))
+    finite, is_bad = jax.device_get(programs.compiled(_find_faults)(state, placed))
     terms = trainer.objective.terms
-    faults = [(name, part) for part in ("value", "gradient") for name in terms if found[part][name]]
+    faults = [
+        (name, part) for part in ("value", "gradient") for name in terms if is_bad[part][name]
+    ]
     term = part = None
     rows: list[int] = []
     cause = "the total loss, its gradient or the model's state was not finite"
@@ -94,7 +96,7 @@ def explain(
 
 
 def overwritten(state: TrainState) -> NonFiniteError:
-    """For a donated state, of which nothing earlier is left."""
+    """Return the error for a donated state, whose last good values were overwritten."""
     step = int(state.step)
     error = NonFiniteError(
         f"Before step {step}, the optimizer made the parameters non-finite from "
@@ -122,16 +124,19 @@ def _rows_at_fault(
     rows, is_all = _search(fails, count)
     if not len(rows):
         return [], ", but no single row causes that"
-    place = f"the step's batch of the source {source!r}" if source else "the step's batch"
+    origin = f"the step's batch of the source {source!r}" if source else "the step's batch"
     if numbers is not None and not source:
-        rows, place = np.unique(numbers[rows]), "the training data"
+        rows, origin = np.unique(numbers[rows]), "the training data"
     shown = ", ".join(map(str, rows[:10])) + " and perhaps more" * (len(rows) > 10 or not is_all)
-    return rows.tolist(), f", at row{'s' * (len(rows) > 1)} {shown} of {place}"
+    return rows.tolist(), f", at row{'s' * (len(rows) > 1)} {shown} of {origin}"
 
 
 def _search(fails: Callable[[np.ndarray, np.ndarray], bool], count: int) -> tuple[np.ndarray, bool]:
-    """Halve what fails. Gives the rows, and whether they are all. If every part fails, none."""
-    halves, found, sound = np.array_split(np.arange(count), min(2, count))[::-1], [], None
+    """Find the rows that fail by bisection, and say whether the search was complete.
+
+    If every part of the batch fails, no row is to blame.
+    """
+    halves, at_fault, sound = np.array_split(np.arange(count), min(2, count))[::-1], [], None
     for _ in range(_MOST_REPLAYS):
         if not halves:
             break
@@ -139,10 +144,10 @@ def _search(fails: Callable[[np.ndarray, np.ndarray], bool], count: int) -> tupl
         if not fails(rows, rows if sound is None else sound):
             sound = rows if sound is None else sound
         elif len(rows) == 1:
-            found.append(rows[0])
+            at_fault.append(rows[0])
         else:
             halves += np.array_split(rows, 2)[::-1]
-    return np.array([] if sound is None and count > 1 else found, int), not halves
+    return np.array([] if sound is None and count > 1 else at_fault, int), not halves
 
 
 def _picked(stages: Stages, batch: Batch, picks: jax.Array, source: str | None) -> Batch:

@@ -18,7 +18,7 @@ class Ownership:
         self._own: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
 
     def claim(self, tree: PyTree) -> None:
-        """Of arrays that a compiled program or a checkpoint has just given."""
+        """Mark arrays as the run's own, when a program or a checkpoint has just given them."""
         self._own.update((id(leaf), leaf) for leaf in jax.tree.leaves(tree))
 
     def share(self, tree: T) -> T:

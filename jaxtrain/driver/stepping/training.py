@@ -174,7 +174,7 @@ class Training:
         return int(np.append(in_a_row >= self._limit, True).argmax()), in_a_row
 
     def require_finite(self, state: TrainState) -> None:
-        """Of a donated state, before it is saved. After each step, that would be one more pass."""
+        """Check a donated state before it is saved. A check after each step would slow it."""
         if not self.donates or _all_finite(state.params):
             return
         if not stayed_finite(state.params, self.programs.trainer.model.params):  # it may hold -inf
@@ -224,12 +224,11 @@ class Training:
 
 
 def _batch(programs: Programs, draws: Draws, state: TrainState, block: Block, number: int) -> Batch:
-    """That of the step which starts from ``state``."""
+    """Return the batch of the step that starts from ``state``, with its sources and draws."""
     if not (draws.own or draws.sources):
         return block.batch(number)
-    return block.batch(number) | programs.compiled(_drawn, placement=programs.placement)(
-        draws, state
-    )
+    drawn = programs.compiled(_drawn, placement=programs.placement)(draws, state)
+    return block.batch(number) | drawn
 
 
 def _drawn(stages: Stages, draws: Draws, state: TrainState, placement: Placement) -> Batch:

@@ -60,14 +60,14 @@ class Problem:
         blocks = {}
         for name in self._named(MeanSquare):
             ctx, source = self._first.of(name), self.loss.scorers[name].view.source
-            found = self._unscaled(name, ctx)
-            weights = (self._mus[name] * _weights(ctx, found)).astype(self.start.dtype)
+            unscaled = self._unscaled(name, ctx)
+            weights = (self._mus[name] * _weights(ctx, unscaled)).astype(self.start.dtype)
             scales = jnp.sqrt(weights)
             scales = _as_matrix(
-                jax.lax.complex(scales, scales) if jnp.iscomplexobj(found) else scales
+                jax.lax.complex(scales, scales) if jnp.iscomplexobj(unscaled) else scales
             )
             rows = own if source is None else sources[source]
-            blocks[name] = Residuals(rows if found.ndim else None, ctx.mask, scales)
+            blocks[name] = Residuals(rows if unscaled.ndim else None, ctx.mask, scales)
         return blocks
 
     @functools.cached_property
@@ -76,11 +76,11 @@ class Problem:
         """The weight of each parameter's own square, from ``l2`` terms."""
 
         def total(flat: jax.Array) -> jax.Array:
-            found = jnp.zeros((), flat.dtype)
+            weighted = jnp.zeros((), flat.dtype)
             for name, value in self._named(ParameterSquares).items():
                 ctx = self._first.of(name).replace(params=self.unravel(flat))
-                found += (self._mus[name] * call_scorer(name, value, ctx)).astype(flat.dtype)
-            return found
+                weighted += (self._mus[name] * call_scorer(name, value, ctx)).astype(flat.dtype)
+            return weighted
 
         return jax.grad(total)(jnp.ones_like(self.start)) / 2
 
@@ -99,8 +99,8 @@ class Problem:
 
     def residuals(self, flat: jax.Array) -> jax.Array:
         """All of them, scaled, in one vector."""
-        found = self.by_row(flat) if self.loss.parts > 1 else self.by_batch(flat)
-        return jnp.concatenate([jnp.zeros(0, flat.dtype), *(a.ravel() for a in found.values())])
+        weighted = self.by_row(flat) if self.loss.parts > 1 else self.by_batch(flat)
+        return jnp.concatenate([jnp.zeros(0, flat.dtype), *(a.ravel() for a in weighted.values())])
 
     def by_batch(self, flat: jax.Array) -> dict[str, jax.Array]:
         """Each term's scaled residuals, as the loss computes them."""
@@ -112,7 +112,6 @@ class Problem:
 
     def by_row(self, flat: jax.Array) -> dict[str, jax.Array]:
         """The same from each row alone, as the Jacobian takes them, a part at a time."""
-
         params = self.unravel(flat)
 
         def of_term(name: str, block: Residuals) -> jax.Array:
@@ -136,8 +135,8 @@ class Problem:
             slopes = jax.jacfwd if width > self.start.size else jax.jacrev
 
             def of_row(row: Residuals) -> list[jax.Array]:
-                found = jax.tree.leaves(slopes(self._row, 1)(name, self.state.params, row))
-                return [_scaled(row.scales[:, None], each.reshape(width, -1)) for each in found]
+                by_array = jax.tree.leaves(slopes(self._row, 1)(name, self.state.params, row))
+                return [_scaled(row.scales[:, None], each.reshape(width, -1)) for each in by_array]
 
             block = block._replace(rows=block.rows and self.loss.forward.shard_rows(block.rows))
             leaves = jax.vmap(of_row)(block)
@@ -185,11 +184,11 @@ class Problem:
         rows, mask, _ = jax.tree.map(lambda array: array[None], row)
         ctx = alone.on(source, self._model(params), state, rows, self.key, True)[0]
         ctx = Contexts(scorers, {None: ctx, source: ctx}, state.terms, None).of(name, mask)
-        found = self._unscaled(name, ctx)
-        found = _as_matrix(found.reshape(1, -1))[0]
-        if found.shape != row.scales.shape:
+        residuals = self._unscaled(name, ctx)
+        residuals = _as_matrix(residuals.reshape(1, -1))[0]
+        if residuals.shape != row.scales.shape:
             raise ValueError(mixes_rows(name))
-        return found
+        return residuals
 
 
 def curved_terms(objective: Objective, names: Collection[str]) -> list[str]:

@@ -21,7 +21,7 @@ from jaxtrain.core.step.optax_adapter.evaluation_point import (
     evaluation_point,
     has_evaluation_point,
     hold_frozen_iterates,
-    schedule_free_places,
+    schedule_free_prefixes,
 )
 from jaxtrain.core.step.optax_adapter.learning_rate import learning_rates, with_scaled_rate
 from jaxtrain.core.step.solver import Needs, Solver, Step
@@ -58,15 +58,14 @@ class OptaxSolver(Solver):
         return evaluation_point(params, opt_state) if has_evaluation_point(opt_state) else params
 
     def columns(self, old: TrainState, new: TrainState) -> dict[str, jax.Array]:
-        return learning_rates(
-            self.optimizer, old.opt_state, new.opt_state, old.rate_scale
-        ) | _damping(new)
+        rates = learning_rates(self.optimizer, old.opt_state, new.opt_state, old.rate_scale)
+        return rates | _damping(new)
 
     def setting_paths(self, opt_state: PyTree) -> list[str]:
         """Those of injected hyperparameters, and of a schedule-free optimizer's ``b1``."""
         paths = named_leaves(opt_state)
         by_path = jax.tree.unflatten(jax.tree.structure(opt_state), paths)
-        return [*_injected(by_path), *(f"{place}b1" for place in schedule_free_places(paths))]
+        return [*_injected(by_path), *(f"{prefix}b1" for prefix in schedule_free_prefixes(paths))]
 
     def definition(self, params: PyTree, opt_state: PyTree) -> PyTree:
         return self.init(params), stand_in_update(self.optimizer, params, opt_state)
@@ -82,8 +81,8 @@ class OptaxSolver(Solver):
             new = stand_in_update(self.optimizer, state.params, old)[1]
             return list(learning_rates(self.optimizer, old, new, jnp.ones(())).values())
 
-        found = rates(state.opt_state) + rates(jax.tree.map_with_path(far, state.opt_state))
-        return bool(found) and ~jnp.array([rate != 0 for rate in found]).any()
+        both = rates(state.opt_state) + rates(jax.tree.map_with_path(far, state.opt_state))
+        return bool(both) and ~jnp.array([rate != 0 for rate in both]).any()
 
 
 def as_solver(optimizer: Any) -> Solver:
@@ -98,17 +97,17 @@ def _injected(opt_state: PyTree) -> Iterator[Any]:
 
 
 def _damping(state: TrainState) -> dict[str, jax.Array]:
-    """An optimizer's copy of a parameter that is called damping does not count."""
+    """Return the column for an optimizer's ``damping``, but not for a parameter of that name."""
 
     def layout(tree: PyTree) -> Any:
         return jax.tree.structure(tree, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
 
     params = layout(state.params)
     leaves = jax.tree.leaves_with_path(state.opt_state, is_leaf=lambda n: layout(n) == params)
-    found = [
+    dampings = [
         leaf
         for path, leaf in leaves
         if jax.tree_util.keystr(path[-1:], simple=True) == "damping"
         if getattr(leaf, "shape", None) == ()
     ]
-    return {"damping": found[0].astype(state.rate_scale.dtype)} if len(found) == 1 else {}
+    return {"damping": dampings[0].astype(state.rate_scale.dtype)} if len(dampings) == 1 else {}

@@ -38,10 +38,8 @@ def first_opt_state(optimizer: optax.GradientTransformation, params: PyTree) -> 
         return opt_state
 
     # optax.monitor adds its measurements in the first update, but a loop's state cannot grow.
-    known, grown = (
-        dict(jax.tree.leaves_with_path(opt_state)),
-        jax.eval_shape(lambda: stand_in_update(optimizer, params, opt_state)[1]),
-    )
+    known = dict(jax.tree.leaves_with_path(opt_state))
+    grown = jax.eval_shape(lambda: stand_in_update(optimizer, params, opt_state)[1])
     return jax.tree.map_with_path(
         lambda path, leaf: known[path] if path in known else jnp.zeros(leaf.shape, leaf.dtype),
         grown,
@@ -79,9 +77,9 @@ def extra_arguments(
         return value_at(whole(params))
 
     def grad_fn(some: PyTree, _: int) -> PyTree:
-        found = grads_at(whole(some))
+        gradient = grads_at(whole(some))
         return jax.tree.map(
-            lambda a, b: a if _is_masked_out(a) else b, some, found, is_leaf=_is_masked_out
+            lambda a, b: a if _is_masked_out(a) else b, some, gradient, is_leaf=_is_masked_out
         )
 
     functions = {"value_fn": value_fn, "obj_fn": value_fn, "grad_fn": grad_fn}

@@ -23,7 +23,7 @@ _SAM = ("steps_since_sync",)
 def has_evaluation_point(opt_state: PyTree) -> bool:
     """Whether this optimizer's result can differ from the parameters that it updates."""
     state = named_leaves(opt_state)
-    return bool(schedule_free_places(state) or _transparent_sam(state))
+    return bool(schedule_free_prefixes(state) or _transparent_sam(state))
 
 
 def evaluation_point(params: PyTree, opt_state: PyTree) -> PyTree:
@@ -33,9 +33,9 @@ def evaluation_point(params: PyTree, opt_state: PyTree) -> PyTree:
 
 def named_evaluation_point(params: Named, state: Named) -> dict[str, Any]:
     point = _unperturbed(params, state)
-    for place in schedule_free_places(state):
-        for name, z in _as_parameters(_under(state, f"{place}z"), params).items():
-            b1 = state[f"{place}b1"].astype(z.dtype)
+    for prefix in schedule_free_prefixes(state):
+        for name, z in _as_parameters(_under(state, f"{prefix}z"), params).items():
+            b1 = state[f"{prefix}b1"].astype(z.dtype)
             point[name] = ((point[name] - (1 - b1) * z) / b1).astype(z.dtype)
     return point
 
@@ -46,38 +46,38 @@ def hold_frozen_iterates(old: PyTree, new: PyTree, updates: PyTree) -> PyTree:
     ``optax.freeze`` after such an optimizer would otherwise let the evaluation point drift.
     """
     before, after, moves = named_leaves(old), named_leaves(new), named_leaves(updates)
-    for place in schedule_free_places(after):
-        for name, z in _under(after, f"{place}z").items():
+    for prefix in schedule_free_prefixes(after):
+        for name, z in _under(after, f"{prefix}z").items():
             if name in moves and z.shape == moves[name].shape:
-                path = f"{place}z/{name}" if name else f"{place}z"
+                path = f"{prefix}z/{name}" if name else f"{prefix}z"
                 after[path] = jnp.where(jnp.any(moves[name]), z, before[path])
     return _like(new, after)
 
 
 def _unperturbed(params: Named, state: Named) -> dict[str, Any]:
     point = dict(params)
-    for place in _transparent_sam(state):
-        is_uphill = state[f"{place}steps_since_sync"] != 0
-        for name, left in _as_parameters(_under(state, f"{place}cache"), params).items():
+    for prefix in _transparent_sam(state):
+        is_uphill = state[f"{prefix}steps_since_sync"] != 0
+        for name, left in _as_parameters(_under(state, f"{prefix}cache"), params).items():
             point[name] = left.__array_namespace__().where(is_uphill, left, point[name])
     return point
 
 
-def schedule_free_places(state: Named) -> list[str]:
-    return list(_places(state, _SCHEDULE_FREE))
+def schedule_free_prefixes(state: Named) -> list[str]:
+    return list(_prefixes(state, _SCHEDULE_FREE))
 
 
 def _transparent_sam(state: Named) -> list[str]:
-    return [place for place in _places(state, _SAM) if _under(state, f"{place}cache")]
+    return [prefix for prefix in _prefixes(state, _SAM) if _under(state, f"{prefix}cache")]
 
 
-def _places(state: Named, fields: tuple[str, ...]) -> Iterator[str]:
+def _prefixes(state: Named, fields: tuple[str, ...]) -> Iterator[str]:
     """The prefixes of the states with these fields, but for those that only advise another."""
     for path in state:
-        place, steps = path.removesuffix(fields[0]), path.split("/")
+        prefix, steps = path.removesuffix(fields[0]), path.split("/")
         is_inner = not {"base_optimizer_state", "adv_state"}.isdisjoint(steps)
-        if steps[-1] == fields[0] and not is_inner and all(place + f in state for f in fields):
-            yield place
+        if steps[-1] == fields[0] and not is_inner and all(prefix + f in state for f in fields):
+            yield prefix
 
 
 def _under(state: Named, prefix: str) -> dict[str, Any]:
@@ -93,21 +93,21 @@ def _as_parameters(copy: Named, params: Named) -> dict[str, Any]:
             name: copy[""][start:end].reshape(param.shape).astype(param.dtype)
             for (name, param), start, end in zip(params.items(), ends, ends[1:], strict=False)
         }
-    left, found = dict(copy), {}
+    left, restored = dict(copy), {}
     for name, param in params.items():
         real, imaginary = (f"{name}/{part}".removeprefix("/") for part in ("real", "imaginary"))
         if name in left and left[name].shape == param.shape:
-            found[name] = left.pop(name).astype(param.dtype)
+            restored[name] = left.pop(name).astype(param.dtype)
         elif real in left and imaginary in left:  # optax.contrib.split_real_and_imaginary
             parts = [left.pop(part).astype(param.dtype) for part in (real, imaginary)]
-            found[name] = parts[0] + 1j * parts[1]
+            restored[name] = parts[0] + 1j * parts[1]
     if left:
         raise ValueError(
             "A wrapper rearranges the parameters before a schedule-free or SAM optimizer sees "
             "them, so the point to evaluate cannot be worked out from its state. Leave that "
             "wrapper out, or put it inside, as in schedule_free(optax.flatten(base), rate)."
         )
-    return found
+    return restored
 
 
 def _like(tree: PyTree, named: Named) -> PyTree:

@@ -178,15 +178,15 @@ def _stages(update: Callable[..., Any], old: PyTree, new: PyTree) -> Groups:
         }
     if maker == "conditionally_mask":
         is_on = held["should_transform_fn"](old.step)
-        found = _stages(held["inner"].update, old.inner_state, new.inner_state)
-        return {k: [*v, is_on] if _final_factors(v) else [None] for k, v in found.items()}
+        groups = _stages(held["inner"].update, old.inner_state, new.inner_state)
+        return {k: [*v, is_on] if _final_factors(v) else [None] for k, v in groups.items()}
     if maker in _WRAPPERS:
         (inner,) = (v for v in held.values() if isinstance(v, optax.GradientTransformation))
-        found = _stages(inner.update, *(getattr(s, _WRAPPERS[maker]) for s in (old, new)))
+        groups = _stages(inner.update, *(getattr(s, _WRAPPERS[maker]) for s in (old, new)))
         if maker != "masked":
-            return found
+            return groups
         only_freezes = _opened(inner.update)[0] == "set_to_zero"
-        return {"": [] if only_freezes or not any(found.values()) else [None]}
+        return {"": [] if only_freezes or not any(groups.values()) else [None]}
     return {"": [] if maker in _NEUTRAL else [None]}
 
 
