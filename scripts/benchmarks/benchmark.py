@@ -20,6 +20,7 @@ from pathlib import Path
 
 Turn = dict[str, float]
 
+CONTENDERS = Path(__file__).with_name("contenders.py")
 # Turns timed in each process, and the rows of a turn. Short turns follow a drifting machine better.
 TURNS = {"tabular": 40, "mlp": 15, "cnn": 15}
 ROWS = {"tabular": 64_000, "mlp": 59_904, "cnn": 1280}
@@ -48,8 +49,7 @@ SECTIONS = (
 class Contender:
     """A process that runs one epoch each time it is asked."""
 
-    def __init__(self, name: str, workload: str, flags: list[str]) -> None:
-        script = Path(__file__).with_name("contenders.py")
+    def __init__(self, script: Path, name: str, workload: str, flags: list[str]) -> None:
         self.name, self.log = name, tempfile.TemporaryFile("w+")  # noqa: SIM115 (closed in close)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log}
         command = [sys.executable, script, name, workload, *flags]
@@ -75,14 +75,22 @@ class Race:
     """The turns of several contenders, taken in rotation, over several sets of fresh processes."""
 
     def __init__(
-        self, workload: str, names: list[str], turns: int, repeats: int, **flags: int
+        self,
+        workload: str,
+        names: list[str],
+        turns: int,
+        repeats: int,
+        script: Path = CONTENDERS,
+        **flags: int,
     ) -> None:
         self.runs: dict[str, list[list[Turn]]] = {name: [] for name in names}
         options = [f"--{flag}={value}" for flag, value in flags.items()]
         for _ in range(repeats):
             with contextlib.ExitStack() as stack:
                 running = [
-                    stack.enter_context(contextlib.closing(Contender(name, workload, options)))
+                    stack.enter_context(
+                        contextlib.closing(Contender(script, name, workload, options))
+                    )
                     for name in names
                 ]
                 for turn in range(turns):

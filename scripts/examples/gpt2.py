@@ -29,6 +29,10 @@ def folder_of(name: str) -> Path:
     return Path(snapshot_download(name, allow_patterns=files))
 
 
+def configuration(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "config.json").read_text())
+
+
 def load(folder: Path) -> tuple[Arrays, dict[str, Any]]:
     """The weights and the configuration. Each array is read through a mapping of its own."""
     from safetensors import safe_open
@@ -40,7 +44,7 @@ def load(folder: Path) -> tuple[Arrays, dict[str, Any]]:
     with safe_open(folder / "model.safetensors", "numpy") as file:
         names = [name for name in list(file.keys()) if not name.endswith(".attn.bias")]
     weights = {name.removeprefix("transformer."): read(name) for name in names}
-    return weights, json.loads((folder / "config.json").read_text())
+    return weights, configuration(folder)
 
 
 def adapters(key: jax.Array, config: dict[str, Any]) -> list[Arrays]:
@@ -55,8 +59,8 @@ def adapters(key: jax.Array, config: dict[str, Any]) -> list[Arrays]:
     ]
 
 
-def logits(params: Arrays, tokens: jax.Array, heads: int) -> jax.Array:
-    """``params`` holds the ``base`` weights and the ``lora`` adapters."""
+def logits(params: Arrays, tokens: jax.Array, heads: int, start: int = 0) -> jax.Array:
+    """From position ``start`` on. ``params`` holds the ``base`` weights and ``lora`` adapters."""
     base = params["base"]
 
     def dense(name: str, x: jax.Array) -> jax.Array:
@@ -75,7 +79,7 @@ def logits(params: Arrays, tokens: jax.Array, heads: int) -> jax.Array:
         x = x + dense(f"{at}.attn.c_proj", attended.reshape(x.shape))
         hidden = jax.nn.gelu(dense(f"{at}.mlp.c_fc", norm(f"{at}.ln_2", x)))
         x = x + dense(f"{at}.mlp.c_proj", hidden)
-    return jnp.einsum("btd,vd->btv", norm("ln_f", x), base["wte.weight"])
+    return jnp.einsum("btd,vd->btv", norm("ln_f", x[:, start:]), base["wte.weight"])
 
 
 def paragraphs(folder: Path, length: int, train: int, valid: int) -> list[Arrays]:
