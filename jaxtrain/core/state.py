@@ -90,8 +90,8 @@ class TrainState:
             attribute of an entry named ``"train"`` or ``"source/<name>"``.
         schedule_starts: The step at which a term's schedule or rule for mu began, by the term's
             name, if that was in a later call of ``fit(state=)``.
-        mask_means: The mean positive entry of each term's mask in its training data, if that mask
-            can hold weights. A step divides the term by it, as by ``mean_weight``.
+        mask_means: The mean weight of the entries that each term's mask keeps of its training data,
+            relative to the mean row weight. A step divides the term by both.
         row_keys: Which of ``"exposure"`` and ``"offset"`` the training data had.
         definitions: How the trainer defined the optimizer, the terms and the rules that own this
             state. ``fit(state=)`` compares them with its own trainer's.

@@ -65,7 +65,8 @@ def lift(share: Scalar = 0.1) -> Metric:
     """The share of the total ``y`` that falls in the rows with the highest predicted rates.
 
     Rows are sorted by output plus offset, and taken from the top until they exceed ``share`` of the
-    total exposure. A model that ranks at random gets about ``share``.
+    total exposure. The last row taken counts whole, whatever its weight, unless others tie with it.
+    A model that ranks at random gets about ``share``.
 
     >>> metrics = {"lift": jt.metrics.lift(0.2)}
     """

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtrain.core.batch.rows import Batch, chunks, is_whole
 from jaxtrain.core.batch.whole import separated
 from jaxtrain.core.pytrees import Scalar, is_traced
+from jaxtrain.core.terms.context import kept_rows
 from jaxtrain.core.terms.objective import active_terms
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.view import joint_mask
@@ -23,31 +24,48 @@ Monitor: TypeAlias = str | Callable[[dict[str, float]], float] | None
 
 
 def mask_means(
-    checks: TermChecks, parts: Iterable[Batch], source: str | None, earlier: Mapping[str, Any]
+    checks: TermChecks,
+    parts: Iterable[Batch],
+    source: str | None,
+    earlier: Mapping[str, Any],
+    is_weighted: bool,
 ) -> dict[str, Scalar]:
-    """Return the mean of the positive entries of each term's mask, if that can hold weights.
+    """Return the mean weight of the entries that each term's mask keeps, over that of the rows.
 
-    A stream whose first batches hold only 0 and 1 is read no further. One without an end keeps
-    the ``earlier`` means of the run that it continues, or else has those of what was read.
+    Without row weights, a stream whose first batches hold only 0 and 1 is read no further. One
+    without an end keeps the ``earlier`` means of the run that it continues, or else has those of
+    what was read.
     """
     scorers, names = checks.scorers, []
     for name, term in scorers.objective.terms.items():
         masks = [each.mask for view in scorers.masking_views(name) for each in view.masks]
-        if term.view.source == source and not term.whole_rows and any(m is not None for m in masks):
+        may_weigh = not term.whole_rows and any(mask is not None for mask in masks)
+        if term.view.source == source and masks and (is_weighted or may_weigh):
             names.append(name)
     totals, counts = dict.fromkeys(names, 0.0), dict.fromkeys(names, 0.0)
+    all_weights = all_rows = 0.0
     try:
         for part in parts if names else ():
-            for rows, name in itertools.product(_as_terms_see(checks, [part], source), names):
-                with jax.ensure_compile_time_eval():
-                    totals[name] += _total(scorers.mask_on(name, rows))
-                    counts[name] += _total(scorers.mask_on(name, rows, binary=True))
-            if is_traced(totals) or (totals == counts and all(counts.values())):
+            for rows in _as_terms_see(checks, [part], source):
+                weight = rows.get("weight") if is_weighted else None
+                if weight is not None:
+                    all_weights, all_rows = all_weights + _total(weight), all_rows + len(weight)
+                for name in names:
+                    with jax.ensure_compile_time_eval():
+                        totals[name] += _total(joint_mask(weight, _counts(scorers, name, rows)))
+                        counts[name] += _total(_counts(scorers, name, rows, binary=True))
+            if is_traced(totals) or (totals == counts and all(counts.values()) and not is_weighted):
                 break
         earlier = {}
     except EndlessError:
         pass
-    return {name: earlier.get(name, _mean(totals[name], counts[name])) for name in names}
+    row_mean = _mean(all_weights, all_rows)
+    return {name: earlier.get(name, _mean(totals[name], counts[name] * row_mean)) for name in names}
+
+
+def _counts(scorers: Scorers, name: str, rows: Batch, binary: bool = False) -> Any:
+    mask = scorers.mask_on(name, rows, binary)
+    return kept_rows(mask) if scorers[name].whole_rows else mask
 
 
 def refuse_empty_terms(

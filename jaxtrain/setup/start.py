@@ -67,9 +67,9 @@ def build_state(programs: Programs, data: Datasets, options: SetupOptions) -> St
     measured = data.example if holds_whole(rows) else rows
     inputs = state_inputs(checks, options.key, measured, source_rows)
     earlier = previous.mask_means if previous else {}
-    means = mask_means(checks, _all_rows(feed), None, earlier)
+    means = mask_means(checks, _all_rows(feed), None, earlier, survey.is_weighted)
     for name, own in source_rows.items():
-        means |= mask_means(checks, [own], name, earlier)
+        means |= mask_means(checks, [own], name, earlier, "weight" in own)
     inputs = inputs._replace(
         mean_weight=weight, mask_means=means, step=previous.step if previous else 0
     )

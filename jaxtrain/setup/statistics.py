@@ -28,6 +28,7 @@ class Survey:
         self._feed, self._prepare = feed, prepare
         self._weights: tuple[float, int] | None = None  # their total, and the rows, after a pass
         self.is_partial = False  # whether a result stands only for the rows that were at hand
+        self.is_weighted = False  # whether ``mean_weight`` has found row weights
 
     def statistics(self, preprocess: Preprocess) -> Statistics:
         repair = (
@@ -45,6 +46,7 @@ class Survey:
         with self._feed.preview() as (rows, _):
             rows = next(self._prepared(sample(rows) if self._prepare else rows))
             weight = preprocessed(model, rows).get("weight")
+        self.is_weighted = weight is not None
         if weight is None or is_traced(weight):
             return 1.0 if weight is None else as_float(weight).mean()
         is_raw = model.preprocess_fn is None or np.array_equal(weight, rows.get("weight", ()))

@@ -55,7 +55,7 @@ def solved_by_numpy(data, edge):
     def residuals(flat):
         w, b = flat[2:].reshape(size, 2), flat[:2]
         own, other = 2 * data["x"] @ w + b, 2 * edge["x"] @ w + b
-        both = (own - data["y"]["both"]) * np.sqrt(0.5 * weight[:, None] / kept.sum())
+        both = (own - data["y"]["both"]) * np.sqrt(0.5 * weight[:, None] / (weight @ kept).sum())
         first = (own[:, 0] - data["y"]["first"]) * np.sqrt(3 * weight / 9)
         others = (other - [1, 0]) * np.sqrt(0.2 / 2), np.sqrt(0.3) * (b.sum() - 4), 0.05**0.5 * w
         return np.concatenate([both[kept], first, *map(np.ravel, others)])

@@ -219,7 +219,7 @@ def test_every_term_under_a_mask_does_what_it_does_with_those_rows_at_weight_zer
         trainer.replace(objective=objective), DATA | {"y": np.where(kept, DATA["y"], -1)}
     )
     mus = {name: float(name in names) for name in TERMS}
-    state = state.replace(mu=mus, mean_weight=DATA["weight"].mean() * kept.mean())
+    state = state.replace(mu=mus, mean_weight=(DATA["weight"] * kept).mean())
     assert_same_step(found, step(state, DATA | {"weight": DATA["weight"] * kept}), names)
 
 

@@ -40,6 +40,15 @@ def test_nor_on_a_stream_or_a_source_and_a_resumed_run_keeps_their_mean(tmp_path
     s.assert_close(result.model.params, 1 - (1 - 0.02 * 9 / 5) * (1 - 0.02 / 5))
 
 
+@pytest.mark.parametrize("mask", [{"ignore": -1}, {"mask": "k"}], ids=["ignore", "weights"])
+def test_a_step_is_not_scaled_by_the_weights_of_rows_that_are_left_out(mask):
+    y, k, weight = np.array([[1.0, 2, -1, -1], [300, 100, 0, 0], [1, 3, 50, 0]])
+    data = {"x": np.zeros(4), "y": y, "weight": weight} | ({"k": k} if "mask" in mask else {})
+    objective = jt.Objective(jt.masked(SQUARES, **mask))
+    mean = np.average(y[:2] ** 2, weights=(weight * data.get("k", 1))[:2])
+    s.assert_close(s.step_once(WEIGHTED.replace(objective=objective), data)[1].loss, mean)
+
+
 def test_a_penalty_of_the_task_has_the_tasks_denominator():
     of_task = jt.Term(lambda ctx: ctx.task(), follows_task=True)
     trainer = WEIGHTED.replace(objective=WEIGHTED.objective.add("again", of_task))

@@ -100,10 +100,10 @@ def by_hand(data, mu=0.5):
     report = {"task": task, "size": size, "accuracy": accuracy}
     report |= {"perplexity": np.exp(task), "rmse": size**0.5}
     slopes = {
-        "tokens": np.einsum("rt,rtd,rtc->dc", wk, x, np.exp(log_p) - hot) / kept.sum(),
-        "size": mu * 2 * (w * error) @ x[:, 0] / known.sum(),
+        "tokens": np.einsum("rt,rtd,rtc->dc", wk, x, np.exp(log_p) - hot) / wk.sum(),
+        "size": mu * 2 * (w * error) @ x[:, 0] / (w * known).sum(),
     }
-    return report, {name: PARAMS[name] - slopes[name] / w.mean() for name in PARAMS}
+    return report, {name: PARAMS[name] - slopes[name] for name in PARAMS}
 
 
 @pytest.mark.parametrize(("parts", "devices"), [(1, None), (5, None), (2, 4)])
