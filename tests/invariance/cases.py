@@ -24,6 +24,8 @@ RELATIONS = [
 # So many seeds in a row share their features, and so their compiled programs. Each has its own rows
 # and its own relation, and only the first two draw among the relations that compile again.
 FAMILY = 24
+# A sampler's rows are a part of the program, so the other relations compile again for it.
+_KEEPING_A_SAMPLER = (batches.evaluation_batch_size, batches.order_of_rows, stages.two_calls)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +47,8 @@ def _family(number):
     second = rng.choice([each for each in slow if each.applies(setup) and each is not first])
     quick = [each for each in RELATIONS if not each.compiles and each.applies(setup)]
     rng.shuffle(quick)
-    return setup, [first, second, *quick * FAMILY]
+    again = [each for each in quick if setup.data != "sampler" or each in _KEEPING_A_SAMPLER]
+    return setup, [first, second, *quick, *again * FAMILY]
 
 
 def case_of(seed):

@@ -21,7 +21,7 @@ def _with_rows(run, change, in_training=True):
     if in_training and not (s.is_random or is_drawn):
         other = other.but(train=change(run.train))
     # Validation takes batches as large as training's, and a scalar term is defined on a batch.
-    is_batched = s.data in ("minibatches", "stream") and s.penalty in f.OF_GROUPS | {"across"}
+    is_batched = s.data in ("minibatches", "stream", "sampler") and s.couples_rows
     by_place = ("valid/penalty", "valid/loss") if is_batched or s.penalty in f.RANDOM else ()
     return without(run.numbers(), *by_place), run.numbers(other.fit())
 
