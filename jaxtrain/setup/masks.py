@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxtrain.core.batch.rows import Batch, chunks, is_whole
 from jaxtrain.core.batch.whole import separated
+from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.pytrees import Scalar, is_traced
 from jaxtrain.core.terms.context import kept_rows
 from jaxtrain.core.terms.objective import active_terms
@@ -23,6 +24,7 @@ from jaxtrain.setup.term_checks import TermChecks, preprocessed
 Monitor: TypeAlias = str | Callable[[dict[str, float]], float] | None
 
 
+@standard_promotion()
 def mask_means(
     checks: TermChecks,
     parts: Iterable[Batch],

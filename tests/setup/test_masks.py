@@ -1,5 +1,6 @@
 """A mask's weights count alike at any batch size, and a mask that keeps nothing is refused."""
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -47,6 +48,11 @@ def test_a_step_is_not_scaled_by_the_weights_of_rows_that_are_left_out(mask):
     objective = jt.Objective(jt.masked(SQUARES, **mask))
     mean = np.average(y[:2] ** 2, weights=(weight * data.get("k", 1))[:2])
     s.assert_close(s.step_once(WEIGHTED.replace(objective=objective), data)[1].loss, mean)
+
+
+def test_the_mean_is_measured_on_traced_rows_with_whole_weights_too():
+    state = jax.jit(WEIGHTED.init)(s.KEY, ROWS | {"weight": np.array([3, 1, 0, 0])})
+    s.assert_close(state.mask_means["task"], (3 * 9 + 1) / 4)
 
 
 def test_a_penalty_of_the_task_has_the_tasks_denominator():
