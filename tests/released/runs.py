@@ -1,8 +1,8 @@
 """The calls that wrote the run directories beside this file. Never write those again.
 
 `format1` was written by commit 4fec227, `format2` and `format2-frozen` by the first commit of that
-format, and `format2-schedule-free` and `format2-sharded` by version 0.1.0. To record new samples
-with the code at hand:
+format, `format2-schedule-free` and `format2-sharded` by version 0.1.0, and `format3` and
+`format3-players` by version 0.2.0. To record new samples with the code at hand:
 
     python -m tests.released.runs FOLDER
 """
@@ -129,9 +129,27 @@ def schedule_free(rate=0.05, **options):
     return jt.fit(trainer, ([0.0], [10.0]), **{"epochs": 3} | OPTIONS | options)
 
 
+def players(**options):
+    """``a`` halves its way to a fixed teacher's 8, and every second step ``b`` that to a's mean."""
+    model = jt.from_function(lambda p, x: p["a"] + x, {"a": 0.0, "b": 0.0})
+    objective = (
+        jt.Objective(lambda ctx: (ctx.output - ctx.features["fixed"]) ** 2)
+        .let("fixed", jt.teacher(jt.from_function(lambda p, x: p + x, 8.0)))
+        .let("slow", jt.teacher(jt.averages.equal()))
+        .add("follow", lambda ctx: (ctx.params["b"] - ctx.features["slow"]) ** 2)
+    )
+    optimizer = jt.alternate(
+        jt.Player(optax.sgd(0.25), ["task"], lambda path, array: path == "a"),
+        jt.Player(optax.sgd(0.25), ["follow"], lambda path, array: path == "b", every=2),
+    )
+    trainer = jt.Trainer(model, objective, optimizer)
+    return jt.fit(trainer, {"x": [0.0]}, **{"epochs": 3} | OPTIONS | options)
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     images(run_dir=folder / "run", max_steps=MID_EPOCH)
     frozen(run_dir=folder / "frozen")
     schedule_free(run_dir=folder / "schedule-free")
     sharded(run_dir=folder / "sharded")
+    players(run_dir=folder / "players")

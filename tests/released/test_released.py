@@ -15,21 +15,30 @@ from tests.released import runs
 HERE = Path(__file__).parent
 
 
+def draw_as_before_format_3(monkeypatch):
+    """Those samples drew a source's dropout anew in each microbatch."""
+    monkeypatch.setattr(Loss, "_scored_sources", lambda loss: [])
+
+
 @functools.cache
-def uninterrupted():
-    return runs.images()
+def uninterrupted(is_old):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if is_old:
+            draw_as_before_format_3(monkeypatch)
+        return runs.images()
 
 
-@pytest.mark.parametrize("sample", ["format1", "format2"])
+@pytest.mark.parametrize("sample", ["format1", "format2", "format3"])
 def test_a_stored_run_resumes_from_the_middle_of_an_epoch(sample, tmp_path, monkeypatch):
     """It can equal a new run only while a key gives the same order of rows and the same draws."""
-    # The samples drew a source's dropout anew in each microbatch.
-    monkeypatch.setattr(Loss, "_scored_sources", lambda loss: [])
+    whole = uninterrupted(is_old := sample != "format3")
+    if is_old:
+        draw_as_before_format_3(monkeypatch)
     run_dir = shutil.copytree(HERE / sample, tmp_path / "run")
     stored = jt.load(run_dir)
     assert (stored.step, stored.history["step"]) == (runs.MID_EPOCH, [5, runs.MID_EPOCH])
     # The call that wrote it goes on with the stored statistics.
-    resumed, whole = runs.images(jt.preprocess.normalize(axis=0), run_dir=run_dir), uninterrupted()
+    resumed = runs.images(jt.preprocess.normalize(axis=0) if is_old else None, run_dir=run_dir)
     assert resumed.history["seconds"][0] == stored.history["seconds"][0]
     assert list(resumed.history) == list(whole.history)
     assert (resumed.best_epoch, resumed.best_step) == (whole.best_epoch, whole.best_step)
@@ -65,7 +74,7 @@ def test_a_finished_run_that_a_callback_steered_is_returned_if_it_repeats(
     with pytest.raises(jt.RunDirectoryError, match=r"cannot be shown.*allow_changes=True"):
         runs.images(**options)  # the samples drew a source's dropout anew in each microbatch
     s.assert_same(runs.images(allow_changes=True, **options).model.params, stored.params)
-    monkeypatch.setattr(Loss, "_scored_sources", lambda loss: [])
+    draw_as_before_format_3(monkeypatch)
     s.assert_same(runs.images(**options).model.params, stored.params)
 
 
@@ -90,3 +99,12 @@ def test_a_stored_schedule_free_run_loads_and_resumes_its_evaluation_point(tmp_p
     s.assert_close(jt.load(run_dir, model).model.params, points[2])
     s.assert_close(runs.schedule_free(run_dir=run_dir, epochs=5).model.params, points[4])
     s.assert_close(jt.load(run_dir).params, points[4])
+
+
+def test_a_stored_run_of_players_and_teachers_loads_and_resumes(tmp_path):
+    run_dir = shutil.copytree(HERE / "format3-players", tmp_path / "run")
+    stored = jt.load(run_dir)
+    s.assert_close(stored.params, {"a": 7.0, "b": 2.0})  # a went through 4, 6 and 7
+    resumed = runs.players(run_dir=run_dir, epochs=4)
+    assert resumed.history["seconds"][:3] == stored.history["seconds"]
+    s.assert_close(resumed.model.params, {"a": 7.5, "b": (2 + 17 / 3) / 2})

@@ -1,6 +1,7 @@
 """The studies stored beside this file. Never record them again.
 
-``format1`` is from the release. ``format2`` is from the first version with folds.
+``format1`` is from the release. ``format2`` is from the first version with folds, and ``format3``
+from version 0.2.0.
 """
 
 from pathlib import Path
@@ -12,7 +13,8 @@ import optax
 import jaxtrain as jt
 
 HERE = Path(__file__).parent
-STUDIES = {"format1": {}, "format2": {"folds": [([2, 3], [0, 1]), ([0, 1], [2, 3])]}}
+FOLDS = {"folds": [([2, 3], [0, 1]), ([0, 1], [2, 3])]}
+STUDIES = {"format1": {}, "format2": FOLDS, "format3": FOLDS}
 
 
 def build(key, lr):

@@ -245,10 +245,11 @@ def test_stored_studies_report_and_go_on_but_only_with_the_same_folds(tmp_path):
 
     begun = []
     note = [jt.Callback(on_train_begin=lambda event: begun.append(event.step))]
-    plain, folded = (stored.sweep(n, tmp_path, 3, callbacks=note) for n in stored.STUDIES)
-    assert begun == [1, 1, 1]
+    plain, *folded = (stored.sweep(n, tmp_path, 3, callbacks=note) for n in stored.STUDIES)
+    assert begun == [1] * 5
     s.assert_close(plain.predict(np.zeros(1)), 4 * (1 - 0.8**3))
-    s.assert_close(folded.out_of_fold(), np.array([6, 6, 2, 2]) * (1 - 0.8**3))
+    for study in folded:
+        s.assert_close(study.out_of_fold(), np.array([6, 6, 2, 2]) * (1 - 0.8**3))
     assert json.loads((tmp_path / "format2" / "study.json").read_text())["format"] == 2
     for folds, message in [([([0, 2], [1]), ([1], [3])], "other rows"), (None, "has 2 folds")]:
         with pytest.raises(jt.RunDirectoryError, match=message):
