@@ -20,11 +20,13 @@ from typing import Any, NamedTuple
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
 import flow_matching as flow
+import force_field
 import gan
 import gpt2
 import jax
 import jax.numpy as jnp
 import mean_teacher as teaching
+import molecules
 import numpy as np
 import optax
 import preferences as dpo
@@ -178,12 +180,55 @@ def dpo_loop() -> Loop:
     return Loop(step, (lora, adam.init(lora)), (base, dpo_pairs()), 2, dpo.BATCH)
 
 
+def graphs() -> list[Any]:
+    """Forty graphs of ten molecules, whose atoms lie at random."""
+    rng = np.random.default_rng(0)
+
+    def molecule(atoms: int) -> molecules.Molecule:
+        positions, forces = rng.normal(size=(2, atoms, 3))
+        return molecules.Molecule("", np.arange(atoms) % 3, positions, forces, rng.normal())
+
+    every = [molecule(atoms) for atoms in [9, 9, 9, 6] * 100]
+    return list(molecules.Graphs(every, 10, np.zeros(3)))
+
+
+def force_fit() -> Fit:
+    return Fit(force_field.build(KEY, SCHEDULE_STEPS, 5e-3, mu=1.0), graphs(), {})
+
+
+def force_loop() -> Loop:
+    muon = force_field.optimizer(SCHEDULE_STEPS, 5e-3)
+
+    def step(state: Any, every: Any, rows: jax.Array, key: jax.Array) -> Any:
+        graph, targets = jax.tree.map(lambda array: array[rows[0]], (every["x"], every["y"]))
+
+        def loss(params: Any) -> jax.Array:
+            energies, backward = jax.vjp(
+                lambda at: force_field.energies(params, graph | {"positions": at}),
+                graph["positions"],
+            )
+            predicted = {"energy": energies, "forces": backward(-jnp.ones_like(energies))[0]}
+            logs = []
+            for name, target in targets.items():
+                known = ~jnp.isnan(target)
+                error = jnp.where(known, predicted[name] - target, 0)
+                logs += [(error**2).sum() / known.sum(), jnp.abs(error).sum() / known.sum()]
+            return jnp.stack([logs[0] + logs[2], *logs])
+
+        return descend(muon, loss, *state)
+
+    params = force_field.init(KEY)
+    every = jax.tree.map(lambda *arrays: np.concatenate(arrays), *graphs())  # each is one row
+    return Loop(step, (params, muon.init(params)), every, 40, 1)
+
+
 # The two set-ups of each family, and the number of turns.
 FAMILIES: dict[str, tuple[Callable[[], Fit], Callable[[], Loop], int]] = {
     "flow_matching": (flow_fit, flow_loop, 15),
     "gan": (gan_fit, gan_loop, 25),
     "mean_teacher": (teaching_fit, teaching_loop, 15),
     "preferences": (dpo_fit, dpo_loop, 11),
+    "force_field": (force_fit, force_loop, 15),
 }
 
 

@@ -93,11 +93,11 @@ def optimizer(steps: int, rate: float) -> optax.GradientTransformation:
     return optax.contrib.muon(schedule, weight_decay=0.01)
 
 
-def build(key: jax.Array, steps: int, rate: float) -> jt.Trainer:
+def build(key: jax.Array, steps: int, rate: float, mu: float | jt.Controller) -> jt.Trainer:
     objective = (
         jt.Objective(known(lambda ctx: force_error(ctx) ** 2, "forces"))
         .let("forces", forces)
-        .add("energy", known(jt.losses.squared_error(), "energy"), mu=jt.mu.balance())
+        .add("energy", known(jt.losses.squared_error(), "energy"), mu)
     )
     metrics = {
         "force_mae": known(lambda ctx: jnp.abs(force_error(ctx)), "forces"),
@@ -125,7 +125,7 @@ def main() -> None:
 
     offsets = atomic_energies(train)
     graphs = Graphs(train, options.batch, offsets, rng)
-    trainer = build(key, options.epochs * len(graphs), options.rate)
+    trainer = build(key, options.epochs * len(graphs), options.rate, mu=jt.mu.balance())
     result = jt.fit(trainer, graphs, key=key, epochs=options.epochs)
     print(f"{time.process_time() / 60:.1f} CPU minutes")
     for name in ("ethanol", "methanol"):
