@@ -81,9 +81,9 @@ class SourceFeed:
         rows = as_batch(self.rows)
         if self.prepare is None:
             return rows
-        return self._prepared(
-            _fixed_key(self.name), scattered(rows, _EVALUATED_ROWS) if self.batch_size else rows
-        )
+        rows = scattered(rows, _EVALUATED_ROWS) if self.batch_size else rows
+        bare = dataclasses.replace(self, rows=None)  # run eagerly, each operation would be compiled
+        return jax.jit(SourceFeed._prepared)(bare, _fixed_key(self.name), rows)
 
     def _prepared(self, key: jax.Array, rows: Batch) -> Batch:
         if self.prepare is None:

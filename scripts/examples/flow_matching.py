@@ -82,7 +82,7 @@ def on_the_mixture(seed: int) -> None:
     result = jt.fit(trainer, train, key=keys[1], epochs=epochs, batch_size=BATCH, progress=False)
     least = least_loss()
     print(f"The least possible loss is {least:.4f}.")
-    for size in (1, 7, 256, 10_000, 400_000):
+    for size in (7, 256, 10_000, 400_000):
         loss = jt.evaluate(trainer, result.model, valid, batch_size=size)["task"]
         print(f"In batches of {size:6}: {loss:.4f}, or {loss / least - 1:+.1%}", flush=True)
 
@@ -139,7 +139,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=FASHION, help="a folder of MNIST-format files")
     parser.add_argument("--picture", type=Path, help="also train on images, and draw samples here")
-    parser.add_argument("--epochs", type=int, default=20, help="on the images")
+    parser.add_argument("--epochs", type=int, default=8, help="on the images")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     on_the_mixture(arguments.seed)

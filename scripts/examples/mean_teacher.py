@@ -109,7 +109,6 @@ def contenders(seed: int, x: np.ndarray, y: np.ndarray, epochs: int) -> dict[str
     return {
         "probe, mean teacher": result.model,
         "probe, random encoder": on_labels(fixed, decayed, one_view),
-        "probe, random encoder, no views": on_labels(fixed, decayed, None),
         "labels alone": on_labels(model, task, None),
         "labels alone, with views": on_labels(model, task, one_view),
     }
@@ -130,8 +129,9 @@ def main() -> None:
         for name, model in contenders(seed, x, y, arguments.epochs).items():
             guess = jt.predict(model, test_x)["logits"].argmax(1)
             scores.setdefault(name, []).append((guess == test_y).mean())
+            print(f"seed {seed}, {name}: {scores[name][-1]:.4f}", flush=True)
     for name, each in scores.items():
-        print(f"{name:34}{np.mean(each):.3f} ± {np.std(each):.3f}   {np.round(each, 3)}")
+        print(f"{name:28}{np.mean(each):.3f} ± {np.std(each):.3f}")
 
 
 if __name__ == "__main__":

@@ -100,7 +100,7 @@ def main(given: list[str] | None = None) -> jt.Result:
     parser.add_argument("--run-dir", type=Path, default=Path("runs/dpo"))
     parser.add_argument("--limit", type=float, default=0.1, help="of the divergence, in nats")
     parser.add_argument("--pairs", type=int, default=400, help="and half as many are held out")
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args(given)
     folder, count = gpt2.folder_of(arguments.model), arguments.pairs
@@ -108,8 +108,8 @@ def main(given: list[str] | None = None) -> jt.Result:
     model = language_model(folder, keys[0])
     train, held_out = np.split(ranked_pairs(folder, model, keys[1], count + count // 2), [count])
 
-    rate = optax.cosine_decay_schedule(2e-3, arguments.epochs * count // BATCH, alpha=0.3)
-    trainer = build(model, jt.mu.target(arguments.limit, rate=0.5), optax.adam(rate))
+    rate = optax.cosine_decay_schedule(1.5e-3, 300, alpha=0.3)
+    trainer = build(model, jt.mu.target(arguments.limit, rate=0.15), optax.adam(rate))
     held: list[int] = []
     result = jt.fit(
         trainer,

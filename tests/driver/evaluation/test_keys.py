@@ -76,3 +76,17 @@ def test_two_samplers_draw_different_points(source):
     ).history
     np.testing.assert_allclose(history["one/own"] + history["one/both"], 2, atol=0.14)
     assert history["one/task"] != history["two/task"]
+
+
+def test_a_sources_prepare_is_never_run_an_operation_at_a_time():
+    """That would compile each operation by itself, which costs seconds and memory."""
+    traced = []
+
+    def noting(key, batch):
+        traced.append(isinstance(batch["x"], jax.core.Tracer))
+        return prepare(key, batch)
+
+    objective = SQUARE.objective.add("more", lambda ctx: ctx.output**2, on="a")
+    sources = {"a": jt.Source(ROWS, 8, prepare=noting)}
+    jt.evaluate(SQUARE.replace(objective=objective), MODEL, ROWS, sources=sources)
+    assert set(traced) == {True}
