@@ -54,6 +54,13 @@ class Setup:
         return () if self.layout == "image" else f.LAYOUTS[self.layout]
 
     @property
+    def has_pixels(self):
+        """Whether x holds small whole numbers. Rounding would order their ties for a ranking."""
+        return self.layout in ("image", "map") and not (
+            "auc" in self.metrics or "gini" in self.metrics
+        )
+
+    @property
     def is_random(self):
         """Whether a step draws numbers for each row, which then depend on the row's place."""
         noisy = self.library == "batch norm and dropout"
