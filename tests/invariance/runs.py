@@ -20,7 +20,7 @@ _BY_OUTPUT = jt.reweighting.by_function(lambda ctx, old: 2 + jnp.sin(ctx.feature
 
 
 def random_rows(s, rng, count=ROWS):
-    """Rows in which ``y`` is one array. Images hold small whole numbers, which uint8 can too."""
+    """Rows in which ``y`` is one array."""
     shape = (count, *f.LAYOUTS[s.layout], CHANNELS)
     x = rng.integers(4, size=shape) if s.has_pixels else rng.normal(size=shape)
     shape = (count, *s.positions, *([2] if s.kind in ("labels", "amounts") else []))

@@ -71,7 +71,7 @@ def form_of_the_labels(run, rng):
         with_y(np.int8 if s.mask == "ignore" else np.bool)
     if s.mask in ("positions", "rows"):
         forms.append(run.changed("known", np.uint8))
-    if s.layout in ("image", "map"):
+    if s.has_pixels:
         forms.append(run.changed("x", np.uint8))
     return run.numbers(), rng.choice(forms or [run.changed("y", np.float64)]).numbers()
 
