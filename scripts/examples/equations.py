@@ -63,7 +63,6 @@ class Settings(NamedTuple):
     points: int  # inside, in a step; a fifth as many lie on the boundary
     every: int = 1  # steps for which the points are kept
     nodes: int = 0  # along each axis of a fixed grid, in place of Helmholtz's random points
-    ratio: float = 1.0  # of Levenberg-Marquardt's balance()
     rate: float = 0.0  # Adam's largest learning rate
     steps: int = 1  # over which that falls to 0, and which about fill 60 seconds
 
@@ -84,7 +83,7 @@ def build(name: str, method: str, key: jax.Array, settings: Settings) -> jt.Trai
     model = jt.from_function(pinn.net, [first, *rest])
     if method == "lm":
         solver = jt.optimizers.levenberg_marquardt()
-        return jt.Trainer(model, objective(name, jt.mu.balance(settings.ratio)), solver)
+        return jt.Trainer(model, objective(name, jt.mu.balance()), solver)
     adam = optax.adam(optax.warmup_cosine_decay_schedule(0, settings.rate, 500, settings.steps))
     if method == "config":
         return jt.Trainer(model, objective(name, 1.0), adam, combine=jt.combiners.config())
