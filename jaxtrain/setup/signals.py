@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxtrain.core.batch.rows import Batch, row_count, scattered, split_sources, take
+from jaxtrain.core.batch.whole import unpacked
 from jaxtrain.core.model import preprocess_batch
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import TrainState, live_model
@@ -45,7 +46,8 @@ def measured_starts(
         own = scattered(own, max(batch_size, _rows_that_fit(loss, state, sample, key)))
         sample = own | sources
     # The sample's own mean weight, so that a ratio to a scalar term is not skewed by sampling.
-    weight = preprocess_batch(live_model(loss.model, state), own).get("weight", jnp.ones(1)).mean()
+    seen = preprocess_batch(live_model(loss.model, state), unpacked(own))
+    weight = seen.get("weight", jnp.ones(1)).mean()
     state = state.replace(mean_weight=jnp.where(weight > 0, weight, 1))
     size = min(batch_size or row_count(own), row_count(own))
 

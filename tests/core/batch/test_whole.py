@@ -79,3 +79,13 @@ def test_across_is_refused_because_it_joins_rows():
     rows = {"x": np.arange(3.0), "y": np.ones(3)}
     with pytest.raises(ValueError, match="joins the rows"):
         s.fit(trainer, jt.whole(rows), sources={"other": rows})
+
+
+def test_a_rule_for_mu_starts_on_a_whole_batch_that_is_normalised():
+    model = jt.from_function(lambda w, x: x @ w, np.zeros(1))
+    objective = jt.Objective(jt.masked(jt.losses.squared_error(), ignore=-1))
+    objective = objective.add("one", lambda ctx: 1 + 0 * ctx.output, jt.mu.relative(1.0))
+    trainer = jt.Trainer(model, objective, optax.sgd(0.5), preprocess=jt.preprocess.normalize())
+    data = jt.whole({"x": np.array([[10.0], [30.0]]), "y": np.array([-1.0, 3.0])})
+    result = s.fit(trainer, data, epochs=1)
+    s.assert_close((result.model.params, result.state.mu["one"]), (np.array([3.0]), 9.0))
