@@ -100,7 +100,7 @@ def main(given: list[str] | None = None) -> jt.Result:
     parser.add_argument("--run-dir", type=Path, default=Path("runs/dpo"))
     parser.add_argument("--limit", type=float, default=0.1, help="of the divergence, in nats")
     parser.add_argument("--pairs", type=int, default=400, help="and half as many are held out")
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args(given)
     folder, count = gpt2.folder_of(arguments.model), arguments.pairs
