@@ -25,6 +25,11 @@ def reader(features: str | FeaturesFn) -> FeaturesFn:
 
     def read(ctx: Context) -> jax.Array:
         array = ctx.features[features] if isinstance(features, str) else users_call(features, ctx)
+        if array is None:
+            raise ValueError(
+                "features gives None. Under jt.across, that is an array whose rows differ in shape "
+                "between the batch and the source. Pool it to one size within the model."
+            )
         count = len(array) if is_whole(ctx.batch) else row_count(ctx.batch)
         rows = (count,) if ctx.mask is None else ctx.mask.shape
         if getattr(array, "shape", ())[: len(rows)] != rows:

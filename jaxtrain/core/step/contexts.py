@@ -156,21 +156,28 @@ class Contexts:
 
 
 def _joined(own: Context, other: Context) -> Context:
-    """The rows of both as two groups, with the keys that they share."""
+    """Return the rows of both as two groups, with the keys that they share.
+
+    An array whose rows differ in shape between the two, as sequences may, is left out.
+    """
     if is_whole(own.batch) or is_whole(other.batch):
         raise ValueError(
             "jt.across joins the rows of two batches, and a batch in jt.whole has none. Put both "
             "domains into one batch, and compare them in a term of your own."
         )
 
-    def join(a: PyTree, b: PyTree) -> PyTree:
-        return jax.tree.map(lambda *pair: jnp.concatenate(pair) if pair[0].ndim else pair[0], a, b)
+    def stacked(a: jax.Array, b: jax.Array) -> jax.Array | None:
+        if a.shape[1:] != b.shape[1:]:
+            return None
+        return jnp.concatenate([a, b]) if a.ndim else a
+
+    join = functools.partial(jax.tree.map, stacked)
 
     def shared(a: Batch, b: Batch) -> Batch:
         alike = [
             key for key in a if key in b and same_layout(shapes_of(a[key], 1), shapes_of(b[key], 1))
         ]
-        return {key: join(a[key], b[key]) for key in ["x", *alike]}
+        return {key: join(a[key], b[key]) for key in alike}
 
     sizes = row_count(own.batch), row_count(other.batch)
     more = {"group": jnp.concatenate([jnp.full(n, group) for group, n in enumerate(sizes)])}

@@ -117,6 +117,21 @@ def test_coral_across_unlabelled_rows_and_a_metric_on_them():
         jt.across(ERROR, "target")
 
 
+def test_across_compares_pooled_features_of_sequences_that_differ_in_length():
+    def trainer(name):
+        coral = jt.across(jt.penalties.coral(2, lambda ctx: ctx.output[name]), "target")
+        own = trainer_of(lambda x: {"mean": x.mean(1), "all": x}, jt.head(ERROR, "mean"))
+        return own.replace(objective=own.objective.add("coral", coral))
+
+    target = np.sin(np.arange(63.0) ** 2).reshape(9, 7)
+    data, options = {"x": X, "y": {"mean": A}}, {"sources": {"target": {"x": target}}, "epochs": 1}
+    own, other = X.mean(1), target.mean(1)
+    wanted = (own.mean() - other.mean()) ** 2 + (own.var(ddof=1) - other.var(ddof=1)) ** 2
+    s.assert_close(s.fit(trainer("mean"), data, **options).history["train/coral"], [wanted])
+    with pytest.raises(ValueError, match="Pool it to one size"):
+        s.fit(trainer("all"), data, **options)
+
+
 def within(scorer):
     return lambda ctx: scorer(ctx.replace(output=ctx.output["a"]))
 
