@@ -49,6 +49,7 @@ class TermChecks:
 
     trained_on: PyTree = None  # the shapes of the training rows' ``x``, if these are other rows
     show: Callable[[Batch], Batch] = dict  # makes the batch that a check is given
+    _outputs: dict[Any, PyTree] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def after(self, training_rows: Batch) -> Self:
         """Return checks that also require other rows to fit the model as these rows do."""
@@ -76,15 +77,9 @@ class TermChecks:
         with jax.ensure_compile_time_eval():  # a mask is computed even while a caller traces
             self._check_groups(scorers, batch, title)
         checked = {name: s for name, s in scorers.items() if s.check or s.view.is_masked}
-        if not checked:
-            return batch
-        if is_whole(batch):
-            output = self.predict.eval_shape(self.model, shapes_of(batch["x"]))
-        else:
-            output = self._output(batch["x"], title)
-        for name, scorer in checked.items():
-            view = scorer.view
-            own = jax.eval_shape(view.of_output, output) if view.heads else output
+        outputs = self._outputs_of(checked, batch, title) if checked else {}
+        for name, own in outputs.items():
+            view = checked[name].view
             for start, chunk in [(0, batch)] if is_whole(batch) else chunks(batch):
                 shapes = shapes_of(own, None if is_whole(chunk) else row_count(chunk))
                 try:
@@ -98,6 +93,31 @@ class TermChecks:
                     ) from None
         return batch
 
+    def _outputs_of(self, scorers: Mapping[str, Scorer], batch: Batch, title: str) -> PyTree:
+        """Return the shapes of the output that each scorer sees, if it has to check this batch.
+
+        A stream is checked batch by batch, so each shape is traced once. A mask that comes only
+        from ``ignore=`` cannot hold a bad value, and is not looked at again.
+        """
+        x = shapes_of(batch["x"], None if is_whole(batch) else self.probe_rows)
+        key = title, *batch.keys(), *scorers, jax.tree.structure(x), *jax.tree.leaves(x)
+        if key in self._outputs:
+            return self._outputs[key]
+        if is_whole(batch):
+            output = self.predict.eval_shape(self.model, x)
+        else:
+            output = self._output(batch["x"], title)
+        outputs = {
+            name: jax.eval_shape(scorer.view.of_output, output) if scorer.view.heads else output
+            for name, scorer in scorers.items()
+        }
+        self._outputs[key] = {
+            name: outputs[name]
+            for name, scorer in scorers.items()
+            if scorer.check or any(each.mask is not None for each in scorer.view.masks)
+        }
+        return outputs
+
     def _check(self, name: str, rows: Batch, output: PyTree) -> None:
         scorer = self.scorers[name]
         view, mask = scorer.view, self.scorers.mask_on(name, rows)
@@ -106,11 +126,9 @@ class TermChecks:
             mask = np.asarray(mask)
             problem = f"is in the mask of {name!r}. Use booleans, or finite weights of 0 or more."
             require_rows(np.isfinite(mask) & (mask >= 0), "mask", mask, problem)
-            if not mask.any():
-                return
-            rows = fill_masked(rows, mask) | {MASK: mask}
-        if not scorer.check:
+        if not (scorer.check and (mask is None or mask.any())):
             return
+        rows = rows if mask is None else fill_masked(rows, mask) | {MASK: mask}
         try:
             scorer.check(self.show(rows), output, self.train)
             if self.scorers.keys_allowing_nan(self.scorers[name].view.source)[1:]:

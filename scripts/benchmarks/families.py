@@ -258,6 +258,8 @@ def contend(name: str, family: str) -> None:
     turns, (fit, loop, _) = Turns(), FAMILIES[family]
     if name == "fit":
         trainer, train, options = fit()
+        if isinstance(train, dict):  # as by hand, no second copy stays on the host
+            train = jax.device_put(train)
         pause = jt.Callback(on_epoch_end=lambda event: turns.end(event.logs["train/loss"]))
         jt.fit(trainer, train, key=KEY, epochs=10**6, callbacks=[pause], **options)
     else:

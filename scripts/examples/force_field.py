@@ -9,6 +9,7 @@ along spherical harmonics, and keeps products of those sums that no rotation cha
 
 import argparse
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -73,19 +74,20 @@ def energies(params: dict[str, Any], graph: dict[str, jax.Array]) -> jax.Array:
     return graph["members"] @ (jax.nn.silu(features @ params["hidden"]) @ params["energy"])
 
 
-def forces(ctx: jt.Context) -> jax.Array:
-    """Minus the gradient of the energy in the positions."""
+def predictions(ctx: jt.Context) -> dict[str, jax.Array]:
+    """The energies, and from the same pass minus their gradient in the positions."""
     graph = ctx.batch["x"]
-    return -jax.grad(lambda at: ctx.apply(graph | {"positions": at}).sum())(graph["positions"])
+    energy, backward = jax.vjp(lambda at: ctx.apply(graph | {"positions": at}), graph["positions"])
+    return {"energy": energy, "forces": backward(-jnp.ones_like(energy))[0]}
 
 
-def force_error(ctx: jt.Context) -> jax.Array:
-    return ctx.features["forces"] - ctx.batch["y"]
+def mean_error(name: str, size: Callable[[jax.Array], jax.Array]) -> jt.Term:
+    """The mean size of the errors in one kind of target, without the padding."""
 
+    def errors(ctx: jt.Context) -> jax.Array:
+        return size(ctx.features["predicted"][name] - ctx.batch["y"])
 
-def known(term: Any, name: str) -> Any:
-    """The term on one kind of target, without the padding."""
-    return jt.head(jt.masked(term, ignore=np.nan), name, output=lambda energies: energies)
+    return jt.head(jt.masked(errors, ignore=np.nan), target=lambda batch: batch["y"][name])
 
 
 def optimizer(steps: int, rate: float) -> optax.GradientTransformation:
@@ -95,14 +97,11 @@ def optimizer(steps: int, rate: float) -> optax.GradientTransformation:
 
 def build(key: jax.Array, steps: int, rate: float, mu: float | jt.Controller) -> jt.Trainer:
     objective = (
-        jt.Objective(known(lambda ctx: force_error(ctx) ** 2, "forces"))
-        .let("forces", forces)
-        .add("energy", known(jt.losses.squared_error(), "energy"), mu)
+        jt.Objective(mean_error("forces", jnp.square))
+        .let("predicted", predictions)
+        .add("energy", mean_error("energy", jnp.square), mu)
     )
-    metrics = {
-        "force_mae": known(lambda ctx: jnp.abs(force_error(ctx)), "forces"),
-        "energy_mae": known(jt.metrics.mae(), "energy"),
-    }
+    metrics = {f"{name}_mae": mean_error(name, jnp.abs) for name in ("forces", "energy")}
     model = jt.from_function(energies, init(key))
     return jt.Trainer(model, objective, optimizer(steps, rate), metrics=metrics)
 
@@ -131,7 +130,7 @@ def main() -> None:
     for name in ("ethanol", "methanol"):
         own = Graphs([each for each in test if each.name == name], 50, offsets)
         scores = jt.evaluate(trainer, result.model, own)
-        force, energy = 1000 * scores["force_mae"], 1000 * scores["energy_mae"]
+        force, energy = 1000 * scores["forces_mae"], 1000 * scores["energy_mae"]
         print(f"{name}: mean absolute errors of {force:.1f} meV/Å and {energy:.1f} meV")
 
 
