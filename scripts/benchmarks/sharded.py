@@ -165,7 +165,7 @@ def work(folder: Path, is_large: bool, steps: int, repeats: int) -> None:
     for number in range(repeats):
         clock: list[float] = []
         note = jt.Callback(
-            on_train_end=lambda event, clock=clock: clock.append(time.perf_counter())
+            on_epoch_end=lambda event, clock=clock: clock.append(time.perf_counter())
         )
         options = {"data": batches[:1], "run_dir": folder / str(number), "callbacks": [note]}
         fit(**options)

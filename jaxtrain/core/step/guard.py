@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxtrain.core.jaxprs import slow_in_loops
-from jaxtrain.core.pytrees import PyTree, all_finite, select, stayed_finite, widen
+from jaxtrain.core.pytrees import PyTree, all_finite, select, stayed_finite
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.reduce import Measurement
 
@@ -36,7 +36,7 @@ def skip_bad_step(
     if jax.sharding.get_abstract_mesh().size > 1:
         # Otherwise the sums below would split the gradient's all-reduce into many.
         grads = jax.lax.optimization_barrier(grads)
-    finite = _forward_was_finite(old, measured) & all_finite(jax.tree.map(jnp.sum, widen(grads)))
+    finite = _forward_was_finite(old, measured) & all_finite(grads)
     applied = finite & (measured.totals.vetoes == 0) & allowed
     if jax.default_backend() == "cpu" and not slow_in_loops(jax.make_jaxpr(update)().jaxpr):
         return jax.lax.cond(applied, update, lambda: old), finite, applied
