@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxtrain.core.jaxprs import slow_in_loops
-from jaxtrain.core.pytrees import PyTree, all_finite, select, stayed_finite
+from jaxtrain.core.pytrees import PyTree, all_finite, select, stayed_finite, widen
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.reduce import Measurement
 
@@ -34,8 +34,8 @@ def skip_bad_step(
     would make it hold both. An accelerator does that within each array's update.
     """
     if jax.sharding.get_abstract_mesh().size > 1:
-        # Otherwise the sums below would split the gradient's all-reduce into many.
-        grads = jax.lax.optimization_barrier(grads)
+        # Sums can join the step's all-reduce, and the barrier keeps them from splitting it.
+        grads = jax.tree.map(jnp.sum, widen(jax.lax.optimization_barrier(grads)))
     finite = _forward_was_finite(old, measured) & all_finite(grads)
     applied = finite & (measured.totals.vetoes == 0) & allowed
     if jax.default_backend() == "cpu" and not slow_in_loops(jax.make_jaxpr(update)().jaxpr):
