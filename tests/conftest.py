@@ -24,6 +24,7 @@ def set_everywhere(name, value):
 
 set_everywhere("jax_numpy_dtype_promotion", "strict")
 set_everywhere("jax_numpy_rank_promotion", "raise")
+set_everywhere("jax_traceback_in_locations_limit", 0)  # lowering is faster without them
 
 
 def pytest_configure(config):

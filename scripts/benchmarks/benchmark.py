@@ -28,8 +28,8 @@ BATCH = {"tabular": 64, "mlp": 128, "cnn": 128}
 # Workloads of their own: the peer, the turns, and the goal for peak memory.
 LARGE = {
     "tokens": ("hand_scan", 15, 1.1),
-    "wide": ("hand_loop", 10, 1.2),
-    "wide_tenth": ("hand_loop", 15, 1.2),
+    "wide": ("hand_loop", 10, 1.15),
+    "wide_tenth": ("hand_loop", 15, 1.15),
     "lora": ("hand_loop", 7, 1.25),
 }
 SECTIONS = (
@@ -202,7 +202,9 @@ def large(workload: str) -> None:
     peer, turns, goal = LARGE[workload]
     race = Race(workload, [peer, "fit"], turns, repeats=1)
     race.show()
-    verdict(f"time: fit / {peer}", race.time_ratio("fit", peer), 1.05)
+    verdict(
+        f"time: fit / {peer}", race.time_ratio("fit", peer), 1.03 if "wide" in workload else 1.05
+    )
     verdict(f"memory: fit / {peer}", race.peak("fit") / race.peak(peer), goal)
 
 
