@@ -14,6 +14,7 @@ from jaxtrain.core.step.optax_adapter.calls import (
     contains_state,
     extra_arguments,
     first_opt_state,
+    has_line_search,
     optimizer_update,
     stand_in_update,
 )
@@ -26,7 +27,6 @@ from jaxtrain.core.step.optax_adapter.evaluation_point import (
 from jaxtrain.core.step.optax_adapter.learning_rate import learning_rates, with_scaled_rate
 from jaxtrain.core.step.solver import Needs, Solver, Step
 
-_LINE_SEARCHES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
 _INJECTED = optax.InjectHyperparamsState | optax.InjectStatefulHyperparamsState
 
 
@@ -50,7 +50,7 @@ class OptaxSolver(Solver):
     def needs(self, opt_state: PyTree) -> Needs:
         if contains_state(opt_state, optax.ScaleByLBFGSState):
             return Needs("L-BFGS", all_rows=True, true_gradient=True, fixed_loss=True)
-        if any(contains_state(opt_state, kind) for kind in _LINE_SEARCHES):
+        if has_line_search(opt_state):
             return Needs("A line search", true_gradient=True)
         return Needs()
 

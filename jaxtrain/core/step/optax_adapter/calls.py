@@ -29,6 +29,11 @@ def contains_state(opt_state: PyTree, kind: type) -> bool:
     return any(isinstance(node, kind) for node in nodes)
 
 
+def has_line_search(opt_state: PyTree) -> bool:
+    kinds = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
+    return any(contains_state(opt_state, kind) for kind in kinds)
+
+
 def first_opt_state(optimizer: optax.GradientTransformation, params: PyTree) -> PyTree:
     opt_state = optimizer.init(params)
     for kind, message in _REFUSED.items():
@@ -129,8 +134,7 @@ def _explain(error: Exception, opt_state: PyTree, offered: dict[str, Any]) -> No
         )
         message = f"The optimizer needs an argument that did not reach it ({error}). {repair}"
         raise TypeError(message) from error
-    searches = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
-    if any(contains_state(opt_state, kind) for kind in searches):
+    if has_line_search(opt_state):
         error.add_note(
             "A line search must see the parameters as the model has them, so it cannot be inside "
             "partition, selective_transform, masked or flatten. To freeze some parameters, use "
