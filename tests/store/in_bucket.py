@@ -67,13 +67,16 @@ def test_a_second_run_is_refused_and_a_killed_one_resumes_with_the_same_bits(mon
 
 
 def test_the_requests_of_a_save_depend_on_neither_the_rows_nor_the_history(monkeypatch, tmp_path):
+    def taken():
+        requests, emulator.REQUESTS[:] = emulator.REQUESTS[:], []
+        return requests
+
     def counted(directory, *arguments, save=RunDirectory.save):
-        between.append(len(emulator.REQUESTS))
-        emulator.REQUESTS.clear()
+        # gcsfs races a listing of one name against each lookup, and does not wait for the loser.
+        between.append([request for request in taken() if "maxResults=1" not in request])
         save(directory, *arguments)
         directory.wait()
-        saves.append(len(emulator.REQUESTS))
-        emulator.REQUESTS.clear()
+        saves.append(taken())
 
     url, between, saves = "gs://bucket/long", [], []
     monkeypatch.setattr(RunDirectory, "save", counted)
@@ -81,10 +84,12 @@ def test_the_requests_of_a_save_depend_on_neither_the_rows_nor_the_history(monke
     monkeypatch.setattr(lock, "EXPIRY_SECONDS", 4e3)
     options = {"valid": s.ONE_ROW, "run_dir": url, "checkpoint_every": 1000}
     result = s.fit(LINE, s.ONE_ROW, epochs=3000, **options)
-    print("Requests for each save:", saves)
-    assert max(between[1:]) <= 3  # gcsfs does not wait for all the requests that it has sent
-    assert max(saves) <= 200
-    assert saves[3] <= saves[2] + 3
+    print("Requests for each save:", [len(requests) for requests in saves])
+    assert between[1:] == [[]] * 3
+    assert max(map(len, saves)) <= 200
+    # TensorStore groups a checkpoint's writes as they happen to arrive, so their number varies.
+    # Beside them are a look at the bucket, and a read and a write for each of the two journals.
+    assert [sum("checkpoints" not in r for r in requests) for requests in saves[1:]] == [5] * 3
     parts = sorted(CLIENT.glob(f"{url}/history*"))
     assert [CLIENT.cat_file(part).count(b"\n") for part in parts] == [1000] * 3
 
