@@ -2,6 +2,7 @@ import contextlib
 import gc
 import os
 import shutil
+import signal
 import tempfile
 
 import jax
@@ -14,6 +15,8 @@ if jax.__version_info__ < (0, 11):  # this compiles three times as fast, and was
 os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS))
 os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 4)
+# A shell starts a background job with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def set_everywhere(name, value):

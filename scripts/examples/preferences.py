@@ -117,6 +117,7 @@ def main(given: list[str] | None = None) -> jt.Result:
         key=keys[2],
         epochs=arguments.epochs,
         batch_size=BATCH,
+        stop=jt.EarlyStopping("train/task", "min"),  # it keeps the best epoch within the limit
         callbacks=[jt.Callback(on_epoch_end=lambda event: held.append(bytes_in_memory()))],
         run_dir=arguments.run_dir,
     )
