@@ -72,13 +72,19 @@ def cast_like(tree: T, like: T) -> T:
 
 def widen(tree: T) -> T:
     """Raise half-precision leaves to float32 and leave the rest."""
-    arrays = jax.tree.map(jnp.asarray, tree)
+    arrays = jax.tree.map(_as_array, tree)
     return jax.tree.map(lambda a: a.astype(jnp.float32) if is_half(a) else a, arrays)
 
 
 def as_arrays(tree: T) -> T:
     """Make every leaf a strongly typed array: a weak type would compile twice."""
-    return jax.tree.map(lambda a: jnp.asarray(a, jnp.asarray(a).dtype), tree)
+    arrays = jax.tree.map(_as_array, tree)
+    return jax.tree.map(lambda a: jnp.asarray(a, a.dtype) if jax.typeof(a).weak_type else a, arrays)
+
+
+def _as_array(leaf: Any) -> Any:
+    """``jnp.asarray`` is slow enough to show in the start-up of a model with many arrays."""
+    return leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
 
 
 def copied(tree: T) -> T:
@@ -100,7 +106,9 @@ def conform(new: T, old: T, what: str) -> T:
         )
 
     def leaf(path: jax.tree_util.KeyPath, after: Any, before: Any) -> jax.Array:
-        after, before = jnp.asarray(after), jnp.asarray(before)
+        after, before = _as_array(after), _as_array(before)
+        if jax.typeof(after) == jax.typeof(before) and not jax.typeof(after).weak_type:
+            return after
         if after.shape != before.shape or (is_float(after) and not is_float(before)):
             raise ValueError(
                 f"{what} changed at {path_name(path)!r}, from {before.dtype}{list(before.shape)} "

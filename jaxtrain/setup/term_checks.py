@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -68,7 +69,9 @@ class TermChecks:
         if is_traced(batch):
             return batch
         if holds_whole(batch) and row_count(batch) > 1:  # several batches of a stream
-            for each in separated(batch):
+            # They have the same shapes, so the first stands for all unless their values matter.
+            count = None if any(map(_checks_values, self.scorers.on(source).values())) else 1
+            for each in itertools.islice(separated(batch), count):
                 self.rows(each, title, source)
             return batch
         batch = self.prepared(batch, source)
@@ -94,11 +97,7 @@ class TermChecks:
         return batch
 
     def _outputs_of(self, scorers: Mapping[str, Scorer], batch: Batch, title: str) -> PyTree:
-        """Return the shapes of the output that each scorer sees, if it has to check this batch.
-
-        A stream is checked batch by batch, so each shape is traced once. A mask that comes only
-        from ``ignore=`` cannot hold a bad value, and is not looked at again.
-        """
+        """Return the shapes of the output that each scorer sees. Each shape is traced once."""
         x = shapes_of(batch["x"], None if is_whole(batch) else self.probe_rows)
         key = title, *batch.keys(), *scorers, jax.tree.structure(x), *jax.tree.leaves(x)
         if key in self._outputs:
@@ -107,16 +106,11 @@ class TermChecks:
             output = self.predict.eval_shape(self.model, x)
         else:
             output = self._output(batch["x"], title)
-        outputs = {
+        self._outputs[key] = {
             name: jax.eval_shape(scorer.view.of_output, output) if scorer.view.heads else output
             for name, scorer in scorers.items()
         }
-        self._outputs[key] = {
-            name: outputs[name]
-            for name, scorer in scorers.items()
-            if scorer.check or any(each.mask is not None for each in scorer.view.masks)
-        }
-        return outputs
+        return self._outputs[key]
 
     def _check(self, name: str, rows: Batch, output: PyTree) -> None:
         scorer = self.scorers[name]
@@ -185,6 +179,12 @@ class TermChecks:
                 f"example, wrap it in jax.vmap."
             )
         return output
+
+
+def _checks_values(scorer: Scorer) -> bool:
+    """A mask that comes only from ``ignore=`` cannot hold a bad value."""
+    has_mask = any(each.mask is not None for each in scorer.view.masks)
+    return bool(scorer.check or scorer.groups or has_mask)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxtrain.core.jaxprs import slow_in_loops
-from jaxtrain.core.pytrees import PyTree, all_finite, select, stayed_finite, widen
+from jaxtrain.core.pytrees import PyTree, all_finite, is_large, select, stayed_finite, widen
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.reduce import Measurement
 
@@ -33,12 +33,15 @@ def skip_bad_step(
     On a CPU the update runs in a ``cond``, and so in place. Choosing between old and new arrays
     would make it hold both. An accelerator does that within each array's update.
     """
+    on_cpu = jax.default_backend() == "cpu"
     if jax.sharding.get_abstract_mesh().size > 1:
         # Sums can join the step's all-reduce, and the barrier keeps them from splitting it.
         grads = jax.tree.map(jnp.sum, widen(jax.lax.optimization_barrier(grads)))
+    elif on_cpu:
+        grads = jax.tree.map(_condensed, grads)
     finite = _forward_was_finite(old, measured) & all_finite(grads)
     applied = finite & (measured.totals.vetoes == 0) & allowed
-    if jax.default_backend() == "cpu" and not slow_in_loops(jax.make_jaxpr(update)().jaxpr):
+    if on_cpu and not slow_in_loops(jax.make_jaxpr(update)().jaxpr):
         return jax.lax.cond(applied, update, lambda: old), finite, applied
     return select(applied, update(), old), finite, applied
 
@@ -54,6 +57,18 @@ def mark_bad_step(
     new, finite = update(), _forward_was_finite(old, measured)
     params = jax.tree.map(lambda p, g: jnp.where(jnp.isfinite(g), p, jnp.nan), new.params, grads)
     return new.replace(params=params), finite, finite
+
+
+def _condensed(array: jax.Array) -> jax.Array:
+    """Return a smaller array that is finite exactly if this one is.
+
+    A CPU multiplies a matrix by a vector several times as fast as it tests each entry. The vector
+    is so small that no sum of finite entries can overflow.
+    """
+    if array.ndim < 2 or not is_large(array):
+        return array
+    matrix = array.reshape(-1, array.shape[-1])
+    return matrix @ jnp.full(matrix.shape[1], 2.0**-64, matrix.dtype)
 
 
 def _forward_was_finite(old: TrainState, measured: Measurement) -> jax.Array:

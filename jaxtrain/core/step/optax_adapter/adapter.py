@@ -1,8 +1,10 @@
 """An optax optimizer as a ``Solver``."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -35,17 +37,14 @@ class OptaxSolver(Solver):
     optimizer: optax.GradientTransformation
 
     def init(self, params: PyTree) -> PyTree:
-        return first_opt_state(self.optimizer, params)
+        return self._first_state(params)
 
     def step(self, step: Step, grads: PyTree, value: jax.Array) -> tuple[PyTree, PyTree]:
-        params, old, scale = step.state.params, step.state.opt_state, step.state.rate_scale
-        extra = extra_arguments(params, value, grads, step.value, step.gradient)
-        optimizer = with_scaled_rate(self.optimizer, scale)
-        updates, new = optimizer_update(
-            optimizer, grads, old, params, extra | {"rate_scale": scale}
-        )
-        new = hold_frozen_iterates(old, conform(new, old, "The optimizer's state"), updates)
-        return optax.apply_updates(params, updates), new
+        state = step.state
+        arguments = state.params, state.opt_state, grads, value, state.rate_scale
+        with contextlib.suppress(_CallsLoss):
+            return self._without_loss(*arguments)
+        return _stepped(self.optimizer, step.value, step.gradient, *arguments)
 
     def needs(self, opt_state: PyTree) -> Needs:
         if contains_state(opt_state, optax.ScaleByLBFGSState):
@@ -68,7 +67,10 @@ class OptaxSolver(Solver):
         return [*_injected(by_path), *(f"{prefix}b1" for prefix in schedule_free_prefixes(paths))]
 
     def definition(self, params: PyTree, opt_state: PyTree) -> PyTree:
-        return self.init(params), stand_in_update(self.optimizer, params, opt_state)
+        first, one = self.init(params), jnp.ones(())
+        with contextlib.suppress(_CallsLoss):
+            return first, self._without_loss(params, opt_state, params, one, one)
+        return first, stand_in_update(self.optimizer, params, opt_state)
 
     def is_spent(self, state: TrainState) -> bool | jax.Array:
         """Whether the learning rate is 0 now, and still is far in the future."""
@@ -83,6 +85,40 @@ class OptaxSolver(Solver):
 
         both = rates(state.opt_state) + rates(jax.tree.map_with_path(far, state.opt_state))
         return bool(both) and ~jnp.array([rate != 0 for rate in both]).any()
+
+    @functools.cached_property
+    def _first_state(self) -> Callable[[PyTree], PyTree]:
+        return jax.jit(functools.partial(first_opt_state, self.optimizer), inline=True)
+
+    @functools.cached_property
+    def _without_loss(self) -> Callable[..., tuple[PyTree, PyTree]]:
+        """The step of an optimizer that never calls the loss. One trace serves all its uses."""
+        step = functools.partial(_stepped, self.optimizer, _no_loss, _no_loss)
+        return jax.jit(step, inline=True)
+
+
+class _CallsLoss(Exception):
+    """The optimizer evaluates the loss itself, as a line search and SAM do."""
+
+
+def _no_loss(params: PyTree) -> NoReturn:
+    raise _CallsLoss
+
+
+def _stepped(
+    optimizer: optax.GradientTransformation,
+    value_at: Callable[[PyTree], jax.Array],
+    grads_at: Callable[[PyTree], PyTree],
+    params: PyTree,
+    old: PyTree,
+    grads: PyTree,
+    value: jax.Array,
+    scale: jax.Array,
+) -> tuple[PyTree, PyTree]:
+    extra = extra_arguments(params, value, grads, value_at, grads_at) | {"rate_scale": scale}
+    updates, new = optimizer_update(with_scaled_rate(optimizer, scale), grads, old, params, extra)
+    new = hold_frozen_iterates(old, conform(new, old, "The optimizer's state"), updates)
+    return optax.apply_updates(params, updates), new
 
 
 def as_solver(optimizer: Any) -> Solver:
