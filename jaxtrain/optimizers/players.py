@@ -14,6 +14,7 @@ from jaxtrain.core.model import Selector, constrained
 from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.pytrees import PyTree, conform, merged, named_leaves, path_name
 from jaxtrain.core.state import TrainState, live_model
+from jaxtrain.core.step.guard import marked
 from jaxtrain.core.step.optax_adapter.adapter import as_solver
 from jaxtrain.core.step.reduce import Measurement, OwnSum, loss_sum
 from jaxtrain.core.step.solver import Needs, Proposal, Solver, Step
@@ -197,8 +198,8 @@ class Alternation(Solver):
         params, opt_state = conform(
             result(), (own.state.params, own.state.opt_state), "A player's state"
         )
-        params = jax.tree.map(lambda p, g: jnp.where(jnp.isfinite(g), p, jnp.nan), params, grads)
-        params = constrained(live_model(step.loss.model, state), merged(params, state.params))
+        params = merged(marked(params, grads), state.params)
+        params = constrained(live_model(step.loss.model, state), params)
         if self.players[number].every > 1:  # so that a cond does not compute its metrics
             sums = {name: measured.totals.sums[name] for name in self.players[number].terms}
             measured = Measurement(measured.totals._replace(sums=sums), None, measured.memories)

@@ -19,6 +19,8 @@ from jaxtrain.core.batch.checks import DataError, check_integers
 from jaxtrain.core.batch.frames import (
     check_pandas_alignment,
     decoded,
+    is_list,
+    is_plain,
     is_table,
     naming_columns,
     table_columns,
@@ -56,13 +58,7 @@ def as_batch(data: Any, sources: Collection[str] = ()) -> Batch:
     """Convert every value. The keys in ``sources`` hold batches of their own."""
     data = as_mapping(data)
     own = {key: value for key, value in data.items() if key not in sources and value is not None}
-    if not all(type(value) is np.ndarray for value in own.values()):
-        check_pandas_alignment(own)
-    with naming_columns(own):
-        codes = (
-            {"group": groups.encode(_with_gaps(decoded(own["group"])))} if "group" in own else {}
-        )
-        batch = {key: as_array_tree(value, key) for key, value in (own | codes).items()}
+    batch = own if is_plain(own) and "group" not in own else _converted(own)
     _check_lengths(batch)
     for key in ONE_PER_ROW:
         if key in batch and batch[key].ndim != 1:
@@ -74,19 +70,21 @@ def as_batch(data: Any, sources: Collection[str] = ()) -> Batch:
     return batch | {name: as_batch(data[name]) for name in sources if name in data}
 
 
+def _converted(data: dict[str, Any]) -> Batch:
+    check_pandas_alignment(data)
+    with naming_columns(data):
+        if "group" in data:
+            data = data | {"group": groups.encode(_with_gaps(decoded(data["group"])))}
+        return {key: as_array_tree(value, key) for key, value in data.items()}
+
+
 def as_array_tree(value: Any, key: str) -> PyTree:
-    """Convert each leaf. Dicts and tuples are structure; a list is one array of rows."""
-    if type(value) is np.ndarray:
-        return _as_array(value, key)
+    """Convert each leaf. ``key`` names the value in messages."""
     return jax.tree.map_with_path(
         lambda path, leaf: _as_array(leaf, f"{key}/{path_name(path)}" if path else key),
         value,
-        is_leaf=_is_list,
+        is_leaf=is_list,
     )
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(value, list)
 
 
 def _as_array(value: Any, key: str) -> Any:

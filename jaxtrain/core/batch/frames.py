@@ -22,12 +22,25 @@ _DIMENSIONS = ".dims"  # ends the key of an entry that holds the names of an arr
 _MARKS = ("iloc", "categories", "columns", "coords", "null_count")
 
 
+def is_plain(tree: Any) -> bool:
+    """Whether it holds only NumPy arrays of numbers, which need no conversion."""
+    return all(
+        type(leaf) is np.ndarray and leaf.dtype.kind in "biufc" and leaf.dtype.isnative
+        for leaf in jax.tree.leaves(tree, is_leaf=is_list)
+    )
+
+
+def is_list(node: Any) -> bool:
+    """A list is one array of rows, whereas dicts and tuples are structure."""
+    return isinstance(node, list)
+
+
 def frames_of(data: Any) -> dict[str, Any]:
     """The frames, series and labelled arrays of a mapping or of ``(x, y)``, by their keys."""
     data = dict(zip("xy", data, strict=False)) if isinstance(data, tuple) else data
-    if not isinstance(data, Mapping) or all(type(a) is np.ndarray for a in data.values()):
+    if not isinstance(data, Mapping) or is_plain(dict(data)):
         return {}
-    leaves = jax.tree.leaves_with_path(dict(data), is_leaf=lambda node: isinstance(node, list))
+    leaves = jax.tree.leaves_with_path(dict(data), is_leaf=is_list)
     return {path_name(path): a for path, a in leaves if any(hasattr(type(a), n) for n in _MARKS)}
 
 

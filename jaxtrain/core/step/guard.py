@@ -55,8 +55,14 @@ def mark_bad_step(
     the caller looks at the parameters once for a whole chunk of steps.
     """
     new, finite = update(), _forward_was_finite(old, measured)
-    params = jax.tree.map(lambda p, g: jnp.where(jnp.isfinite(g), p, jnp.nan), new.params, grads)
-    return new.replace(params=params), finite, finite
+    return new.replace(params=marked(new.params, grads)), finite, finite
+
+
+def marked(params: PyTree, grads: PyTree) -> PyTree:
+    """Return the parameters with NaN wherever their gradient is not finite."""
+    return jax.tree.map(
+        lambda p, g: p if p is g else jnp.where(jnp.isfinite(g), p, jnp.nan), params, grads
+    )
 
 
 def _condensed(array: jax.Array) -> jax.Array:

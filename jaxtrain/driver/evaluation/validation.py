@@ -43,7 +43,8 @@ class Validator:
         return bool(self._evaluators) and every is not None and step % every == 0
 
     def is_due_at_epoch(self, epoch: int) -> bool:
-        return self.plan.every_epochs is not None and epoch % self.plan.every_epochs == 0
+        every = self.plan.every_epochs
+        return bool(self._evaluators) and every is not None and epoch % every == 0
 
     def measure(
         self, model: Model, state: TrainState, pause: Callable[[], Any] | None = None
