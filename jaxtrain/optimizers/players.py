@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,8 @@ from jaxtrain.core.step.reduce import Measurement, OwnSum, loss_sum
 from jaxtrain.core.step.solver import Needs, Proposal, Solver, Step
 from jaxtrain.core.terms.controller import is_held
 from jaxtrain.core.terms.objective import Objective, is_switched_off
+
+_Arrays = tuple[PyTree, tuple[PyTree, ...]]  # all the parameters, and each player's state
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -112,28 +114,22 @@ class Alternation(Solver):
 
     def propose(self, step: Step) -> Proposal:
         """Metrics and batch statistics come from the first player that acts in every step."""
-        state, opt_states, measurements = step.state, [], []
+        state, measurements = step.state, []
+        arrays = state.params, state.opt_state
         for number, player in enumerate(self.players):
-            act = functools.partial(self._turn, number, step._replace(state=state))
+            act = functools.partial(self._turn, number, step)
             if player.every == 1 or (step.due is not None and f"player {number}" in step.due):
-                params, opt_state, measured = act()
+                arrays, measured = act(arrays)
             else:
-                nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(act)[2])
-                nothing = nothing._replace(
-                    memories={name: state.terms[name].memory for name in nothing.memories}
+                measured = jax.tree.map(jnp.zeros_like, jax.eval_shape(act, arrays)[1])
+                measured = measured._replace(
+                    memories={name: state.terms[name].memory for name in measured.memories}
                 )
-                params, opt_state, measured = rest = state.params, state.opt_state[number], nothing
                 if step.due is None:
                     is_turn = (state.step + 1) % player.every == 0
-                    params, opt_state, measured = jax.lax.cond(is_turn, act, lambda rest=rest: rest)
-            state = state.replace(params=params)
-            opt_states.append(opt_state)
+                    arrays, measured = _acted_if(is_turn, act, arrays, measured)
             measurements.append(measured)
-        return Proposal(
-            state.params,
-            self._merged(step, measurements),
-            lambda: (state.params, tuple(opt_states)),
-        )
+        return Proposal(arrays[0], self._merged(step, measurements), lambda: arrays)
 
     def periods(self) -> dict[str, int]:
         return {f"player {number}": p.every for number, p in enumerate(self.players) if p.every > 1}
@@ -191,19 +187,21 @@ class Alternation(Solver):
             for p, own in zip(self.players, opt_state, strict=True)
         ]
 
-    def _turn(self, number: int, step: Step) -> tuple[PyTree, PyTree, Measurement]:
-        """Return all the parameters after a player has acted, its state, and what it measured."""
-        own, state = self._step_of(number, step), step.state
+    def _turn(self, number: int, step: Step, arrays: _Arrays) -> tuple[_Arrays, Measurement]:
+        """Return the arrays after a player has acted, and what it measured."""
+        state = step.state.replace(params=arrays[0], opt_state=arrays[1])
+        own = self._step_of(number, step._replace(state=state))
         grads, measured, result = as_solver(self.players[number].optimizer).propose(own)
         params, opt_state = conform(
             result(), (own.state.params, own.state.opt_state), "A player's state"
         )
         params = merged(marked(params, grads), state.params)
         params = constrained(live_model(step.loss.model, state), params)
-        if self.players[number].every > 1:  # so that a cond does not compute its metrics
+        if self.players[number].every > 1:  # so that its turn does not compute the metrics
             sums = {name: measured.totals.sums[name] for name in self.players[number].terms}
             measured = Measurement(measured.totals._replace(sums=sums), None, measured.memories)
-        return params, opt_state, measured
+        opt_states = (*arrays[1][:number], opt_state, *arrays[1][number + 1 :])
+        return (params, opt_states), measured
 
     def _step_of(self, number: int, step: Step) -> Step:
         """Return the problem of one player: its terms, as a function of its parameters."""
@@ -256,6 +254,13 @@ class Alternation(Solver):
         )
         memories = {name: s.memories[name] for name, s in sources.items() if name in s.memories}
         return Measurement(totals, base.model_state, memories, sources["task"].curvatures)
+
+
+def _acted_if(
+    is_turn: jax.Array, act: Callable[[_Arrays], tuple[_Arrays, Measurement]], *before: Any
+) -> tuple[_Arrays, Measurement]:
+    """A loop of one turn or none. A ``cond`` would copy the arrays of a player that sits out."""
+    return jax.lax.fori_loop(0, is_turn.astype(int), lambda _, last: act(last[0]), before)
 
 
 def _own(player: Player, params: PyTree) -> PyTree:
