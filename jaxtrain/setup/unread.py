@@ -25,7 +25,6 @@ from jaxtrain.core.step.batch import device_batch
 from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.lookups import Lookups
 from jaxtrain.core.step.stages import Stages
-from jaxtrain.core.terms.shared import Teacher
 from jaxtrain.core.terms.term import Scorer
 from jaxtrain.data.sources import source_title
 from jaxtrain.reweighting import FactorsFn, Reweighting
@@ -33,6 +32,7 @@ from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.term_checks import TermChecks, preprocessed
 
 _TELLING_NAME = re.compile(r"(weight|mask|exposure|offset)s?(?![a-z])")
+_BY_ROW = {"weight", "exposure", "offset"}  # which terms read only if they are there
 _REPAIRS = {
     "weight": "Rename it to 'weight' if it holds one weight for each row.",
     "mask": "To leave rows or positions out, wrap the term, as in jt.masked(term, {key!r}).",
@@ -72,6 +72,7 @@ class Readers(NamedTuple):
             judged = dict(programs.scorers.objective.terms)
         if not (
             checks.prepare
+            or (checks.model.preprocess_fn and own.keys() & _BY_ROW)
             or any("weight" in rows for rows in (batch, *sources.values()))
             or "weight" in preprocessed(checks.model, checks.prepared(take(own, slice(2))))
         ):
@@ -80,7 +81,12 @@ class Readers(NamedTuple):
             faults = programs.compiled(_weight_faults, train=checks.train).eval_shape(state, batch)
         except Exception:  # a fault that the step will report
             return
-        if faults.are_lost:
+        for key in faults.lost.keys() - {"weight"}:
+            raise ValueError(
+                f"In {title}, {key!r} would have no effect, because prepare or preprocess drops "
+                f"it. Return it too, as {{**batch, 'x': x}} does."
+            )
+        if faults.lost:
             raise ValueError(
                 f"The row weights of {title}{' and of reweight=' * bool(reweight)} would have no "
                 f"effect, because preprocess, augment or prepare drops or replaces them. Return "
@@ -186,9 +192,7 @@ def _looks_up(
     preprocess_batch(model, rows)
     for train in (True, False):
         contexts = _noting(_contexts(stages, state, data, train), source, seen)
-        for let in loss.objective.lets.values():
-            if let.source == source and not isinstance(let.fn, Teacher):
-                let.fn(contexts.passes[source].replace(scope=contexts.own.scope))
+        contexts.with_lets_anew(contexts.passes[source])
         for name, scorer in loss.scorers.all.items():
             for field in ("value", "update", "veto", "init", "init_params"):
                 if reader := getattr(scorer, field, None):
@@ -201,7 +205,7 @@ def _looks_up(
 class _WeightFaults(NamedTuple):
     """It holds no arrays, since only the structure of a traced result comes back."""
 
-    are_lost: list[None]
+    lost: dict[str, None]
     ignored_by: dict[str, None]
 
 
@@ -218,16 +222,22 @@ def _weight_faults(stages: Stages, state: TrainState, data: Batch, train: bool) 
             return False
         if getattr(jax.eval_shape(lambda: scorer.value(ctx)), "ndim", None) != 0:
             return False
-        paths = needed_leaves(lambda batch: scorer.value(ctx.replace(batch=batch)), ctx.batch)
-        read = {path.partition("/")[0] for path in paths}
+        own = contexts.passes[scorer.view.source]
+
+        def value(batches: PyTree) -> jax.Array:  # with the lets, which may read them for it
+            shared = contexts.with_lets_anew(own.replace(batch=batches[0]))
+            features = ctx.features if scorer.view.across else shared.features
+            return scorer.value(ctx.replace(batch=batches[1], features=features))
+
+        read = {path.split("/")[1] for path in needed_leaves(value, (own.batch, ctx.batch))}
         # A penalty of the parameters or the features is not what the weights are for, unless it
         # is all that there is.
         is_scored = "y" in read or (name == "task" and ("x" in read or len(scorers.all) == 1))
         return is_scored and "weight" not in read
 
-    are_lost = "weight" in data and "weight" not in needed_leaves(transformed, data)
+    lost = data.keys() & _BY_ROW - {p.partition("/")[0] for p in needed_leaves(transformed, data)}
     ignored_by = [name for name, scorer in scorers.all.items() if ignores(name, scorer)]
-    return _WeightFaults([None] * are_lost, dict.fromkeys(ignored_by))
+    return _WeightFaults(dict.fromkeys(lost), dict.fromkeys(ignored_by))
 
 
 def _noting(contexts: Contexts, source: str | None, seen: set[str | None]) -> Contexts:

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping
+import operator
+from collections.abc import Collection, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -49,24 +50,30 @@ class Contexts:
         """The batch's own rows, for no term in particular."""
         return self._with_task(self.passes[None], "task", refuses_masks=False)
 
-    def with_lets(self, source: str | None, ctx: Context) -> Context:
-        """Add the objective's shared values on this source to the features of its pass."""
+    def with_lets(self, names: Collection[str], ctx: Context) -> Context:
+        """Add these of the objective's shared values to the features."""
         for name, let in self.scorers.objective.lets.items():
-            if let.source != source:
+            if name not in names:
                 continue
             if name in ctx.features:
                 raise ValueError(
                     f"The model already has a feature {name!r}. Give the let another name."
                 )
             own = self.states.get(state_name(name), TermState())
-            shown = ctx.replace(
-                key=derive(ctx.key, state_name(name)),
+            shown = under_mask(ctx, None).replace(
+                key=derive(self.passes[None].key, state_name(name)),
                 memory=own.memory,
                 scope=Scope(name, frozen=own.frozen),
             )
             value = call_scorer(name, let.fn, self._with_task(shown, "task", refuses_masks=False))
             ctx = ctx.replace(features={**ctx.features, name: jax.tree.map(jnp.asarray, value)})
         return ctx
+
+    def with_lets_anew(self, ctx: Context) -> Context:
+        """Compute the shared values again, for another output or batch. A head cannot give them."""
+        names = ctx.features.keys() & self.scorers.objective.lets
+        ctx = ctx.replace(features={n: each for n, each in ctx.features.items() if n not in names})
+        return ctx if ctx.scope.heads else self.with_lets(names, ctx)
 
     @standard_promotion()
     def of(self, name: str, mask: jax.Array | None = None) -> Context:
@@ -87,9 +94,7 @@ class Contexts:
                 )
         ctx = through_heads(self._with_state(name, ctx), view.heads)
         if mask is not None:
-            output, features = cut_gradient(mask, (ctx.output, ctx.features))
-            ctx = ctx.replace(output=output, features=features, batch=fill_masked(ctx.batch, mask))
-            ctx = under_mask(ctx, mask, scorers[name].whole_rows)
+            ctx = _masked(ctx, mask)
             if is_of_batch and name in self.mask_means:
                 ctx = reweighted(ctx, kept=scorers.kept(name, batches, self.mask_means))
         return self._with_task(ctx, task, refuses_masks=mask is None)
@@ -106,6 +111,8 @@ class Contexts:
             scope=ctx.scope._replace(
                 task=functools.partial(self._task, task, refuses_masks),
                 expected=functools.partial(self._expected, task),
+                lets=self.scorers.objective.lets,
+                shown=(ctx.output, ctx.batch),
             ),
         )
 
@@ -122,8 +129,7 @@ class Contexts:
                 f"out the same rows. Wrap that term in jt.masked too, with the same mask."
             )
         mask = ctx.batch[_TASK_MASK] if _TASK_MASK in ctx.batch else term.view.mask(ctx.batch)
-        own = own.replace(batch=fill_masked(own.batch, mask), output=cut_gradient(mask, own.output))
-        values = rows_or_scalar(name, term.value, under_mask(own, mask, term.whole_rows))
+        values = rows_or_scalar(name, term.value, _masked(own, mask))
         if values.ndim <= rank:
             return values if values.ndim < mask.ndim else jnp.where(mask > 0, values, 0)
         axes = tuple(range(rank, mask.ndim))
@@ -148,11 +154,27 @@ class Contexts:
                 "that head. Add one with jt.head and the same name or output=, or leave this term "
                 "outside jt.head."
             )
+        if ctx.scope.lets and any(map(operator.is_not, (ctx.output, ctx.batch), ctx.scope.shown)):
+            ctx = self.with_lets_anew(ctx)
         taken = sum(head.output is not None for head, _ in ctx.scope.heads)
         heads = list(self.scorers[task].view.heads)
         while taken:
             taken -= heads.pop(0).output is not None
         return task, through_heads(self._with_state(task, ctx), heads)
+
+
+def _masked(ctx: Context, mask: jax.Array) -> Context:
+    """Keep what a mask leaves out from spoiling the gradient of the context's term.
+
+    A term with a check, or with groups, must meet only the values that were checked. Any other may
+    read beyond the mask, as a difference of neighbours does, and so loses only what is unusable.
+    """
+    scorer = ctx.scope.scorer
+    is_free = not (scorer.check or scorer.groups)
+    output, features = cut_gradient(mask, (ctx.output, ctx.features), keep_finite=is_free)
+    batch = fill_masked(ctx.batch, mask, only=ctx.ignored if is_free else None)
+    ctx = ctx.replace(output=output, features=features, batch=batch)
+    return under_mask(ctx, mask, scorer.whole_rows)
 
 
 def _joined(own: Context, other: Context) -> Context:

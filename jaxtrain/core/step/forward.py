@@ -88,7 +88,8 @@ class Forward:
             scope=Scope(),
         )
         contexts = Contexts(self.scorers, {None: ctx}, state.terms, None)
-        return contexts.with_lets(source, ctx), model_state
+        lets = [name for name, let in self.scorers.objective.lets.items() if let.source == source]
+        return contexts.with_lets(lets, ctx), model_state
 
 
 def as_terms_see(model: Model, rows: Batch) -> Batch:

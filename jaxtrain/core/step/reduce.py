@@ -208,7 +208,8 @@ def cut_at_zero_weight(ctx: Context, mu: Scalar) -> Context:
         lambda a: jnp.where(mu != 0, a, jax.lax.stop_gradient(a)),
         (ctx.output, ctx.params, ctx.features),
     )
-    return ctx.replace(output=output, params=params, features=features)
+    scope = ctx.scope._replace(shown=(output, ctx.batch))
+    return ctx.replace(output=output, params=params, features=features, scope=scope)
 
 
 def _times(factor: Scalar, value: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """What a term sees: one forward pass, and ways to run the model and the task again."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -34,6 +34,8 @@ class Scope(NamedTuple):
     heads: tuple[tuple[Head, PyTree], ...] = ()  # each with the output that it was chosen from
     task: Callable[..., jax.Array] | None = None
     expected: Callable[..., jax.Array] | None = None
+    lets: Collection[str] = ()
+    shown: tuple[PyTree, ...] = ()  # the output and the batch to which the lets' values belong
     probabilities: jax.Array | None = None  # an output that is known not to hold logits
 
 
@@ -123,7 +125,9 @@ class Context:
         output, features = widen(model.forward(x, key, train=train, dtype=dtype, batch=batch)[::2])
         for head, _ in self.scope.heads:
             output = head.of_output(output)
-        return output, features
+        if self.mask is None:
+            return output, features
+        return cut_gradient(self.mask, (output, features), keep_finite=True)
 
     def task(self, output: PyTree = None) -> jax.Array:
         """Return the task's loss on each row for ``output``, by default ``ctx.output``."""
@@ -248,16 +252,23 @@ def kept_rows(mask: jax.Array) -> jax.Array:
     return (row_totals(mask) > 0).astype(mask.dtype)
 
 
-def cut_gradient(weight: jax.Array, tree: PyTree) -> PyTree:
-    """Let no gradient, not even a NaN, flow back from where the weight is 0."""
+def cut_gradient(weight: jax.Array, tree: PyTree, keep_finite: bool = False) -> PyTree:
+    """Let no gradient, not even a NaN, flow back from where the weight is 0.
+
+    With ``keep_finite``, a finite one does flow, since a kept value may depend on that place.
+    """
 
     def cut(array: jax.Array) -> jax.Array:
-        if not covers(weight, array):
+        if not (covers(weight, array) and jnp.issubdtype(array.dtype, jnp.inexact)):
             return array
         if array.size >= _MANY:  # or XLA computes its gradient anew for each use, in more memory
             array = jax.lax.optimization_barrier(array)
-        return jnp.where(
-            expand_like(weight.astype(bool), array), array, jax.lax.stop_gradient(array)
+        kept = expand_like(weight.astype(bool), array)
+        if not keep_finite:
+            return jnp.where(kept, array, jax.lax.stop_gradient(array))
+        # The identity with a transpose of its own. A custom_vjp would forbid forward mode.
+        return jax.lax.custom_linear_solve(
+            lambda a: a, array, lambda _, a: a, lambda _, g: jnp.where(kept | jnp.isfinite(g), g, 0)
         )
 
     return jax.tree.map(cut, tree)

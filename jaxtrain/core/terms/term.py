@@ -253,7 +253,16 @@ def blaming(name: str, batch: Batch, heads: Collection[Any], more: str = "") -> 
 def call_scorer(name: str, fn: Callable[[Context], PyTree], ctx: Context) -> PyTree:
     features = f" and the model's features are {sorted(ctx.features)}"
     with blaming(name, ctx.batch, ctx.scope.heads, features), named_part(f"term/{name}"):
-        return users_call(fn, ctx)
+        try:
+            return users_call(fn, ctx)
+        except KeyError as error:
+            if error.args not in [(let,) for let in ctx.scope.lets]:
+                raise
+            raise ValueError(
+                f"{name!r} needs the key {error}, but that let is not computed here. A let is seen "
+                f"only by later ones and on its own source, and not under jt.across or by a loss "
+                f"that jt.head recomputes for a penalty. Compute the value within {name!r}."
+            ) from error
 
 
 def rows_or_scalar(name: str, fn: Callable[[Context], PyTree], ctx: Context) -> jax.Array:

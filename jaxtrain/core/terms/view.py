@@ -166,11 +166,11 @@ def row_totals(mask: Any) -> Any:
     return mask.reshape(len(mask), -1).sum(1)
 
 
-def fill_masked(batch: Batch, mask: Any) -> Batch:
+def fill_masked(batch: Batch, mask: Any, only: tuple[float, ...] | None = None) -> Batch:
     """Replace each masked target, offset, exposure and group by a copy of one that is kept.
 
     So a term meets only values that passed its check. Masking its result would not do: the
-    gradient through a NaN is NaN, even times 0.
+    gradient through a NaN is NaN, even times 0. With ``only``, other finite values are left alone.
     """
 
     def fill(array: Any) -> Any:
@@ -181,7 +181,10 @@ def fill_masked(batch: Batch, mask: Any) -> Batch:
             return array
         first = array.reshape(kept.size, *array.shape[shared:])[kept.argmax()]
         first = xp.where(kept.any(), first, xp.ones_like(first))
-        return xp.where(expand_like(kept, array), array, xp.broadcast_to(first, array.shape))
+        kept = expand_like(kept, array)
+        if only is not None:
+            kept |= xp.array([xp.isfinite(array), *(_kept(array, n) for n in only)]).all(0)
+        return xp.where(kept, array, xp.broadcast_to(first, array.shape))
 
     keys = batch.keys() & {"y", "offset", "exposure", "group"}
     return batch | {key: jax.tree.map(fill, batch[key]) for key in keys}
