@@ -20,7 +20,7 @@ from jaxtrain.core.batch.frames import (
 )
 from jaxtrain.core.batch.rows import Batch, row_count, scattered, take
 from jaxtrain.core.batch.whole import holds_whole
-from jaxtrain.core.pytrees import PyTree, total_bytes
+from jaxtrain.core.pytrees import total_bytes
 from jaxtrain.data.block import Block, CheckFn
 from jaxtrain.data.feed import Batches, Feed, FeedRequest
 from jaxtrain.data.order import batches, clamp_batch_size, row_order
@@ -112,11 +112,10 @@ class ArrayFeed(Feed):
         vars(feed).update(_key=None, _balanced=False, _resident=resident)
         return feed
 
-    def inputs(self) -> Iterator[PyTree]:
+    def inputs(self) -> Iterator[Batch]:
         if holds_whole(self.data):
             return super().inputs()
-        parts = batches({"x": self.data["x"]}, self.batch_size)
-        return (self.runtime.placement.rows(part["x"]) for part in parts)
+        return map(self.runtime.placement.rows, batches({"x": self.data["x"]}, self.batch_size))
 
     def revise(self, **arrays: Any) -> None:
         """Put other arrays under some keys."""

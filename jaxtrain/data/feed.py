@@ -12,7 +12,7 @@ import numpy as np
 from jaxtrain.core.batch.frames import Columns
 from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.batch.whole import unpacked
-from jaxtrain.core.pytrees import PyTree, checksum, named_leaves
+from jaxtrain.core.pytrees import checksum, named_leaves
 from jaxtrain.data.block import Block, CheckFn
 from jaxtrain.data.draw import Draw, Drawer
 from jaxtrain.data.position import START, Position
@@ -173,11 +173,11 @@ class Feed(abc.ABC):
         """
         return None
 
-    def inputs(self) -> Iterator[PyTree]:
-        """Yield ``x`` on the device, in order, one batch at a time."""
+    def inputs(self) -> Iterator[Batch]:
+        """Yield batches that hold at least ``x``, on the device and in order."""
         for block in self.in_order().blocks():
             for number in range(block.start, block.stop):
-                yield unpacked(block.batch(number))["x"]
+                yield unpacked(block.batch(number))
 
     def row_numbers(self, at: Position) -> np.ndarray | None:
         """Return the numbers of the rows in the rest of a pass, if rows have numbers."""

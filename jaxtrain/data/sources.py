@@ -1,7 +1,7 @@
 """Rows of their own for the terms that were added with ``on=``."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 import jax
@@ -18,9 +18,10 @@ from jaxtrain.core.batch.frames import (
     naming_columns,
 )
 from jaxtrain.core.batch.rows import Batch, row_count, scattered, take
-from jaxtrain.core.batch.whole import repacked, unpacked
 from jaxtrain.core.keys import derive, host_generator
+from jaxtrain.core.promotion import as_float
 from jaxtrain.core.sampler import Sampler
+from jaxtrain.core.step.batch import Augment, changed_by, require_steady
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.data.draw import Draw, Drawer
 from jaxtrain.data.feed import Fingerprint, checksums_by_key
@@ -48,7 +49,7 @@ class Source:
     data: Any
     batch_size: int | None = None
     _: dataclasses.KW_ONLY
-    prepare: Callable[[jax.Array, Batch], Batch] | None = None
+    prepare: Augment | None = None
 
     def __post_init__(self) -> None:
         if self.batch_size is not None:
@@ -72,9 +73,7 @@ class SourceFeed:
     rows: Batch | None
     batch_size: int | None = dataclasses.field(default=None, metadata={"static": True})
     sampler: Draw | None = None
-    prepare: Callable[[jax.Array, Batch], Batch] | None = dataclasses.field(
-        default=None, metadata={"static": True}
-    )
+    prepare: Augment | None = dataclasses.field(default=None, metadata={"static": True})
 
     def whole(self) -> Batch:
         """Return the rows that are checked: all of them, or under ``prepare`` a prepared sample."""
@@ -83,13 +82,15 @@ class SourceFeed:
             return rows
         rows = scattered(rows, _EVALUATED_ROWS) if self.batch_size else rows
         bare = dataclasses.replace(self, rows=None)  # run eagerly, each operation would be compiled
-        return jax.jit(SourceFeed._prepared)(bare, _fixed_key(self.name), rows)
+        return jax.jit(SourceFeed.prepared)(bare, _fixed_key(self.name), rows)
 
-    def _prepared(self, key: jax.Array, rows: Batch) -> Batch:
+    def prepared(self, key: jax.Array, rows: Batch) -> Batch:
         if self.prepare is None:
             return rows
-        given = unpacked(jax.tree.map(jnp.asarray, rows))
-        return repacked(self.prepare(derive(key, "prepare"), given.copy()), rows)
+        if "x" in rows:  # as the trainer's prepare gets it, so that x - 128 cannot wrap
+            x = jax.tree.map(lambda a: as_float(a) if a.dtype == "uint8" else a, rows["x"])
+            rows = rows | {"x": x}
+        return changed_by("prepare", self.prepare, key, rows)
 
     def fingerprint(self) -> Fingerprint:
         """Return the rows' checksums. A sampler needs none, as its function is in the step."""
@@ -109,12 +110,11 @@ class SourceFeed:
         rows, size = row_count(self.rows), self.batch_size
         own_key = jax.random.fold_in(derive(key, "step"), step)
         if size is None:
-            return self._prepared(own_key, self.rows)
+            return self.prepared(own_key, self.rows)
         cycle, number = jnp.divmod(step, -(-rows // size))
         entry = jax.random.randint(jax.random.fold_in(key, cycle), (), -rows, 0)
-        return self._prepared(
-            own_key, take(self.rows, (entry + number * size + jnp.arange(size)) % rows)
-        )
+        chosen = take(self.rows, (entry + number * size + jnp.arange(size)) % rows)
+        return self.prepared(own_key, chosen)
 
     def ready(self, key: jax.Array, name: str, runtime: Runtime) -> "SourceFeed":
         """On the device, and shuffled if steps take it in parts. Call it after the checks."""
@@ -178,9 +178,10 @@ def _opened(name: str, source: Any, runtime: Runtime, columns: Columns) -> OpenS
     if frames_of(data):
         _check_frames(data, rows, title, columns)
     prepare = source.prepare if isinstance(source, Source) else None
-    return SourceFeed(
-        name, rows, size if size and size < row_count(rows) else None, prepare=prepare
-    )
+    feed = SourceFeed(name, rows, size if size and size < row_count(rows) else None, None, prepare)
+    if prepare:
+        require_steady(feed.prepared, _fixed_key(name), rows)
+    return feed
 
 
 def _check_frames(data: Any, rows: Batch, title: str, columns: Columns) -> None:

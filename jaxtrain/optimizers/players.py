@@ -170,6 +170,14 @@ class Alternation(Solver):
             for name, value in as_solver(player.optimizer).columns(*states).items()
         }
 
+    def remark(self, opt_state: PyTree) -> str | None:
+        each = zip(self.players, opt_state, strict=True)
+        return next(filter(None, (as_solver(p.optimizer).remark(own) for p, own in each)), None)
+
+    def is_spent(self, state: TrainState) -> bool | jax.Array:
+        each = enumerate(as_solver(player.optimizer) for player in self.players)
+        return jnp.array([solver.is_spent(self._state_of(n, state)) for n, solver in each]).all()
+
     def setting_paths(self, opt_state: PyTree) -> list[str]:
         paths = [
             as_solver(p.optimizer).setting_paths(own)

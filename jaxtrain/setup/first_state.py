@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxtrain.core.batch.rows import Batch, sample
-from jaxtrain.core.digests import digest_of
 from jaxtrain.core.keys import derive
 from jaxtrain.core.model import Model, with_masters
 from jaxtrain.core.pytrees import PyTree, Scalar, as_arrays, widen
 from jaxtrain.core.state import ControllerState, TermState, TrainState, first_average
+from jaxtrain.core.step.batch import require_steady
 from jaxtrain.core.step.model_rules import refuse_probabilities, require_masks
 from jaxtrain.core.step.optax_adapter.calls import first_opt_state
 from jaxtrain.core.step.stages import Stages
@@ -75,7 +75,7 @@ def first_state(
         if teacher.average:
             state = state.replace(terms=state.terms | {name: TermState(first_average(state))})
     if stages.prepare:
-        _require_steady(stages, inputs.sample, key)
+        require_steady(stages.prepared, inputs.sample, key)
     if train:
         batch = stages.batch(state.replace(key=key), inputs.sample)[0]
     else:
@@ -108,15 +108,6 @@ def first_state(
         average=first_average(state) if stages.average else None,
     )
     return as_arrays(state)
-
-
-def _require_steady(stages: Stages, batch: Batch, key: jax.Array) -> None:
-    if len({digest_of(stages.prepared, batch, key) for _ in range(2)}) > 1:
-        raise ValueError(
-            "prepare gives other shapes or values each time that it is called with the same key, "
-            "as it would with numpy.random. It is compiled once, so every step would repeat that "
-            "call. Draw with jax.random and the key, and return arrays of a fixed shape."
-        )
 
 
 def _real(value: Any) -> jax.Array:

@@ -28,7 +28,9 @@ from jaxtrain.core.batch.rows import (
     joined,
     row_count,
     sample,
+    sample_size,
     shape_text,
+    take,
 )
 from jaxtrain.core.batch.whole import holds_whole, separated, unpacked
 from jaxtrain.core.model import Model, as_inputs, preprocess_batch
@@ -74,6 +76,11 @@ class TermChecks:
             for each in itertools.islice(separated(batch), count):
                 self.rows(each, title, source)
             return batch
+        if self.prepare and source is None and "y" in batch:  # a sample could miss a bad target
+            count, size = row_count(batch), sample_size(batch)
+            for start in range(0, count, size) if count > size else ():
+                with located(title, first := min(start, count - size)):  # parts of one shape
+                    self.rows(take(batch, slice(first, first + size)), title)
         batch = self.prepared(batch, source)
         self._check_shape(batch["x"], title)
         batch, scorers = preprocessed(self.model, batch), self.scorers.on(source)

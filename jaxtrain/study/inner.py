@@ -40,7 +40,7 @@ def with_inner_rows(
             units = None
         if units is None and inner is None and not (in_blocks or is_splitter(folds)):
             units = _never_parted(splits)  # the pairs may follow groups that the data lacks
-        if getattr(rows.get("y"), "dtype", np.dtype(float)).kind in "iub":
+        if isinstance(y := rows.get("y"), np.ndarray) and np.array_equal(y, np.round(y + 0)):
             classes = first_rows(rows["y"])
     divided = []
     for number, split in enumerate(splits):

@@ -70,6 +70,15 @@ def test_a_players_optimizer_counts_only_its_own_turns_and_resumes(tmp_path):
     assert jt.check(trainer, DATA).ok
 
 
+def test_players_whose_schedules_have_ended_start_again_if_they_are_built_anew():
+    def build():
+        once = optax.sgd(optax.linear_schedule(0.1, 0, 1))
+        return s.towards_ten(jt.alternate(jt.Player(once, "task", lambda path, array: True)))
+
+    first = s.fit(build(), s.ONE_ROW)
+    assert s.fit(build(), s.ONE_ROW, state=first.state).model.params == pytest.approx(3.6)
+
+
 def test_two_solvers_on_two_blocks():
     data = s.amounts()
     solvers = (

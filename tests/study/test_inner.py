@@ -68,10 +68,11 @@ def test_blocks_give_the_rows_beside_them_and_single_rows_are_no_blocks():
     assert np.ptp(divided(kinds.LeaveOneOut())[0]["inner"]) > 100
 
 
-def test_each_class_keeps_its_share():
-    y = (GROUP < 8).astype(int)
+@pytest.mark.parametrize("dtype", [int, bool, float])
+def test_each_class_keeps_its_share(dtype):
+    y = (GROUP < 8).astype(dtype)
     for rows in divided(kinds.StratifiedKFold(4, shuffle=True, random_state=0), DATA | {"y": y}):
-        assert list(np.bincount(y[rows["inner"]])) == [12, 3]
+        assert list(np.bincount(y[rows["inner"]] > 0)) == [12, 3]
 
 
 def test_a_single_group_is_divided_only_as_the_call_says():

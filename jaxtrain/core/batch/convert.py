@@ -155,7 +155,7 @@ def _check_lengths(batch: Batch) -> None:
         raise ValueError(
             f"Every array needs the same length, with one entry for each row along its first axis, "
             f"but {counts}. Select the same rows from each array, and pass several inputs as a "
-            f"tuple or a dict."
+            f"tuple or a dict. To fit or predict on a graph, pass jt.whole({{'x': graph, ...}})."
         )
     if row_count(batch) > MAX_COUNT:
         raise ValueError(f"Arrays may hold at most {MAX_COUNT} rows. Pass an iterable of batches.")

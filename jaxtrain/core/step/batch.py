@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtrain.core.batch.convert import as_batch
 from jaxtrain.core.batch.rows import Batch, split_sources
 from jaxtrain.core.batch.whole import repacked, unpacked
+from jaxtrain.core.digests import digest_of
 from jaxtrain.core.jaxprs import named_part
 from jaxtrain.core.keys import derive
 from jaxtrain.core.model import Model, as_inputs
@@ -40,7 +41,12 @@ def transformed(
     if function is None:
         return batch
     own, others = split_sources(batch, sources)
-    given = unpacked(own)
+    return device_rows(model, changed_by(what, function, key, own)) | others
+
+
+def changed_by(what: str, function: Augment, key: jax.Array, rows: Batch) -> Batch:
+    """Return what the function makes of the rows, unless it loses some of their keys."""
+    given = unpacked(rows)
     with named_part(what):
         changed = function(derive(key, what), given.copy())
     needed = {"x"} if what == "prepare" else given.keys()
@@ -53,7 +59,16 @@ def transformed(
         raise ValueError(
             f"{what} drops the row weights. Return them too, as {{**batch, 'x': x}} does."
         )
-    return device_rows(model, repacked(changed, own)) | others
+    return repacked(changed, rows)
+
+
+def require_steady(prepare: Callable[..., Batch], *arguments: Any) -> None:
+    if len({digest_of(prepare, *arguments) for _ in range(2)}) > 1:
+        raise ValueError(
+            "prepare gives other shapes or values each time that it is called with the same key, "
+            "as it would with numpy.random. It is compiled once, so every step would repeat that "
+            "call. Draw with jax.random and the key, and return arrays of a fixed shape."
+        )
 
 
 def device_batch(model: Model, names: Collection[str], data: Any) -> Batch:

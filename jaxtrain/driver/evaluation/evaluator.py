@@ -151,10 +151,10 @@ def pass_values(stages: Stages, state: TrainState, contexts: Contexts) -> PyTree
         ctx = contexts.of(name)
         values = row_arrays(name, metric.value, ctx)
         mask = over_entries(ctx, values).mask
-        by_metric[name] = (
-            values,
-            mask if is_whole(ctx.batch) else joint_mask(contexts.own.weight, mask),
-        )
+        weight: Any = mask if is_whole(ctx.batch) else joint_mask(contexts.own.weight, mask)
+        # Each position becomes a row, so that batches of sequences may differ in length.
+        flat = functools.partial(jax.lax.collapse, start_dimension=0, stop_dimension=weight.ndim)
+        by_metric[name] = jax.tree.map(flat, (values, weight))
     return by_metric
 
 

@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from jaxtrain.core.batch.rows import joined, take, with_row_axis
+from jaxtrain.core.batch.convert import require_input
+from jaxtrain.core.batch.rows import Batch, is_whole, joined, row_count, take, with_row_axis
+from jaxtrain.core.batch.whole import holds_whole
 from jaxtrain.core.keys import evaluation_key
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import PyTree
@@ -40,7 +43,8 @@ def predict(
 
     Args:
         model: A trained model, such as ``result.model``.
-        x: The inputs, as an array or a data frame, or as a tuple or dict of them.
+        x: The inputs, as an array or a data frame, or as a tuple or dict of them. For inputs that
+            are not rows, pass a batch of ``jt.whole``.
         batch_size: The number of rows to compute at once, or None for all of them.
         devices: The devices among which each batch is divided, as in ``jt.fit``.
 
@@ -51,7 +55,8 @@ def predict(
         x, model = model.encode(x), model.network
     with placed(model, devices) as (model, runtime):
         request = FeedRequest("the input", runtime, model.columns, batch_size=batch_size)
-        with open_feed({"x": x}, request) as feed:
+        data = x if isinstance(x, dict) and holds_whole(x) else {"x": x}
+        with open_feed(data, request) as feed:
             return take(outputs(model, feed), feed.own_rows)
 
 
@@ -74,17 +79,18 @@ def outputs(model: Model, feed: Feed, pause: Callable[[], Any] | None = None) ->
     """Return the model's outputs on a feed, in order. ``Evaluator.measure`` explains ``pause``."""
     placement, hosts = feed.runtime.placement, feed.runtime.hosts
     parts, feed.pause = [], pause
-    for number, x in enumerate(feed.inputs()):
+    for number, batch in enumerate(feed.inputs()):
         (pause or hosts.exchange)()
-        with model_input(x, feed.title):
-            parts.append(jax.device_get(_predict(model, x, number, placement)))
+        require_input(batch)
+        with model_input(batch["x"], feed.title):
+            parts.append(jax.device_get(_predict(model, batch, number, placement)))
     return joined(parts)
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _predict(model: Model, x: PyTree, number: int, placement: Placement) -> PyTree:
-    output = model.forward(x, evaluation_key(number), train=False)[0]
-    rows = len(jax.tree.leaves(x)[0])
+def _predict(model: Model, batch: Batch, number: int, placement: Placement) -> PyTree:
+    output = model.forward(batch["x"], evaluation_key(number), train=False)[0]
+    rows = row_count(batch)
 
     def with_rows(leaf: jax.Array) -> jax.Array:
         leaf = with_row_axis(leaf, rows)
@@ -95,4 +101,6 @@ def _predict(model: Model, x: PyTree, number: int, placement: Placement) -> PyTr
             )
         return leaf
 
-    return placement.readable(jax.tree.map(with_rows, output))
+    return placement.readable(
+        jax.tree.map(jnp.atleast_1d if is_whole(batch) else with_rows, output)
+    )

@@ -59,7 +59,9 @@ def _batches(
 
     def values(number: int) -> PyTree:
         key = evaluation_key(first + number - start)
-        batch = stages.prepared(gather(rows, index, number), key, sources=())
+        given = gather(rows, index, number)
+        ours = {name: given[name] for name in given if str(name).startswith("reweight/")}
+        batch = ours | stages.prepared(given, key, sources=())  # which need not pass them on
         return fn(
             stages, state, stages.loss.forward(model, state, batch, key, train=False, sources=())
         )

@@ -36,7 +36,8 @@ def test_steps_and_reports_are_exact_over_all_entries(accumulate):
     w, stream = np.ones(2), [jt.whole(g) for g in GRAPHS]
     for g in GRAPHS:
         w = w - 0.02 * (g["mask"] * (summed(g) @ w - g["y"])) @ summed(g) / g["mask"].sum()
-    result = s.fit(TRAINER.replace(accumulate=accumulate), stream, valid=stream, epochs=1)
+    valid = jt.Validation(stream, keep_predictions=True)
+    result = s.fit(TRAINER.replace(accumulate=accumulate), stream, valid=valid, epochs=1)
     errors, y, mask = (
         np.concatenate([f(g) for g in GRAPHS])
         for f in (lambda g: summed(g) @ w - g["y"], lambda g: g["y"], lambda g: g["mask"])
@@ -51,6 +52,8 @@ def test_steps_and_reports_are_exact_over_all_entries(accumulate):
         [result.model.params, *(result.history[f"valid/{n}"][0] for n in ("task", "mae", "r2"))],
         wanted,
     )
+    s.assert_close(result.predictions["valid"], errors + y)
+    s.assert_close(jt.predict(result.model, stream[2]), summed(GRAPHS[2]) @ w)
 
 
 def test_one_graph_is_seen_as_it_was_given_and_checked():

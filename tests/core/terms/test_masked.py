@@ -256,6 +256,27 @@ def test_a_left_out_row_may_lack_its_exposure_offset_and_group():
     s.assert_close((loss, gradient), (plain, expected), rtol=1e-4)
 
 
+def test_a_term_may_read_beyond_its_mask_and_is_still_spared_what_is_unusable():
+    def slopes(ctx):
+        twice = ctx.output + ctx.apply(ctx.batch["x"])
+        error = twice - ctx.batch["y"]
+        return (error - jnp.roll(error, 1, 1)) ** 2 + 0 * twice**0.5
+
+    output, y, kept = [[1.0, 2.0, 4.0, -1.0]], [[7.0, 3.0, 3.0, np.nan]], [[0, 1, 1, 0]]
+    term = jt.masked(slopes, "kept")
+    loss, gradient = s.on_output(term, output, y=np.array(y), kept=np.array(kept))
+    s.assert_close((loss, gradient), ((6**2 + 4**2) / 2, np.array([[-12, 12 - 8, 8, 0]])))
+
+
+def test_a_metric_of_all_positions_takes_sequences_of_several_lengths():
+    y = np.arange(10.0)
+    stream = [{"x": (a + 1).reshape(2, -1, 1), "y": a.reshape(2, -1, 1)} for a in (y[:4], y[4:])]
+    metrics = {"r2": jt.masked(jt.metrics.r2(), ignore=0)}
+    model = jt.from_function(lambda w, x: w * x, 1.0)
+    trainer = s.regressor(metrics=metrics).replace(model=model)
+    s.assert_close(jt.evaluate(trainer, model, stream)["r2"], 1 - 1 / y[1:].var())
+
+
 def test_the_sum_reduction_adds_up_what_is_kept():
     objective = jt.Objective(jt.masked(lambda ctx: ctx.batch["a"], "k"), reduction="sum")
     data = s.amounts(4) | {"a": np.array([1.0, 2.0, 4.0, 8.0]), "k": np.array([1, 0, 2, 1])}

@@ -53,6 +53,48 @@ def test_a_prepare_that_is_not_a_function_of_its_key_is_refused():
     )
     with pytest.raises(ValueError, match="other shapes"):
         s.fit(trainer, ONE_ROW)
+    with pytest.raises(ValueError, match="other shapes"):
+        on_a_source(ONE_ROW, trainer.prepare)
+
+
+def on_a_source(rows, prepare):
+    objective = SQUARES.add("seen", lambda ctx: ctx.batch["x"], on="more")
+    trainer = towards_ten(optax.sgd(0.1)).replace(objective=objective)
+    sources = {"more": jt.Source(rows, prepare=prepare)}
+    return jt.evaluate(trainer, trainer.model, ONE_ROW, sources=sources)["seen"]
+
+
+def test_prepare_loses_nothing_in_silence():
+    assert on_a_source({"x": np.uint8([3])}, lambda key, b: {"x": b["x"] - 128}) == -125
+    trainer = towards_ten(optax.sgd(0.1)).replace(prepare=lambda key, b: {n: b[n] for n in "xy"})
+    with pytest.raises(ValueError, match="drops the row weights"):
+        on_a_source(ONE_ROW | {"weight": [2.0]}, trainer.prepare)
+    with pytest.raises(ValueError, match="'offset' would have no effect"):
+        jt.evaluate(trainer, trainer.model, ONE_ROW | {"offset": [2.0]})
+    counting = trainer.replace(objective=jt.Objective(jt.losses.poisson()))
+    with pytest.raises(jt.DataError, match="row 49999 holds -1"):
+        s.fit(counting, {"x": np.zeros(50_000), "y": 49_998.0 - np.arange(50_000)})
+
+
+def test_a_prepare_that_names_its_keys_can_be_reweighted():
+    def own_keys(key, batch):
+        return {name: batch[name] for name in batch.keys() & {"x", "y", "weight"}}
+
+    halved = jt.reweighting.by_function(lambda ctx, factors: factors / 2)
+    result = s.fit(towards_ten(optax.sgd(0.25)).replace(prepare=own_keys), ONE_ROW, reweight=halved)
+    assert result.model.params == pytest.approx(5 + 5 / 4)
+
+
+def test_row_weights_are_followed_through_a_let():
+    def task(reduce, **metrics):
+        objective = jt.Objective(lambda ctx: ctx.features["loss"]).let("loss", reduce)
+        trainer = towards_ten(optax.sgd(0.1)).replace(objective=objective, metrics=metrics)
+        data = {"x": [0.0, 0.0], "y": [1.0, 5.0], "weight": [3.0, 1.0]}
+        return jt.evaluate(trainer, trainer.model, data)["task"]
+
+    assert task(lambda ctx: ctx.reduce(ctx.batch["y"] - ctx.output)) == 2
+    with pytest.raises(ValueError, match="does not read the row weights"):
+        task(lambda ctx: (ctx.batch["y"] - ctx.output).mean(), mae=jt.metrics.mae())
 
 
 def test_terms_share_one_draw_and_gradients_flow_through_it():
@@ -64,6 +106,17 @@ def test_terms_share_one_draw_and_gradients_flow_through_it():
     )
     result = s.fit(trainer, ONE_ROW, epochs=1)
     assert result.model.params == pytest.approx((10 - result.history["train/noise"][0]) / 2)
+
+
+def test_a_penalty_that_recomputes_the_task_recomputes_the_lets_that_it_reads():
+    objective = jt.Objective(lambda ctx: ctx.features["error"] ** 2)
+    objective = objective.let("error", lambda ctx: ctx.output - ctx.batch["y"])
+    model, slope = jt.from_function(lambda w, x: w * x, 3.0), jt.penalties.input_gradient()
+    trainer = jt.Trainer(model, objective.add("slope", slope), optax.sgd(0.1))
+    assert jt.evaluate(trainer, model, ONE_ROW)["slope"] == (2 * 3 * 10) ** 2
+    within = objective.add("slope", jt.head(slope, target="y"))
+    with pytest.raises(ValueError, match="that let is not computed here"):
+        jt.evaluate(trainer.replace(objective=within), model, ONE_ROW)
 
 
 def test_a_let_that_sums_up_the_batch_is_the_same_under_accumulation():
