@@ -9,6 +9,7 @@ import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxtrain.core.arguments import MAX_COUNT
@@ -148,7 +149,9 @@ class StreamFeed(Feed):
     def _own_fingerprint(self) -> Fingerprint:
         """A list is known by all of its batches, and any other stream by its first."""
         if self._is_list:
-            return {"checksums": checksums_by_key([part.rows for part in self._listed()])}
+            batches = [part.rows for part in self._listed()]
+            shapes = [size for leaf in jax.tree.leaves(batches) for size in leaf.shape]
+            return {"checksums": checksums_by_key(batches), "shapes": checksum(np.array(shapes))}
         if self._is_used_up or not self._is_resumed:
             self._read_ahead(self.request.position)
         return self._head.as_json()

@@ -93,7 +93,7 @@ def run_phases(
             training = Training.of(programs, data, start._replace(state=begin.state), options)
         _begin_extensions(plan, saved)
         if begin.applies_changes and stopper.best:
-            stopper.rescore(validator.measure(stopper.best, begin.state))
+            stopper.rescore(validator.measure(stopper.best, begin.state), begin.keeps_scores)
 
         # 4. Run.
         history = History(plan.columns, training.layout, tables, begin.record)

@@ -12,8 +12,9 @@ from jaxtrain.core.arguments import check_count, check_number
 from jaxtrain.core.batch.checks import TRAINING
 from jaxtrain.core.batch.frames import Columns
 from jaxtrain.core.batch.rows import Batch, take
+from jaxtrain.core.closures import contents_of
 from jaxtrain.core.keys import as_key
-from jaxtrain.core.model import Model, all_params, left_out, with_masters
+from jaxtrain.core.model import Model, Preprocess, all_params, left_out, with_masters
 from jaxtrain.core.pytrees import Scalar, conform, widen
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.terms.scorers import Scorers
@@ -137,9 +138,14 @@ def continued_model(programs: Programs, previous: TrainState | None) -> Model:
     model = programs.placed(programs.stages.loss.model)
     if previous is None:
         return model
-    if previous.statistics and model.preprocess_fn is None:
+    own, then = programs.trainer.preprocess, previous.definitions
+    if own and then and then.objects.get("preprocess") is not own:
+        is_other = then.digests().get("preprocess") not in (None, preprocess_digest(own))
+    else:
+        is_other = model.preprocess_fn is None
+    if previous.statistics and is_other:
         raise ValueError(
-            "This state was trained with preprocess=, which this trainer lacks. Pass the same "
+            "This state was trained with a preprocess= that this trainer lacks. Pass the same "
             "preprocess=, or build the trainer from result.model, which carries it."
         )
     model = with_masters(model, widen(model.params))
@@ -152,6 +158,12 @@ def continued_model(programs: Programs, previous: TrainState | None) -> Model:
         state=conform(previous.model_state, model.state, "state.model_state"),
     )
     return programs.placement.state(continued, like)
+
+
+def preprocess_digest(preprocess: Preprocess) -> str:
+    """Tell one way of fitting statistics from another, by its Python code and its constants."""
+    fitting = {"init": preprocess.init, "init_batches": preprocess.init_batches}
+    return str(sorted(contents_of(fitting).checksums.values()))
 
 
 def evaluation_order_key(scorers: Scorers) -> jax.Array | None:

@@ -24,7 +24,7 @@ from jaxtrain.core.step.optax_adapter.adapter import OptaxSolver, as_solver
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.controller import Controller, Signals
 from jaxtrain.core.terms.objective import Objective, constant_weight, teachers_of
-from jaxtrain.setup.datasets import continued_model
+from jaxtrain.setup.datasets import continued_model, preprocess_digest
 from jaxtrain.setup.first_state import StateInputs
 from jaxtrain.setup.programs import Programs
 
@@ -36,7 +36,7 @@ def continued_state(
 ) -> TrainState:
     """Build a first state, and carry over from ``previous`` whatever is defined as it was."""
     fresh = programs.first_state(inputs, True, batch_size)
-    fresh = fresh.replace(definitions=_definitions(programs, fresh, inputs.sample))
+    fresh = fresh.replace(definitions=definitions_of(programs, fresh, inputs.sample))
     if previous is None:
         return fresh
     same = _defined_as_before(programs, fresh, previous)
@@ -123,20 +123,25 @@ def _carried_over(
     )
 
 
-def _definitions(programs: Programs, state: TrainState, sample: Batch) -> Definitions:
+def definitions_of(
+    programs: Programs, state: TrainState, sample: Batch, kinds: tuple[str, ...] = ("",)
+) -> Definitions:
+    """Return the definitions of those parts whose names begin with one of ``kinds``."""
     trainer, objective = programs.trainer, programs.trainer.objective
     parts: dict[str, Any] = {
         "optimizer": trainer.optimizer,
         "average": trainer.average,
         "mu/task": objective.task_weight,
     }
+    parts |= {"preprocess": trainer.preprocess} if trainer.preprocess else {}
     parts |= {f"mu/{name}": rule for name, rule in objective.controllers.items()}
     parts |= {f"term/{n}": t for n, t in objective.terms.items() if t.init or t.init_params}
     parts |= {
         f"teacher/{name}": t.average for name, t in teachers_of(objective).items() if t.average
     }
+    parts = {name: part for name, part in parts.items() if name.startswith(kinds)}
     shapes = shapes_of(state), shapes_of(sample, None if holds_whole(sample) else _ROWS)
-    name = "definitions", jax.tree.structure(shapes), *jax.tree.leaves(shapes)
+    name = "definitions", kinds, jax.tree.structure(shapes), *jax.tree.leaves(shapes)
     compute = functools.partial(_digests, programs.stages, parts, *shapes)
     return Definitions(programs.evaluated(name, compute), parts)
 
@@ -151,6 +156,8 @@ def _digests(
         with contextlib.suppress(Exception):
             if kind == "optimizer":
                 digests[part] = digest_of(stages.solver.definition, state.params, state.opt_state)
+            elif kind == "preprocess":
+                digests[part] = preprocess_digest(definition)
             elif kind == "term":
                 results = functools.partial(_term_results, stages, name)
                 digests[part] = digest_of(results, state, batch)

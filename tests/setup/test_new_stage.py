@@ -119,3 +119,14 @@ def test_a_terms_memory_outlasts_other_changes():
     thawed = thawed.replace(objective=thawed.objective.add("l2", jt.penalties.l2()))
     second = s.fit(thawed, data, batch_size=8, state=first.state, epochs=0)
     s.assert_same(second.state.terms["dro"], first.state.terms["dro"])
+
+
+def test_the_statistics_of_one_preprocessing_are_not_taken_for_another():
+    def scaled(mean):
+        fitted = jt.preprocess.normalize(mean=mean, std=1.0)
+        return towards_ten(optax.sgd(0.25)).replace(preprocess=fitted)
+
+    state = scaled(0.0).init(s.KEY, ONE_ROW)
+    assert stage(scaled(0.0), state).model.params == 5
+    with pytest.raises(ValueError, match="a preprocess= that this trainer lacks"):
+        stage(scaled(3.0), state)

@@ -117,12 +117,20 @@ class Stopper:
         stopped = (trigger > 0) & (state.epoch >= trigger + stop.extra_epochs)
         self.state = state._replace(trigger_epoch=trigger, stopped=stopped)
 
-    def rescore(self, values: Mapping[str, float]) -> None:
-        """Take these for the best model's values, now that the data or the terms have changed."""
+    def rescore(self, values: Mapping[str, float], keeps_scores: bool) -> None:
+        """Take these for the best model's values, now that the data or the terms have changed.
+
+        A training column cannot be measured again. So a search that needs one starts afresh, unless
+        the change ``keeps_scores``, as one of the learning rate does.
+        """
+        if not (self.stop and self.state):
+            return
         values = {**values, **self.computed(values)}
-        if self.state is not None and self.monitor in values:
+        if self.monitor in values:
             best = np.asarray(values[self.monitor], self.state.best.dtype)
             self.state = self.state._replace(best=best, smoothed=np.full_like(best, np.inf))  # type: ignore[arg-type]
+        elif not keeps_scores:
+            self.state, self.best, self.best_step = first_stopping_state(self.stop, np), None, None
 
     @property
     def stopped(self) -> bool:

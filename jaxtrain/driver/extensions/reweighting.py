@@ -33,7 +33,8 @@ class Reweigher(Extension):
         train = cast(ArrayFeed, data.train)  # the other feeds refuse reweight=
         self._feed, ones = train, np.ones(train.rows, jax.dtypes.canonicalize_dtype(float))
         self._own = np.asarray(train.data.get("weight", ones), ones.dtype)
-        self._set(saved.arrays.get("factors", ones))
+        factors = saved.arrays.get("factors", ones)
+        self._set(factors if len(factors) == train.rows else ones)  # the rows may have changed
 
     def after_steps(self, now: Boundary, chunk: Chunk) -> None:
         if chunk.ends_epoch:

@@ -36,6 +36,8 @@ _WORDS = {
     "model_state": "the model's starting state",
     "opt_state": "the optimizer's starting state",
     "statistics": "the fitted preprocessing",
+    "state": "the rate_scale, the weights, the memories or the average in state=",
+    "inits": "the init of a term, of a rule for mu or of preprocess",
     "stop.monitor_probe": "what stop.monitor gives for made-up logs",
     "step": "the step",
     "model": "the model",
@@ -64,6 +66,12 @@ class Difference(NamedTuple):
     is_certain: bool = True
     steers: bool = False
 
+    @property
+    def keeps_scores(self) -> bool:
+        """Whether the monitored values from before it can be compared with those after it."""
+        is_about_steps = self.name.startswith(("optimizer", "opt_state", "stop."))
+        return self.kind == "callbacks" or (is_about_steps and self.name != "stop.monitor_probe")
+
 
 def differences(
     then: Experiment, now: Experiment, feeds: Mapping[str, Feed], acted: Collection[str]
@@ -84,6 +92,7 @@ def differences(
     diffs += _in_functions(then, now)
     causes = {each.kind for each in diffs} | {each.name for each in diffs}
     follows = {"statistics": {"data"}, "opt_state": {"code", "given", "params"}}
+    follows |= {"state": {"params"}, "inits": {"given", "statistics", "opt_state"}}
     return [each for each in diffs if not follows.get(each.name, set()) & causes]
 
 
@@ -126,9 +135,14 @@ def _in_data(
             keys = [key for key in keys or () if key in old and key in new]
         else:
             keys = feeds[name].changes_since(then[name]) if name in then and name in feeds else None
-        lengths = then.get(name, {}).get("length"), fingerprint.get("length")
+        lengths, shapes = (
+            [each.get(field) for each in (then.get(name, {}), fingerprint)]
+            for field in ("length", "shapes")
+        )
         if keys == [] and all(lengths) and lengths[0] != lengths[1]:
             yield Difference("data", name, _described(f"the length of {title}", *lengths))
+        elif keys == [] and all(shapes) and shapes[0] != shapes[1]:
+            yield Difference("data", name, f"the shapes of the batches of {title}")
         if keys is None and new != {}:
             yield Difference("data", name, f"the rows of {title}", is_certain=False)
         yield from (Difference("data", name, f"{key!r} in {title}") for key in keys or ())
@@ -176,17 +190,18 @@ def _has_same_libraries(then: Experiment, now: Experiment) -> bool:
 
 def _in_code(then: Experiment, now: Experiment) -> Iterator[Difference]:
     old, new = then.get("code", {}), now["code"]
-    changed = differing_keys(old, new)
-    if not {WHOLE, "evaluation"} & {*changed}:
+    changed = [name for name in differing_keys(old, new) if name != "inits" or name in old]
+    if not (wholes := [name for name in (WHOLE, "evaluation", "inits") if name in changed]):
         return
     if not old or not _has_same_libraries(then, now):
         text = "its code, which other versions of the libraries have traced"
         yield Difference("code", WHOLE, text, is_certain=False)
         return
-    parts = [name for name in changed if name not in (WHOLE, "evaluation")]
-    for name in (parts or [WHOLE]) if WHOLE in changed else ["evaluation"]:
+    parts = [name for name in changed if name not in wholes]
+    for name in (parts or [WHOLE]) if WHOLE in changed else wholes:
         text = repr(name.removeprefix("term/")) if name.startswith("term/") else _described(name)
-        yield Difference("code", name, "a rule for mu" if name == "mu" else text)
+        kind = "start" if name == "inits" else "code"
+        yield Difference(kind, name, "a rule for mu" if name == "mu" else text)
 
 
 def _is_same(name: str, old: Any, new: Any) -> bool:

@@ -7,7 +7,7 @@ passes     a checksum of all that has been read of each stream in one pass
 start      checksums of the arrays that training began with
 given      the arrays of the state that the call sets, and that training does not learn
 callbacks  the period and the first memory of each callback that could steer the run
-code       digests of the traced step and of its parts
+code       digests of the traced step, of its parts, and of what gives them their initial values
 functions  checksums of the Python functions that run outside the step
 batch      the shapes at which the step was traced
 libraries  the versions that traced it
@@ -47,6 +47,7 @@ from jaxtrain.driver.options import Options
 from jaxtrain.driver.plan import Plan
 from jaxtrain.driver.stepping.training import Training
 from jaxtrain.setup.datasets import Datasets
+from jaxtrain.setup.new_stage import definitions_of
 from jaxtrain.setup.start import Start
 from jaxtrain.setup.validation import validation_sets
 
@@ -131,6 +132,9 @@ def experiment_of(plan: Plan, setup: dict[str, Any], stored: Experiment) -> Expe
     params = in_own_dtypes(live_model(stages.loss.model, state)).params
     arrays = {"params": params, "model_state": state.model_state, "opt_state": optimizer}
     arrays |= {} if start.is_partial else {"statistics": state.statistics}
+    if old := options.state:
+        learnt = [term._replace(frozen=None) for _, term in sorted(old.terms.items())]
+        arrays["state"] = old.rate_scale, old.mu, old.controllers, learnt, old.average
     callbacks = {name: each for name, each in by_name(options.callbacks).items() if may_steer(each)}
     record = {
         "setup": setup,
@@ -150,7 +154,7 @@ def experiment_of(plan: Plan, setup: dict[str, Any], stored: Experiment) -> Expe
         "functions": data.train.runtime.hosts.exchange(_function_checksums(training, options))[0],
         "libraries": _libraries(training.programs.placement),
     }
-    record |= _code(training, state, data.example, stored.get("batch", {}))
+    record |= _code(training, start, data.example, stored.get("batch", {}))
     record = json.loads(json.dumps(record, default=str))
     # What a resumed stream cannot show again stays as it was stored.
     return record | {kind: stored.get(kind, {}) | record[kind] for kind in ("start", "given")}
@@ -195,16 +199,20 @@ def given_arrays(solver: Solver, state: TrainState) -> dict[str, jax.Array]:
     }
 
 
-def _code(
-    training: Training, state: TrainState, example: Batch, stored: dict[str, Any]
-) -> Experiment:
-    layout = shapes_of(example)
+def _code(training: Training, start: Start, example: Batch, stored: dict[str, Any]) -> Experiment:
+    state, layout = start.state, shapes_of(example)
     shapes = {name: [list(a.shape), a.dtype.name] for name, a in named_leaves(layout).items()}
     if not training.feed.batch_size and stored != shapes and stored.keys() == shapes.keys():
         shapes = stored  # a stream's batches may vary in shape, and a program with them
         leaves = [jax.ShapeDtypeStruct(*shapes[name]) for name in named_leaves(layout)]
         example = jax.tree.unflatten(jax.tree.structure(layout), leaves)
     code = digests(training.program(state, example))
+    # Initial values that are measured vary with the devices and with a stream's position, so their
+    # functions are compared. So are those of preprocess, if a resumed run will not fit it again.
+    kinds = "term/", "mu/", *["preprocess"] * (not training.feed.rows)
+    sources = {name: source.whole() for name, source in start.sources.items()}
+    inits = definitions_of(training.programs, state, example | sources, kinds).digests()
+    code["inits"] = f"{zlib.crc32(json.dumps(inits, sort_keys=True).encode()):08x}"
     with contextlib.suppress(Exception):  # a run without validation need not work in this mode
         traced = training.programs.compiled(_evaluation).trace(state, training.draws, example)
         code["evaluation"] = digests(traced.jaxpr)[WHOLE]

@@ -41,6 +41,7 @@ class Resumed(NamedTuple):
         changes: All changes that the run has had, as ``result.setup`` lists them.
         applies_changes: Whether this call brings some.
         only_reads: Whether the run is finished and this call, which differs, must write nothing.
+        keeps_scores: Whether the best monitored value so far can be compared with later ones.
     """
 
     state: TrainState
@@ -48,6 +49,7 @@ class Resumed(NamedTuple):
     changes: list[dict[str, Any]]
     applies_changes: bool = False
     only_reads: bool = False
+    keeps_scores: bool = True
 
 
 def resumed(
@@ -66,13 +68,14 @@ def resumed(
     stored, fresh = saved.record["experiment"], start.state
     record, path = saved.record["position"], directory.path
     diffs = differences(stored, experiment, data.feeds, record.get("acted", ()))
+    diffs += _in_patience(stored, experiment, saved)
     at = Position.of(record)
     awaits_validation = record.get("awaits_validation", False)
     is_within_epoch = bool(at.batches or (awaits_validation and at.epoch))
     blocked = {"never", *["between epochs"] * is_within_epoch}
     if fixed := [each for each in diffs if each.applies in blocked]:
         is_never = any(each.applies == "never" for each in fixed)
-        when = "that has begun" if is_never else "within an epoch"
+        when = "that has come so far" if is_never else "within an epoch"
         raise _refusal(path, fixed, f"Such a change cannot apply to a run {when}.")
     given = {each.name for each in diffs if each.kind == "given"}
     renewed = training.ownership.share({n: a for n, a in named_leaves(fresh).items() if n in given})
@@ -110,8 +113,22 @@ def resumed(
     changes = [*saved.record["changes"], *rows]
     if not applied:
         return Resumed(state, record, changes, only_reads=is_over and bool(diffs))
+    has_new_weights = any(each.text == f"'weight' in {data.train.title}" for each in applied)
+    if has_new_weights and options.mean_weight is None and not data.train.reads_whole:
+        repair = "A resumed stream is not read again for its mean row weight, so pass mean_weight=."
+        raise _refusal(path, applied, repair)
     state = _with_new_rules(_with_arrays(state, renewed), fresh, saved, training, reshaped)
-    return Resumed(state, record, changes, applies_changes=True)
+    return Resumed(state, record, changes, True, False, all(each.keeps_scores for each in applied))
+
+
+def _in_patience(then: Experiment, now: Experiment, saved: Checkpoint) -> list[Difference]:
+    """More patience would have put off the extra epochs, which cannot be taken back."""
+    old, new = then.get("settings", {}), now["settings"]
+    patience = old.get("stop.patience")
+    is_other = old.get("stop.extra_epochs") and new.get("stop.patience", patience) != patience
+    if is_other and saved.under("stopping").get("trigger_epoch"):
+        return [Difference("settings", "stop.patience", "stop.patience", "never")]
+    return []
 
 
 def _restored(

@@ -158,6 +158,18 @@ def test_rescaled_weights_bring_their_own_mean(tmp_path):
     assert result.model.params == 7.5
 
 
+def test_a_loader_with_rescaled_weights_must_be_given_their_mean(tmp_path):
+    class Weighted(Batches):
+        def __iter__(self):
+            return (ONE_ROW | {"weight": [weight]} for weight in self.ys)
+
+    options = {"run_dir": tmp_path, "allow_changes": True}
+    s.fit(HALVING, Weighted([1000.0]), epochs=1, **options)
+    with pytest.raises(jt.RunDirectoryError, match="pass mean_weight="):
+        s.fit(HALVING, Weighted([1.0]), **options)
+    assert s.fit(HALVING, Weighted([1.0]), mean_weight=1.0, **options).model.params == 7.5
+
+
 def test_more_patience_trains_on_and_new_validation_rows_rescore_the_best(tmp_path):
     def until(patience, y, run_dir=tmp_path, **options):
         stop, valid = jt.EarlyStopping(patience=patience), ONE_ROW | {"y": [y]}
@@ -177,6 +189,8 @@ def test_a_stream_of_varying_shapes_resumes_in_silence_and_another_list_is_notic
         s.fit(trainer, batches, run_dir=tmp_path, max_steps=steps)
     with pytest.raises(jt.RunDirectoryError, match="'y' in the training data"):
         s.fit(trainer, [batches[0], ([0.0, 0.0], [2.0, 4.0])], run_dir=tmp_path)
+    with pytest.raises(jt.RunDirectoryError, match="the shapes of the batches"):
+        s.fit(trainer, [([0.0, 0.0], [1.0, 2.0]), ([0.0], [3.0])], run_dir=tmp_path)
 
 
 def test_a_run_that_was_cut_short_is_not_blended_with_other_labels(tmp_path):
@@ -321,6 +335,39 @@ def test_functions_outside_the_step_are_part_of_the_experiment(tmp_path, call, n
     assert halving(tmp_path, **call(1)).history["seconds"] == first.history["seconds"]
     with pytest.raises(jt.RunDirectoryError, match=named):
         halving(tmp_path, **call(2))
+
+
+def test_what_a_run_starts_from_is_part_of_the_experiment(tmp_path):
+    def run(start=0.0, scale=1.0, rate_scale=1.0):
+        term = jt.Term(lambda ctx: ctx.memory, init=lambda ctx: np.float32(start))
+        fitted = jt.Preprocess(lambda data: {"scale": np.float32(scale)}, lambda _, batch: batch)
+        trainer = HALVING.replace(objective=HALVING.objective.add("t", term), preprocess=fitted)
+        state = first.replace(rate_scale=rate_scale)
+        return s.fit(trainer, Batches([10.0]), state=state, run_dir=tmp_path, epochs=1)
+
+    first = halving(None, epochs=1).state
+    assert run().model.params == 7.5
+    for name, named in {"start": "init", "scale": "init", "rate_scale": "rate_scale"}.items():
+        with pytest.raises(jt.RunDirectoryError, match=f"in the {named}"):
+            run(**{name: 2.0})
+
+
+def test_more_patience_cannot_take_back_the_extra_epochs(tmp_path):
+    def run(patience, epochs):
+        stop, valid = jt.EarlyStopping(patience=patience, extra_epochs=1), ONE_ROW | {"y": [5.0]}
+        return halving(tmp_path, stop=stop, valid=valid, epochs=epochs).history["epoch"]
+
+    assert (run(1, 1), run(2, 9)) == ([1], [1, 2, 3, 4])
+    with pytest.raises(jt.RunDirectoryError, match=r"stop\.patience"):
+        run(3, 9)
+
+
+def test_a_training_loss_on_other_rows_does_not_stay_the_best(tmp_path):
+    options = {"run_dir": tmp_path, "stop": jt.EarlyStopping(), "allow_changes": True}
+    options["reweight"] = jt.reweighting.by_function(lambda _, factors: factors)
+    s.fit(HALVING, ONE_ROW, **options)
+    result = s.fit(HALVING, {"x": [0.0, 0.0], "y": [-10.0, -10.0]}, epochs=3, **options)
+    assert (result.best_epoch, result.model.params) == (3, (7.5 - 10) / 2)
 
 
 def test_what_a_callback_collects_is_no_setting_of_it(tmp_path):
