@@ -44,7 +44,7 @@ class Runtime:
         return min(self.hosts.exchange(steps))
 
     def on_host(self, rows: Batch, title: str) -> Batch:
-        """Bring rows to the host if the run has a mesh, on which they will be laid out anew."""
+        """Bring rows to the host if they or the run have a mesh. They will be laid out anew."""
         if is_traced(rows):
             return rows
         if not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(rows)):
@@ -52,7 +52,9 @@ class Runtime:
                 f"The arrays of {title} span several processes. Pass each process's own rows, as "
                 f"NumPy arrays, and jaxtrain will join them."
             )
-        return rows if self.placement.mesh is None else jax.tree.map(np.asanyarray, rows)
+        shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(rows))
+        moves = self.placement.mesh or any(isinstance(s, jax.NamedSharding) for s in shardings)
+        return jax.tree.map(np.asanyarray, rows) if moves else rows
 
     def gathered(self, tree: PyTree) -> PyTree:
         """Return whole arrays in this process. If the state is split among them, all must call."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxtrain.core.batch.convert import as_batch
 from jaxtrain.core.batch.frames import matching_columns
-from jaxtrain.core.batch.rows import scattered, with_row_axis
+from jaxtrain.core.batch.rows import scattered, take, with_row_axis
 from jaxtrain.core.model import Model
 from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.pytrees import PyTree, is_float, named_leaves
@@ -65,7 +65,7 @@ def export(
             f"Pass a jt.Model such as result.model, not a {type(model).__name__}. For a boosted "
             f"model, export .network, and save the trees with .trees.save_model."
         )
-    if (size := sum(np.size(a) * a.dtype.itemsize for a in jax.tree.leaves(model))) > MAX_BYTES:
+    if (size := sum(getattr(a, "nbytes", 0) for a in jax.tree.leaves(model))) > MAX_BYTES:
         raise ValueError(
             f"The model has {size} bytes, but an export holds at most {MAX_BYTES}. Keep its run "
             f"directory instead, and read the model with jt.load."
@@ -107,26 +107,26 @@ def _exported(model: Model, x: PyTree, platforms: Sequence[str]) -> jax.export.E
 
 @standard_promotion()
 def _require_rows_apart(model: Model, x: PyTree) -> None:
-    """The first row must give the same among other rows as among copies of itself."""
+    """Each row must give the same among other rows as among copies of itself."""
     mixed = jax.tree.map(
         lambda a: jnp.concatenate(
             [a, (a[:1] * 0.5).astype(a.dtype), (~a[:1].astype(bool)).astype(a.dtype)]
         ),
         x,
     )
-    copies = jax.tree.map(lambda a: jnp.broadcast_to(a[:1], a.shape), mixed)
     run, rows = jax.jit(Model.__call__), len(jax.tree.leaves(mixed)[0])
-    others = jax.tree.leaves(run(model, copies))
+    copies = (take(mixed, np.full(rows, number)) for number in range(rows - 2))
+    others = zip(*(jax.tree.leaves(run(model, each)) for each in copies), strict=True)
     for (path, output), same in zip(named_leaves(run(model, mixed)).items(), others, strict=True):
         if output.shape[:1] != (rows,):
             raise ValueError(
                 f"For {rows} rows the output {path!r} has shape {output.shape}. Every output of an "
                 f"export must have shape [rows, ...], so broadcast this one over the rows."
             )
-        first, same = np.asarray(output[:1], float), np.asarray(same, float)
+        own, alone = np.asarray(output, float)[:-2, None], np.asarray(same, float)
         precision = jnp.finfo(output.dtype).eps if is_float(output) else 0
-        slack = max(2e-5, 2 * float(precision)) * np.abs(first[np.isfinite(first)]).max(initial=0)
-        if not np.allclose(same, first, rtol=0, atol=slack, equal_nan=True):
+        slack = max(2e-5, 2 * float(precision)) * np.abs(own[np.isfinite(own)]).max(initial=0)
+        if not np.allclose(alone, own, rtol=0, atol=slack, equal_nan=True):
             raise ValueError(
                 "The model's output for a row depends on the rest of its batch, or on a random "
                 "draw, so an export would differ from it. Turn off dropout and batch statistics in "

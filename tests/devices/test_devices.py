@@ -160,3 +160,9 @@ def test_data_and_a_callbacks_arrays_may_be_on_any_device():
     options = {"batch_size": 8, "callbacks": [watch]}
     assert_alike(*(s.fit(s.classifier(), data, devices=d, **options) for d in (FOUR[1:2], FOUR)))
     assert seen == [s.classes(16)["y"].sum()] * 4
+
+
+def test_rows_on_a_mesh_train_a_model_that_is_on_none():
+    rows = jax.NamedSharding(jax.make_mesh((4,), ("data",)), jax.P("data"))
+    data = jax.device_put((np.zeros(4), np.full(4, 10.0)), rows)
+    assert s.fit(s.towards_ten(optax.sgd(0.25)), data).model.params == 7.5

@@ -79,3 +79,9 @@ def test_what_would_differ_is_refused_even_from_one_row(apply, message, tmp_path
     with pytest.raises(ValueError, match=message):
         jt.export(jt.from_function(apply, s.linear().params), s.classes(1)["x"], tmp_path / "m")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_first_row_that_hides_the_dependence_does_not_get_it_exported(tmp_path):
+    model = jt.from_function(lambda w, x: jax.nn.relu(x - w * x.mean()), 1.0)
+    with pytest.raises(ValueError, match="depends on the rest of its batch"):
+        jt.export(model, np.array([0.0, 9.0]), tmp_path / "m")
