@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxtrain.core.jaxprs import part_of, programs_among
+from jaxtrain.core.jaxprs import BY_DEVICE, part_of, programs_among
 from jaxtrain.core.pytrees import checksum, named_leaves
 
 WHOLE = "step"
+_INCIDENTAL = ("name", "num_consts", "cond_nconsts", "body_nconsts")  # parameters of operations
 
 
 class _Value(NamedTuple):
@@ -59,13 +60,23 @@ def _outputs(
         if equation.primitive.name in ("sharding_constraint", "reshard", "copy"):
             values[equation.outvars[0]] = operands[0]
             continue
-        params = sorted(item for item in equation.params.items() if item[0] != "name")
+        if name == BY_DEVICE:
+            continue
+        params = sorted(item for item in equation.params.items() if item[0] not in _INCIDENTAL)
         own = _digest([equation.primitive.name, [(k, s) for k, v in params if (s := _setting(v))]])
         inner = programs_among(value for _, value in params)
-        if len(inner) == 1 and _arity(inner[0]) == (len(operands), len(equation.outvars)):
-            results = _outputs(inner[0], operands, name, parts)  # the operands' order is arbitrary
-            shared = _digest([own, sorted(results)])
-            results = [_Value(_digest([shared, each])) for each in results]
+        choice = operands[: equation.primitive.name == "cond"]
+        given = operands[len(choice) :]
+        if equation.primitive.name == "while":  # the test's constants, the body's, and the carry
+            tested, used = equation.params["cond_nconsts"], equation.params["body_nconsts"]
+            carry = [_Value(_digest(each)) for each in enumerate(operands[tested + used :])]
+            choice = _outputs(inner.pop(), operands[:tested] + carry, name, parts)
+            given = operands[tested : tested + used] + carry
+        if inner and {*map(_arity, inner)} == {(len(given), len(equation.outvars))}:
+            # The order of the operands is arbitrary, and on a mesh one may be there twice.
+            ways = list(zip(*(_outputs(p, given, name, parts) for p in inner), strict=True))
+            shared = _digest([own, choice, sorted(ways)])
+            results = [_Value(_digest([shared, each])) for each in ways]
         else:
             bodies = [
                 _outputs(p, list(map(_Value, range(_arity(p)[0]))), name, parts) for p in inner

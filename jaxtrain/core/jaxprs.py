@@ -10,6 +10,7 @@ import jax
 
 from jaxtrain.core.pytrees import PyTree, named_leaves
 
+BY_DEVICE = "by device"  # a part that gives one result in several ways, and so is in no digest
 _JOINS = ("concatenate", "stack")
 _MOVES = (
     "reshape",

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxtrain.core.jaxprs import slow_in_loops
+from jaxtrain.core.jaxprs import BY_DEVICE, named_part, slow_in_loops
 from jaxtrain.core.pytrees import PyTree, all_finite, is_large, select, stayed_finite, widen
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.reduce import Measurement
@@ -34,12 +34,14 @@ def skip_bad_step(
     would make it hold both. An accelerator does that within each array's update.
     """
     on_cpu = jax.default_backend() == "cpu"
-    if jax.sharding.get_abstract_mesh().size > 1:
-        # Sums can join the step's all-reduce, and the barrier keeps them from splitting it.
-        grads = jax.tree.map(jnp.sum, widen(jax.lax.optimization_barrier(grads)))
-    elif on_cpu:
-        grads = jax.tree.map(_condensed, grads)
-    finite = _forward_was_finite(old, measured) & all_finite(grads)
+    with named_part(BY_DEVICE):
+        if jax.sharding.get_abstract_mesh().size > 1:
+            # Sums can join the step's all-reduce, and the barrier keeps them from splitting it.
+            grads = jax.tree.map(jnp.sum, widen(jax.lax.optimization_barrier(grads)))
+        elif on_cpu:
+            grads = jax.tree.map(_condensed, grads)
+        finite = all_finite(grads)
+    finite &= _forward_was_finite(old, measured)
     applied = finite & (measured.totals.vetoes == 0) & allowed
     if on_cpu and not slow_in_loops(jax.make_jaxpr(update)().jaxpr):
         return jax.lax.cond(applied, update, lambda: old), finite, applied

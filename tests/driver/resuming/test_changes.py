@@ -130,6 +130,22 @@ def test_the_same_set_up_says_nothing_in_a_new_process_or_on_other_devices(run_d
     assert "changes" not in fit(run_dir, build(), devices=jax.devices()[:2]).setup
 
 
+def test_branches_loops_and_the_guard_are_the_same_on_other_devices(tmp_path):
+    def run(rate=0.25, **options):
+        players = (
+            jt.Player(optax.sgd(rate), ["task", "l2"], lambda *_: True, every=n) for n in (1, 2)
+        )
+        objective = HALVING.objective.add("l2", jt.penalties.l2(), jt.mu.balance())
+        own = HALVING.replace(objective=objective, optimizer=jt.alternate(*players))
+        rows = {"x": np.zeros(2), "y": np.ones(2)}
+        return s.fit(own.replace(on_nonfinite="skip"), rows, run_dir=tmp_path, epochs=0, **options)
+
+    run()
+    assert "changes" not in run(devices=jax.devices()[:2]).setup
+    with pytest.raises(jt.RunDirectoryError, match="the optimizer"):
+        run(0.1)
+
+
 def test_an_injected_rate_applies_when_the_call_changes_it_and_not_otherwise(tmp_path):
     def at(rate, epochs, **options):
         trainer = towards_ten(optax.inject_hyperparams(optax.sgd)(rate))
