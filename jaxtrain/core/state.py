@@ -44,10 +44,12 @@ class Definitions:
     Attributes:
         digests: A function that gives a digest of each part, by a name such as ``"term/dann"``.
         objects: The optimizer, terms and rules themselves. A copy or a pickle has none.
+        batch: The shapes of the batch on which the terms were traced for their digests.
     """
 
     digests: Callable[[], dict[str, str]]
     objects: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    batch: PyTree = None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Definitions)
@@ -56,7 +58,7 @@ class Definitions:
         return 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Definitions, (functools.partial(dict, self.digests()),)
+        return Definitions, (functools.partial(dict, self.digests()), {}, self.batch)
 
 
 @jax.tree_util.register_dataclass

@@ -58,7 +58,10 @@ def _defined_as_before(programs: Programs, fresh: TrainState, previous: TrainSta
     now = fresh.definitions
     then = previous.definitions or fresh.definitions
     identical = {name for name, part in now.objects.items() if then.objects.get(name) is part}
-    equal = {name for name, _ in now.digests().items() & then.digests().items()}
+    digests = {*now.digests().items()}
+    if then.batch not in (None, now.batch):  # a term's digest depends on the data's keys and shapes
+        digests |= definitions_of(programs, fresh, then.batch, ("term/",)).digests().items()
+    equal = {name for name, _ in digests & then.digests().items()}
     same = {
         name
         for name in identical | equal
@@ -143,7 +146,7 @@ def definitions_of(
     shapes = shapes_of(state), shapes_of(sample, None if holds_whole(sample) else _ROWS)
     name = "definitions", kinds, jax.tree.structure(shapes), *jax.tree.leaves(shapes)
     compute = functools.partial(_digests, programs.stages, parts, *shapes)
-    return Definitions(programs.evaluated(name, compute), parts)
+    return Definitions(programs.evaluated(name, compute), parts, shapes[1])
 
 
 def _digests(
@@ -160,7 +163,9 @@ def _digests(
                 digests[part] = preprocess_digest(definition)
             elif kind == "term":
                 results = functools.partial(_term_results, stages, name)
-                digests[part] = digest_of(results, state, batch)
+                digests[part] = digest_of(
+                    results, state, jax.eval_shape(stages.batch, state, batch)[0]
+                )
             elif isinstance(definition, Controller):
                 digests[part] = _rule_digest(name, definition, state)
             elif callable(definition):
@@ -170,11 +175,12 @@ def _digests(
     return digests
 
 
-def _term_results(stages: Stages, name: str, state: TrainState, data: Batch) -> PyTree:
+def _term_results(stages: Stages, name: str, state: TrainState, batch: Batch) -> PyTree:
+    """Trace a term apart from the model, the augmentation and the precision."""
     term = stages.loss.objective.terms[name]
-    batch, key = stages.batch(state, data)
+    forward = dataclasses.replace(stages.loss.forward, precision=None)
     model = blanked(live_model(stages.loss.model, state))
-    ctx = stages.loss.forward(model, state, batch, key, train=True).of(name)
+    ctx = forward(model, state, batch, state.key, train=True).of(name)
     results = [fn(ctx) for fn in (term.init, term.init_params, term.update, term.value) if fn]
     own = state.terms[name]
     solver = term.optimizer and OptaxSolver(term.optimizer)

@@ -116,8 +116,13 @@ def test_a_terms_memory_outlasts_other_changes():
 
     first = s.fit(build(s.linear().freeze(lambda path, _: path == "b")), data, batch_size=12)
     thawed = build(s.linear())
-    thawed = thawed.replace(objective=thawed.objective.add("l2", jt.penalties.l2()))
-    second = s.fit(thawed, data, batch_size=8, state=first.state, epochs=0)
+    thawed = thawed.replace(
+        objective=thawed.objective.add("l2", jt.penalties.l2()),
+        augment=lambda key, batch: batch | {"y": 2 - batch["y"]},
+        precision="bfloat16",
+    )
+    weighted = data | {"weight": s.weights(24)}
+    second = s.fit(thawed, weighted, batch_size=8, state=first.state, epochs=0)
     s.assert_same(second.state.terms["dro"], first.state.terms["dro"])
 
 
