@@ -145,8 +145,8 @@ def continued_model(programs: Programs, previous: TrainState | None) -> Model:
         is_other = model.preprocess_fn is None
     if previous.statistics and is_other:
         raise ValueError(
-            "This state was trained with a preprocess= that this trainer lacks. Pass the same "
-            "preprocess=, or build the trainer from result.model, which carries it."
+            "This state was trained with preprocess=, and this trainer has none or another. Pass "
+            "the same preprocess=, or build the trainer from result.model, which carries it."
         )
     model = with_masters(model, widen(model.params))
     whole = conform(all_params(previous), all_params(model), "state.params, against the model,")

@@ -133,5 +133,5 @@ def test_the_statistics_of_one_preprocessing_are_not_taken_for_another():
 
     state = scaled(0.0).init(s.KEY, ONE_ROW)
     assert stage(scaled(0.0), state).model.params == 5
-    with pytest.raises(ValueError, match="a preprocess= that this trainer lacks"):
+    with pytest.raises(ValueError, match="this trainer has none or another"):
         stage(scaled(3.0), state)
