@@ -43,25 +43,25 @@ def taught(ctx):
     return s.affine(TEACHER.params, ctx.batch["x"])
 
 
-def set_up(piece, mu=0.5, masks=False, source=False, **options):
+def set_up(pieces, mu=0.5, masks=False, source=False, **options):
     """Return a trainer and its data. All pieces give the same training."""
     data, task = DATA | {"_taught": TAUGHT}, jt.losses.squared_error()
     objective = jt.Objective(jt.masked(task, "_keep") if masks else task)
-    if piece in ("let", "teacher"):
-        objective = objective.let("taught", taught if piece == "let" else jt.teacher(TEACHER))
-    term = shared_gap if piece in ("let", "teacher") else gap
+    if pieces & {"let", "teacher"}:
+        objective = objective.let("taught", taught if "let" in pieces else jt.teacher(TEACHER))
+    term = shared_gap if objective.lets else gap
     objective = objective.add("gap", jt.masked(term, "_keep") if masks else term, mu)
     objective = objective.add("far", far, 0.1, on="far") if source else objective
     optimizer = SGD
-    if piece == "alternate":
+    if "alternate" in pieces:
         optimizer = jt.alternate(jt.Player(SGD, list(objective.terms), everything))
-    if piece == "prepare":
+    if "prepare" in pieces:
         data, options["prepare"] = data | {"half": data["x"] / 2}, doubled
         del data["x"]
     trainer = jt.Trainer(
         s.linear(1), objective, optimizer, metrics={"r2": jt.metrics.r2()}, **options
     )
-    return trainer, jt.whole(data) if piece == "whole" else data
+    return trainer, jt.whole(data) if "whole" in pieces else data
 
 
 def fit(trainer, data, **options):
@@ -132,10 +132,10 @@ FEATURES = {
 def test_every_piece_composes_with(feature, tmp_path):
     options, run = FEATURES[feature]
     results = {}
-    for piece in (None, "prepare", "let", "teacher", "alternate", "whole"):
-        (folder := tmp_path / str(piece)).mkdir()
-        results[piece] = run(*set_up(piece, **options), folder)
-    plain = results.pop(None)
+    for pieces in ("none", "prepare teacher alternate", "let whole"):
+        (folder := tmp_path / pieces).mkdir()
+        results[pieces] = run(*set_up(set(pieces.split()), **options), folder)
+    plain = results.pop("none")
     columns = [name for name in plain.history if "/" in name]
     for piece, result in results.items():
         s.assert_close(result.model.params, plain.model.params)

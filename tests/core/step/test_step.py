@@ -106,6 +106,31 @@ def test_a_non_finite_step_changes_nothing_but_the_count(term):
     s.assert_same(after, before.replace(step=2))
 
 
+def test_a_large_gradient_is_finite_exactly_if_each_entry_is():
+    """At parameters of 0 the loss is 0, and the gradient is the array ``slopes``."""
+
+    @jax.custom_vjp
+    def flat(w, slopes):
+        return w.sum()
+
+    flat.defvjp(lambda w, slopes: (w.sum(), slopes), lambda slopes, _: (slopes, 0 * slopes))
+    model = jt.from_function(lambda w, x: x, np.zeros((2, 64, 256), np.float32))
+    objective = jt.Objective(lambda ctx: flat(ctx.params, ctx.batch["x"][0]))
+    trainer = jt.Trainer(model, objective, optax.sgd(1e-30))
+    x = np.full((1, 2, 64, 256), 3e38, np.float32)  # their sum would overflow
+    state, step = trainer.init(s.KEY, {"x": x}), jax.jit(trainer.train_step)
+    for pair in [(3e38, -3e38), (np.inf, 0), (np.inf, -np.inf), (0, np.nan)]:
+        x[0, 1, 63, -2:] = pair
+        assert bool(step(state, {"x": x})[1].finite) == np.isfinite(pair).all()
+
+
+def test_an_optimizer_is_traced_once_for_all_shapes_of_batch():
+    traces = []
+    counting = optax.stateless(lambda updates, params: traces.append(None) or updates)
+    s.fit(s.regressor(optax.chain(counting, optax.sgd(0.01))), s.amounts(10), batch_size=4)
+    assert len(traces) == 1
+
+
 def test_a_term_can_veto_an_update():
     data, trainer = s.classes(), s.classifier()
     gate = jt.Term(lambda ctx: 0.0, veto=lambda ctx: ctx.step % 2 == 1)
