@@ -22,6 +22,7 @@ from jaxtrain.core.keys import derive, host_generator
 from jaxtrain.core.promotion import as_float
 from jaxtrain.core.sampler import Sampler
 from jaxtrain.core.step.batch import Augment, changed_by, require_steady
+from jaxtrain.core.step.lookups import Lookups
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.data.draw import Draw, Drawer
 from jaxtrain.data.feed import Fingerprint, checksums_by_key
@@ -91,6 +92,14 @@ class SourceFeed:
             x = jax.tree.map(lambda a: as_float(a) if a.dtype == "uint8" else a, rows["x"])
             rows = rows | {"x": x}
         return changed_by("prepare", self.prepare, key, rows)
+
+    def read(self) -> set[str | None]:
+        """Return the keys that ``prepare`` looks up."""
+        seen = set[str | None]()
+        if prepare := self.prepare:
+            noting = dataclasses.replace(self, prepare=lambda k, b: prepare(k, Lookups(b, seen)))
+            jax.eval_shape(noting.prepared, _fixed_key(self.name), self.rows)
+        return seen
 
     def fingerprint(self) -> Fingerprint:
         """Return the rows' checksums. A sampler needs none, as its function is in the step."""

@@ -6,15 +6,17 @@ from typing import NamedTuple
 import jax
 
 from jaxtrain.core.batch.checks import mean_weight_of
+from jaxtrain.core.batch.frames import Columns, require_columns
 from jaxtrain.core.batch.rows import Batch, row_count, take
 from jaxtrain.core.batch.whole import holds_whole
+from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import is_traced
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.batch import device_rows, transformed
 from jaxtrain.core.step.solver import Solver
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.controller import is_held
-from jaxtrain.core.terms.objective import Objective
+from jaxtrain.core.terms.objective import Objective, teachers_of
 from jaxtrain.data.draws import Draws
 from jaxtrain.data.feed import Batches, Feed
 from jaxtrain.data.sources import SourceFeed, drawn_sources, source_title
@@ -51,6 +53,7 @@ def build_state(programs: Programs, data: Datasets, options: SetupOptions) -> St
     """Build the first state. Refuse data that the model, the terms or the solver cannot take."""
     feed, previous, preprocess = data.train, options.state, programs.trainer.preprocess
     model = continued_model(programs, previous)
+    _require_teachers_columns(programs.trainer.objective, feed.columns)
     survey = Survey(feed, programs.checks(model, train=True).prepare)
     with feed.preview() as (rows, batch_size):
         if preprocess and not model.statistics:
@@ -78,7 +81,7 @@ def build_state(programs: Programs, data: Datasets, options: SetupOptions) -> St
     row_keys = tuple(key for key in _SCORED_WITH if key in rows)
     state = state.replace(columns=feed.columns, row_keys=row_keys, drawn=drawn)
     batch = data.example | {name: inputs.sample[name] for name in sources}
-    Readers(programs, checks, state, batch, options.reweight).refuse_unread(feed.title)
+    Readers(programs, checks, state, batch, options.reweight).refuse_unread(feed.title, sources)
     _refuse_solver_faults(programs, state, batch)
     for valid in data.valid.values():
         _check_validation(programs, state, valid, batch)
@@ -113,6 +116,15 @@ def refuse_unfit_run(
             refuse_empty_terms(start.checks, [rows], source_title(name), name)
     if not stages.prepare:  # or the masks may be drawn anew in each step
         _refuse_empty_masks(programs, data, start, monitors)
+
+
+def _require_teachers_columns(objective: Objective, columns: Columns) -> None:
+    """A teacher reads ``x`` by position too, unless a function chooses its input."""
+    models = [each.model for each in teachers_of(objective).values() if each.fn is None]
+    for model in [*models, *(term.frozen for term in objective.terms.values())]:
+        for key, names in model.columns if isinstance(model, Model) else ():
+            if key.partition("/")[0] == "x":
+                require_columns(key, dict(columns).get(key, ()), names, "a teacher's")
 
 
 def _keeps_a_measurement(objective: Objective) -> bool:

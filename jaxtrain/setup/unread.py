@@ -8,7 +8,7 @@ the model, what counts is whether any result depends on the array.
 import dataclasses
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +26,7 @@ from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.lookups import Lookups
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.term import Scorer
-from jaxtrain.data.sources import source_title
+from jaxtrain.data.sources import SourceFeed, source_title
 from jaxtrain.reweighting import FactorsFn, Reweighting
 from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.term_checks import TermChecks, preprocessed
@@ -52,14 +52,14 @@ class Readers(NamedTuple):
     batch: Batch
     reweight: Reweighting | None = None
 
-    def refuse_unread(self, title: str) -> None:
-        batch, sources = self.batch, self.programs.scorers.sources
+    def refuse_unread(self, title: str, sources: Mapping[str, SourceFeed]) -> None:
+        batch = self.batch
         keys = batch.keys() - sources
         if isinstance(batch.get("x"), dict):  # among inputs, a weight or an offset may be a feature
             keys |= {f"x/{key}" for key in batch["x"] if _kind_of(key) == "mask"}
         self.refuse_unread_keys(title, keys)
-        for name in sources:
-            self.refuse_unread_keys(source_title(name), batch[name], name)
+        for name, source in sources.items():
+            self.refuse_unread_keys(source_title(name), batch[name].keys() - source.read(), name)
         self.refuse_unread_weights(title)
 
     def refuse_unread_weights(self, title: str) -> None:

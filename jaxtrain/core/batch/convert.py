@@ -132,6 +132,9 @@ def _from_objects(array: np.ndarray, key: str) -> np.ndarray:
         raise TypeError(f"{key!r} is a {type(array.item()).__name__}. Pass a dense array of rows.")
     if array.size and isinstance(array.flat[0], list | np.ndarray):  # a column of vectors
         return _as_array(array.tolist(), key)
+    if key.partition("/")[0] == "y":  # a gap in a nullable column, which a mask may leave out
+        gaps = [item is None or type(item).__name__ == "NAType" for item in array.flat]
+        array = np.where(np.reshape(gaps, array.shape), np.nan, array) if any(gaps) else array
     for index, item in np.ndenumerate(array):
         if not isinstance(item, numbers.Real | np.bool_) or isinstance(item, np.timedelta64):
             repair = (

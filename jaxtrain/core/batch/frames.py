@@ -188,14 +188,19 @@ def matching_columns(data: Mapping[str, Any] | tuple[Any, Any], known: Columns) 
                 f"them in that order with .transpose."
             )
         names = tuple(map(str, column_names(frame)))
-        expected = earlier.setdefault(key, names) if names else ()
-        if names != expected and set(names) & set(expected):
-            now, then = next(p for p in itertools.zip_longest(names, expected) if p[0] != p[1])
-            raise ValueError(
-                f"{key!r} has the column {now!r} where the training data had {then!r}. Select "
-                f"the same columns in the same order: {list(expected)}."
-            )
+        require_columns(key, names, earlier.setdefault(key, names) if names else ())
     return tuple(earlier.items())
+
+
+def require_columns(
+    key: str, names: Sequence[str], expected: Sequence[str], whose: str = "the"
+) -> None:
+    if names != expected and set(names) & set(expected):
+        now, then = next(p for p in itertools.zip_longest(names, expected) if p[0] != p[1])
+        raise ValueError(
+            f"{key!r} has the column {now!r} where {whose} training data had {then!r}. Select "
+            f"the same columns in the same order: {list(expected)}."
+        )
 
 
 def as_columns(pairs: Sequence[Sequence[Any]]) -> Columns:

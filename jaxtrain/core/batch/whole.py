@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxtrain.core.batch.convert import as_array_tree, as_batch, as_mapping
+from jaxtrain.core.batch.frames import check_categories, check_pandas_alignment
 from jaxtrain.core.batch.rows import ONE_PER_ROW, Batch, row_count, take
 from jaxtrain.core.pytrees import register_dict
 
@@ -30,6 +31,8 @@ def whole(batch: Any) -> Batch:
     given = {key: value for key, value in as_mapping(batch).items() if value is not None}
     if _MARK in given:
         return given
+    check_pandas_alignment(given)
+    check_categories(given)
     arrays = {key: as_array_tree(value, key) for key, value in given.items()}
     for key in arrays.keys() & set(ONE_PER_ROW):
         raise ValueError(

@@ -78,7 +78,8 @@ def evaluate(
         model, state = fixed
         feed, batch = evaluator.feed, evaluator.example | evaluator.sources
         require_row_keys(model.row_keys, batch, feed.title)
-        Readers(evaluator.programs, evaluator.checks, state, batch).refuse_unread(feed.title)
+        readers = Readers(evaluator.programs, evaluator.checks, state, batch)
+        readers.refuse_unread(feed.title, evaluator.source_feeds)
         unknown = tuple(f"{name}/" for name in _needing_a_state(trainer, trained, evaluator, state))
         values = evaluator.measure(model, state)
         return {name: each for name, each in values.items() if not f"{name}/".startswith(unknown)}

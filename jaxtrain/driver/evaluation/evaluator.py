@@ -45,7 +45,7 @@ class Evaluator:
     ) -> None:
         self.programs, self.feed, self.checks = programs, feed, checks
         self.sources = programs.placement.whole(evaluation_rows(sources, programs.scorers))
-        self._source_feeds, self._steppers = sources, list[Stepper]()
+        self.source_feeds, self._steppers = sources, list[Stepper]()
         self.pace = 0  # the batches to a dispatch, once some have been timed
         with feed.preview() as (rows, batch_size):
             self.example = take(rows, slice(batch_size))
@@ -64,7 +64,7 @@ class Evaluator:
         """Return each term and metric. ``pause`` is called often, and must exchange or raise."""
         runtime, self.feed.pause = self.feed.runtime, pause
         programs, total, kept = self.programs, None, []
-        drawn = redrawn_rows(self._source_feeds, programs.drawer(model))
+        drawn = redrawn_rows(self.source_feeds, programs.drawer(model))
         fixed = model, state, self.sources | programs.placement.whole(drawn)
         stepper, *on_sources = self.prepare(model, state)
         number = self._first_number
@@ -95,7 +95,7 @@ class Evaluator:
     def on_device(self) -> list[Evaluation] | None:
         """Return what ``measure`` does as parts of a program, unless it needs the host."""
         blocks = self.feed.passes([0])
-        redraws = any(s.sampler and s.sampler.takes_model for s in self._source_feeds.values())
+        redraws = any(s.sampler and s.sampler.takes_model for s in self.source_feeds.values())
         if not blocks or redraws or not all(stepper.loops for stepper in self._steppers):
             return None
         each = zip(self._steppers, [blocks, [self._first_block]], strict=False)

@@ -3,9 +3,11 @@
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 
 import jaxtrain as jt
+from jaxtrain.core.batch.convert import as_batch
 from tests import support as s
 
 TRAINER, REGRESSOR = s.classifier(), s.regressor()
@@ -90,7 +92,7 @@ def spoiled(array, value, dtype=None):
         ({"y": spoiled(Y, -1)}, "'y' at row 7 holds -1.*from 0 to 2"),
         ({"y": spoiled(Y, 3)}, "'y' at row 7 holds 3.*from 0 to 2"),
         ({"y": spoiled(Y, 0.5, float)}, "'y' at row 7 holds 0.5.*fractional"),
-        ({"y": spoiled(Y, None, object)}, "'y' at row 7 holds None"),
+        ({"y": spoiled(Y, None, object)}, "'y' at row 7 holds nan.*jt.masked"),
         ({"y": spoiled(np.eye(3)[Y], 1)}, "'y' at row 7 holds 3.0.*should be 1"),
         ({"y": np.eye(4)[Y]}, r"'y' has shape \[rows, 4\]"),
         ({"y": None}, "needs the key 'y'"),
@@ -145,3 +147,24 @@ def test_columns_in_another_order_are_refused_wherever_they_turn_up(tmp_path):
 def test_a_row_number_within_a_sample_says_so():
     with pytest.raises(jt.DataError, match="sample that max_rows took of the training data"):
         s.fit(TRAINER, (X, Y - 1), max_rows=10)
+
+
+def test_a_gap_in_a_nullable_target_is_a_missing_label():
+    wide = pd.DataFrame({"a": [1, None], "b": [None, 0]}, dtype="Int64")
+    np.testing.assert_array_equal(as_batch({"y": wide})["y"], [[1, np.nan], [np.nan, 0]])
+    np.testing.assert_array_equal(as_batch({"y": pl.Series([True, None])})["y"], [1, np.nan])
+
+
+def test_a_whole_batch_and_a_teacher_get_the_checks_of_frames():
+    x, y = pd.DataFrame(np.eye(4), columns=list("abcd")), pd.Series(np.arange(4.0))
+    with pytest.raises(ValueError, match="in different orders"):
+        jt.whole((x, y.iloc[::-1]))
+    with pytest.raises(ValueError, match="categories in the column 'a'"):
+        jt.whole((x.assign(a=pd.Categorical([1, 5, 7, 1])), y))
+    teacher, trainer = s.linear(1).replace(columns=(("x", tuple("abdc")),)), s.regressor()
+    for objective in (
+        trainer.objective.let("taught", jt.teacher(teacher)),
+        trainer.objective.add("taught", jt.penalties.distillation(teacher)),
+    ):
+        with pytest.raises(ValueError, match="'c' where a teacher's training data had 'd'"):
+            s.fit(trainer.replace(objective=objective), (x, y))

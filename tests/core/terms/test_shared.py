@@ -65,7 +65,10 @@ def on_a_source(rows, prepare):
 
 
 def test_prepare_loses_nothing_in_silence():
-    assert on_a_source({"x": np.uint8([3])}, lambda key, b: {"x": b["x"] - 128}) == -125
+    pixels = {"x": np.uint8([3]), "mask": [2.0]}
+    assert on_a_source(pixels, lambda key, b: b | {"x": b["x"] - 64 * b["mask"]}) == -125
+    with pytest.raises(ValueError, match="reads 'mask'"):
+        on_a_source(pixels, lambda key, b: {**b})
     trainer = towards_ten(optax.sgd(0.1)).replace(prepare=lambda key, b: {n: b[n] for n in "xy"})
     with pytest.raises(ValueError, match="drops the row weights"):
         on_a_source(ONE_ROW | {"weight": [2.0]}, trainer.prepare)
