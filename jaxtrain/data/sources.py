@@ -9,10 +9,11 @@ import jax.numpy as jnp
 
 from jaxtrain.core.arguments import accepts, check_count
 from jaxtrain.core.batch.checks import check_data
-from jaxtrain.core.batch.convert import as_batch, as_mapping
+from jaxtrain.core.batch.convert import as_batch
 from jaxtrain.core.batch.frames import (
     Columns,
     check_categories,
+    column_names,
     frames_of,
     matching_columns,
     naming_columns,
@@ -147,7 +148,10 @@ def open_sources(
             f"{sorted(needed)}. Give exactly those sources, each as arrays, a jt.Source or a "
             f"jt.Sampler."
         )
-    return {name: _opened(name, sources[name], runtime, columns) for name in needed}
+    opened = {}
+    for name in needed:
+        opened[name], columns = _opened(name, sources[name], runtime, columns)
+    return opened
 
 
 def drawn_sources(sources: Mapping[str, OpenSource], drawer: Drawer) -> dict[str, SourceFeed]:
@@ -178,30 +182,39 @@ def evaluation_rows(sources: dict[str, SourceFeed], scorers: Scorers) -> dict[st
     }
 
 
-def _opened(name: str, source: Any, runtime: Runtime, columns: Columns) -> OpenSource:
+def _opened(
+    name: str, source: Any, runtime: Runtime, columns: Columns
+) -> tuple[OpenSource, Columns]:
+    """Also return ``columns`` with those that the source adds, which later sources must match."""
     title = source_title(name)
     if callable(source) or isinstance(source, Sampler):
-        return Sampler(source) if callable(source) else source
+        return Sampler(source) if callable(source) else source, columns
     data, size = (source.data, source.batch_size) if isinstance(source, Source) else (source, None)
     rows, _ = runtime.hosts.pool(runtime.on_host(as_batch(data), title), title)
     if frames_of(data):
-        _check_frames(data, rows, title, columns)
+        columns = _check_frames(data, rows, title, columns)
     prepare = source.prepare if isinstance(source, Source) else None
     feed = SourceFeed(name, rows, size if size and size < row_count(rows) else None, None, prepare)
     if prepare:
         require_steady(feed.prepared, _fixed_key(name), rows)
-    return feed
+    return feed, columns
 
 
-def _check_frames(data: Any, rows: Batch, title: str, columns: Columns) -> None:
+def _check_frames(data: Any, rows: Batch, title: str, columns: Columns) -> Columns:
     """Check a source's data frames now, because the later checks see no column names."""
     with naming_columns(data, title):
         check_data({"x": rows.get("x", rows)}, title)
     check_categories(data)
+    known = {key: set(names) for key, names in columns}
+    shared = {  # a source may have other targets, but not the same ones in another order
+        key: frame
+        for key, frame in frames_of(data).items()
+        if key.partition("/")[0] == "x" or {*map(str, column_names(frame))} == known.get(key)
+    }
     try:
-        matching_columns({"x": as_mapping(data).get("x")}, columns)
+        return matching_columns(shared, columns)
     except ValueError as error:
-        raise ValueError(f"The model reads columns by position, but in {title}, {error}") from None
+        raise ValueError(f"Columns are read by position, but in {title}, {error}") from None
 
 
 def _fixed_key(name: str) -> jax.Array:

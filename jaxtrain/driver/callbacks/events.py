@@ -183,7 +183,8 @@ class Callback:
         on_epoch_begin: Called before the first step of each epoch.
         on_step: Called after each step at which ``state.step`` is a multiple of ``every``.
         on_epoch_end: Called after each complete epoch and its validation.
-        on_train_end: Called when training ends, unless it ends with an exception.
+        on_train_end: Called when training ends, unless it ends with an exception. The run has been
+            saved by then, so a state that it returns goes only into the result.
         every: The number of steps between calls of ``on_step``.
         memory: The initial value of ``event.memory``. It is saved in checkpoints as JSON, so it may
             hold only numbers, strings, None, lists, and dicts with string keys.

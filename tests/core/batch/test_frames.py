@@ -75,6 +75,11 @@ def test_the_frame_of_a_source_is_held_to_the_training_columns():
     swapped = "source 'edge', 'x' has the column 'area' where the training data had 'age'"
     with pytest.raises(ValueError, match=swapped):
         s.fit(trainer, (FRAME, ONES), sources={"edge": {"x": FRAME[["area", "age"]]}})
+    with pytest.raises(ValueError, match="source 'edge', 'y' has the column 'area'"):
+        s.fit(trainer, (FRAME, FRAME), sources={"edge": (FRAME, FRAME[["area", "age"]])})
+    two = trainer.replace(objective=trainer.objective.add("top", lambda c: c.output, on="top"))
+    with pytest.raises(ValueError, match="'x' has the column"):  # only the sources name them
+        s.fit(two, DATA, sources={"edge": {"x": FRAME}, "top": {"x": FRAME[["area", "age"]]}})
     with pytest.raises(jt.DataError, match=r"source 'edge'.*in the column 'area'"):
         s.fit(trainer, DATA, sources={"edge": {"x": FRAME.assign(area=np.nan)}})
     with pytest.raises(ValueError, match=r"source 'edge', 'x' has shape \[rows, 3\]"):
