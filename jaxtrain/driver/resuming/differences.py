@@ -39,6 +39,7 @@ _WORDS = {
     "state": "the rate_scale, the weights, the memories or the average in state=",
     "inits": "the init of a term, of a rule for mu or of preprocess",
     "stop.monitor_probe": "what stop.monitor gives for made-up logs",
+    "has_mean_weight": "whether mean_weight= is given",
     "step": "the step",
     "model": "the model",
     "optimizer": "the optimizer or the average",
@@ -207,6 +208,8 @@ def _in_code(then: Experiment, now: Experiment) -> Iterator[Difference]:
 def _is_same(name: str, old: Any, new: Any) -> bool:
     if name == "stop.patience":  # more of it is the same experiment
         return new is None or (old is not None and new >= old)
+    if name == "has_mean_weight":  # one that is given now is compared by its value
+        return new or not old
     if isinstance(old, float) and isinstance(new, float):
         return math.isclose(old, new, rel_tol=1e-6)
     return old == new

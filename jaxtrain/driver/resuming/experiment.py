@@ -135,10 +135,12 @@ def experiment_of(plan: Plan, setup: dict[str, Any], stored: Experiment) -> Expe
     if old := options.state:
         learnt = [term._replace(frozen=None) for _, term in sorted(old.terms.items())]
         arrays["state"] = old.rate_scale, old.mu, old.controllers, learnt, old.average
+    # A resumed stream is not read for its own mean weight, so that cannot be compared.
+    own_weight = {} if data.train.rows else {"has_mean_weight": options.mean_weight is not None}
     callbacks = {name: each for name, each in by_name(options.callbacks).items() if may_steer(each)}
     record = {
         "setup": setup,
-        "settings": _settings(options, stopper),
+        "settings": _settings(options, stopper) | own_weight,
         "data": fingerprints,
         "start": {name: whole_checksum(tree) for name, tree in arrays.items()},
         "given": _numbers_or_checksums(given),

@@ -184,6 +184,8 @@ def test_a_loader_with_rescaled_weights_must_be_given_their_mean(tmp_path):
     with pytest.raises(jt.RunDirectoryError, match="pass mean_weight="):
         s.fit(HALVING, Weighted([1.0]), **options)
     assert s.fit(HALVING, Weighted([1.0]), mean_weight=1.0, **options).model.params == 7.5
+    with pytest.raises(jt.RunDirectoryError, match="whether mean_weight= is given"):
+        s.fit(HALVING, Weighted([1.0]), run_dir=tmp_path)
 
 
 def test_more_patience_trains_on_and_new_validation_rows_rescore_the_best(tmp_path):
