@@ -41,7 +41,7 @@ def skip_bad_step(
         elif on_cpu:
             grads = jax.tree.map(_condensed, grads)
         finite = all_finite(grads)
-    finite &= _forward_was_finite(old, measured)
+    finite = _forward_was_finite(old, measured) & finite  # the other order can take more memory
     applied = finite & (measured.totals.vetoes == 0) & allowed
     if on_cpu and not slow_in_loops(jax.make_jaxpr(update)().jaxpr):
         return jax.lax.cond(applied, update, lambda: old), finite, applied
