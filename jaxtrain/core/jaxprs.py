@@ -111,8 +111,7 @@ def gives_probabilities(jaxpr: Any) -> list[bool]:
             return False
         equation, index = made[id(variable)]
         kind, inputs = equation.primitive.name, equation.invars
-        if kind == "jit":
-            inner = equation.params["jaxpr"]
+        if inner := equation.params.get("jaxpr", equation.params.get("call_jaxpr")):
             return comes_from(getattr(inner, "jaxpr", inner).outvars[index], name)
         if kind in _JOINS or kind in _MOVES:
             return all(
