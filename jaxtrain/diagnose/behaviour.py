@@ -8,6 +8,7 @@ import numpy as np
 import optax
 
 from jaxtrain.core.batch.rows import Batch, row_count, split_sources, take
+from jaxtrain.core.jaxprs import needed_leaves
 from jaxtrain.core.pytrees import PyTree, is_float
 from jaxtrain.core.state import TrainState, live_model
 from jaxtrain.core.step.contexts import Contexts
@@ -147,6 +148,9 @@ def _output_range(stages: Stages, state: TrainState, data: Batch) -> dict[str, j
     ctx = _contexts(stages, state, data, state.key).of("task")
     if not (is_float(ctx.output) and jax.tree.leaves(ctx.params)):
         return None
+    task = stages.loss.scorers["task"].value
+    if not needed_leaves(lambda output: task(ctx.replace(output=output)), ctx.output):
+        return None  # it reads only features
 
     def wild(number: jax.Array) -> jax.Array:
         noise = optax.tree.random_like(jax.random.fold_in(state.key, number // 2), ctx.params)

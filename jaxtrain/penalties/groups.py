@@ -107,6 +107,13 @@ def spread(values: jax.Array, present: jax.Array) -> jax.Array:
     return mean_where((values - mean_where(values, present)[None]) ** 2, present).mean()
 
 
+def rerun(ctx: Context, x: PyTree, params: PyTree = None, train: bool | None = None) -> Context:
+    """Return the context of another forward pass, since the task may read more than the output."""
+    params = ctx.params if params is None else params
+    output, features = ctx.forward(x, params, train=train)
+    return ctx.replace(output=output, features={**ctx.features, **features}, params=params)
+
+
 def task_rows(ctx: Context, output: PyTree = None) -> jax.Array:
     _require_whole_rows(ctx)
     rows = ctx.task(output)

@@ -16,7 +16,7 @@ from jaxtrain.core.pytrees import PyTree, Scalar, is_float, is_traced
 from jaxtrain.core.terms.context import Context
 from jaxtrain.core.terms.term import Term
 from jaxtrain.losses import labels
-from jaxtrain.penalties.groups import group_term, has_rows, task_rows
+from jaxtrain.penalties.groups import group_term, has_rows, rerun, task_rows
 
 MAX_ATTACK_STEPS = 100  # they are unrolled: see core/jaxprs.py
 
@@ -49,10 +49,10 @@ def group_mixup(groups: int, alpha: Scalar = 0.2) -> Term:
             return own * leaf + (1 - own) * leaf[partner]
 
         floats, rebuild = _floats(ctx.batch["x"])
-        output = ctx.apply(rebuild([blend(leaf) for leaf in floats]))
-        theirs = task_rows(ctx.replace(batch=take(ctx.batch, partner)), output)
+        blended = rerun(ctx, rebuild([blend(leaf) for leaf in floats]))
+        theirs = task_rows(blended.replace(batch=take(ctx.batch, partner)))
         relative_weight = ctx.weight[partner] / jnp.where(ctx.weight > 0, ctx.weight, 1)
-        own = share * task_rows(ctx, output)
+        own = share * task_rows(blended)
         return own + (1 - share) * relative_weight * theirs
 
     return group_term(groups, value, follows_task=True)
@@ -106,9 +106,9 @@ def adversarial(
         params, before = jax.lax.stop_gradient((ctx.params, ctx.output))
 
         def harm(floats: list[jax.Array]) -> jax.Array:
-            output = ctx.apply(rebuild(floats), params)
-            rows = task_rows(ctx, output)
-            rows = rows + labels.divergence(ctx, before, output) if kl else rows
+            attacked = rerun(ctx, rebuild(floats), params)
+            rows = task_rows(attacked)
+            rows = rows + labels.divergence(ctx, before, attacked.output) if kl else rows
             return jnp.where(ctx.weight > 0, rows, 0).sum()
 
         def moved(start: jax.Array, now: jax.Array, slope: jax.Array) -> jax.Array:
@@ -118,7 +118,7 @@ def adversarial(
         floats = optax.tree.add_scale(clean, radius / 30, optax.tree.random_like(ctx.key, clean))
         for _ in range(steps):
             floats = jax.tree.map(moved, clean, floats, jax.grad(harm)(floats))
-        return task_rows(ctx, ctx.apply(rebuild(jax.lax.stop_gradient(floats))))
+        return task_rows(rerun(ctx, rebuild(jax.lax.stop_gradient(floats))))
 
     def check(batch: Batch, output: PyTree, train: bool) -> None:
         if bounds is not None and not is_traced(bounds):
@@ -150,13 +150,14 @@ def input_gradient(of: Literal["task", "output"] = "task") -> Term:
         floats, rebuild = _floats(ctx.batch["x"])
 
         def total(floats: list[jax.Array]) -> jax.Array:
-            output = ctx.apply(rebuild(floats), train=False)
+            again = rerun(ctx, rebuild(floats), train=False)
+            output = again.output
             if of == "output" and output.size != len(output):
                 raise ValueError(
                     f"of='output' needs one output for each row, but the model's output has the "
                     f"shape {output.shape}. Use of='task'."
                 )
-            return (task_rows(ctx, output) if of == "task" else output).sum()
+            return (task_rows(again) if of == "task" else output).sum()
 
         slopes = [slope.reshape(len(slope), -1) for slope in jax.grad(total)(floats)]
         return (jnp.concatenate(slopes, axis=1) ** 2).sum(1)

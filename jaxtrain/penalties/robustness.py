@@ -18,6 +18,7 @@ from jaxtrain.penalties.groups import (
     has_rows,
     mean_where,
     or_nan,
+    rerun,
     shares,
     task_rows,
 )
@@ -105,7 +106,7 @@ def mldg(groups: int, inner_lr: Scalar, inner: Literal["sgd", "adam"] = "sgd") -
 
     def value(ctx: Context, member: jax.Array) -> jax.Array:
         def risks(params: PyTree) -> jax.Array:
-            return group_means(member, task_rows(ctx, ctx.apply(ctx.batch["x"], params)))[0]
+            return group_means(member, task_rows(rerun(ctx, ctx.batch["x"], params)))[0]
 
         present = has_rows(member)
         held_out = jax.random.categorical(ctx.key, jnp.where(present, 0, -jnp.inf))

@@ -78,8 +78,11 @@ CLASSIFY = jt.head(jt.losses.cross_entropy(), output=lambda output: output["logi
 
 def build(model: jt.Model, steps: int) -> jt.Trainer:
     slow = jt.teacher(jt.averages.exponential(0.99), lambda net, ctx: net(ctx.batch["other"]))
+    task = jt.Term(
+        lambda ctx: contrast(ctx.output["code"], ctx.features["slow"]["code"]), couples_rows=True
+    )
     objective = (
-        jt.Objective(lambda ctx: contrast(ctx.output["code"], ctx.features["slow"]["code"]))
+        jt.Objective(task)
         .let("slow", slow)
         .add("probe", CLASSIFY, on="labelled")
         .add("l2", jt.penalties.l2(is_probe), mu=DECAY)

@@ -302,6 +302,35 @@ def test_activation_and_input_gradient_penalties():
     s.assert_close(jt.evaluate(s.regressor(metrics=metrics), model, (x, y)), expected)
 
 
+def test_a_penalty_that_runs_the_model_again_gives_the_task_that_pass():
+    """Both tasks are 9 x^2."""
+    model = jt.from_function(lambda w, x: (w * x, {"own": w * x}), 3.0, features=True)
+    data = {"x": np.array([1.0, 2.0]), "y": np.zeros(2), "group": [0, 1]}
+    metrics = {
+        "slope": jt.penalties.input_gradient(),
+        "attack": jt.penalties.adversarial(0.5, steps=1, step_size=1.0),
+        "mldg": jt.penalties.mldg(2, inner_lr=0.01),
+    }
+    by_feature, by_output = (
+        jt.evaluate(
+            jt.Trainer(model, jt.Objective(task), optax.sgd(1), metrics=metrics), model, data
+        )
+        for task in (lambda ctx: ctx.features["own"] ** 2, lambda ctx: ctx.output**2)
+    )
+    s.assert_close(by_feature, by_output)
+    s.assert_close([by_feature["slope"], by_feature["attack"]], [18**2 * 2.5, 9 * 4.25])
+
+
+def test_a_head_that_the_task_shares_transforms_the_target_once():
+    def halved(batch):
+        return batch["y"] / 2
+
+    task = jt.head(jt.losses.squared_error(), target=halved)
+    metrics = {"again": jt.head(lambda ctx: ctx.task(), target=halved)}
+    trainer = s.towards_ten(optax.sgd(1)).replace(objective=jt.Objective(task), metrics=metrics)
+    assert jt.evaluate(trainer, trainer.model, s.ONE_ROW) == {"task": 25, "again": 25}
+
+
 def test_distillation_with_a_class_that_both_models_rule_out():
     def model(*logits):
         ruled_out = jnp.array([0, 0, -jnp.inf])

@@ -160,6 +160,8 @@ class Contexts:
         heads = list(self.scorers[task].view.heads)
         while taken:
             taken -= heads.pop(0).output is not None
+        own = [head for head, _ in ctx.scope.heads]  # a target must not be transformed twice
+        heads = [head for head in heads if head.output is not None or head not in own]
         return task, through_heads(self._with_state(task, ctx), heads)
 
 
