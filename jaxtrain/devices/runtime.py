@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 
 from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.pytrees import PyTree, is_key, is_traced
@@ -45,15 +46,15 @@ class Runtime:
 
     def on_host(self, rows: Batch, title: str) -> Batch:
         """Bring rows to the host if they or the run have a mesh. They will be laid out anew."""
-        if is_traced(rows):
+        arrays = [leaf for leaf in jax.tree.leaves(rows) if not isinstance(leaf, np.ndarray)]
+        if not arrays or is_traced(arrays):
             return rows
-        if not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(rows)):
+        if not all(array.is_fully_addressable for array in arrays):
             raise ValueError(
                 f"The arrays of {title} span several processes. Pass each process's own rows, as "
                 f"NumPy arrays, and jaxtrain will join them."
             )
-        shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(rows))
-        moves = self.placement.mesh or any(isinstance(s, jax.NamedSharding) for s in shardings)
+        moves = self.placement.mesh or any(isinstance(a.sharding, NamedSharding) for a in arrays)
         return jax.tree.map(np.asanyarray, rows) if moves else rows
 
     def gathered(self, tree: PyTree) -> PyTree:

@@ -186,5 +186,5 @@ def test_rules_of_three_periods_need_one_program(compilations):
     for every in (2, 3, 5):
         objective = objective.add(f"l2_{every}", jt.penalties.l2(), jt.mu.balance(every=every))
     result = s.fit(s.classifier().replace(objective=objective), DATA, batch_size=1, epochs=1)
-    assert compilations.count("jit(_single)") == 1
+    assert compilations.count("jit(looped)") == 1
     assert len({result.history[f"mu/l2_{every}"][0] for every in (2, 3, 5)}) == 3

@@ -44,8 +44,7 @@ class Stepper:
     """The programs that take steps of one kind.
 
     Attributes:
-        can_branch: Whether a ``cond`` in a step runs at full speed.
-        loops: Whether its steps run in a compiled loop.
+        loops: Whether its steps run in a compiled loop. If not, a ``cond`` would be slow too.
         body: What ``looped`` needs to take them within another program.
     """
 
@@ -64,10 +63,8 @@ class Stepper:
         changes, log = traced.out_info
         self.program, self.layout = traced.jaxpr, Layout(log, programs.stages.loss.reduce)
         self._moves, self._for_donation = [leaf is not None for leaf in changes], for_donation
-        # On a CPU, a step large enough for donation needs less memory outside a loop.
+        self.loops = not slow_in_loops(traced.jaxpr.jaxpr)
         self._waits = is_large and programs.placement.platform == "cpu"
-        self.can_branch = not slow_in_loops(traced.jaxpr.jaxpr)
-        self.loops = self.can_branch and not self._waits
         self.body = Body(step, self.layout.row, programs.placement.specs(self.split(carry)[0]))
         runner = looped if self.loops else _single
         self._run = programs.stepping(runner, for_donation is not None, body=self.body)
@@ -96,7 +93,7 @@ class Stepper:
                 changing, rows = self._run(
                     changing, (constant, fixed), part.rows, part.index, number, number + length
                 )
-                if self._waits:  # each step in the queue would hold its temporaries
+                if self._waits:  # each call in the queue would hold its temporaries
                     jax.block_until_ready(changing)
                 logs.append((rows, length))
         rows = np.concatenate([np.asarray(rows)[:length] for rows, length in logs])

@@ -30,7 +30,7 @@ from jaxtrain.setup.datasets import Datasets, SetupOptions
 from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.start import Start
 
-_RUN_SECONDS = 0.25  # how long the device runs before the host looks at the clock and for signals
+_RUN_SECONDS = 0.5  # how long the device runs before the host looks at the clock and for signals
 
 _FEW_STEPS = 8
 _DONATED_BYTES = 2**24  # a smaller state is cheaper to copy once a dispatch than to guard
@@ -200,7 +200,7 @@ class Training:
     def _length(self, state: TrainState, most: int) -> tuple[int, Due]:
         """Return how many steps to take now, and what periodic work is done in them."""
         count = 1 if self._to_replay else min(most, self.pace)
-        if self.stepper.can_branch and self.feed.runtime.shortest_chunk is None:
+        if self.stepper.loops and self.feed.runtime.shortest_chunk is None:
             return count, Due()
         # A cond would be slow around a convolution, and under vmap run both branches. So a step
         # with periodic work is taken alone.
