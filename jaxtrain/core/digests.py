@@ -72,6 +72,9 @@ def _outputs(
             carry = [_Value(_digest(each)) for each in enumerate(operands[tested + used :])]
             choice = _outputs(inner.pop(), operands[:tested] + carry, name, parts)
             given = operands[tested : tested + used] + carry
+        if equation.primitive.name == "scan":  # a carry is not the constant that it starts as
+            fixed = equation.params.get("num_consts", 0)
+            given = operands[:fixed] + [v._replace(digest=_digest(v)) for v in operands[fixed:]]
         if inner and {*map(_arity, inner)} == {(len(given), len(equation.outvars))}:
             # The order of the operands is arbitrary, and on a mesh one may be there twice.
             ways = list(zip(*(_outputs(p, given, name, parts) for p in inner), strict=True))
