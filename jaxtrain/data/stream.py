@@ -22,6 +22,7 @@ from jaxtrain.core.batch.frames import (
     without_rows,
 )
 from jaxtrain.core.batch.rows import Batch, row_count, take
+from jaxtrain.core.batch.whole import holds_whole
 from jaxtrain.core.errors import warn
 from jaxtrain.core.pytrees import checksum
 from jaxtrain.data.block import Block, CheckFn
@@ -251,6 +252,8 @@ class StreamFeed(Feed):
                 yield
         except DataError as error:
             number, row = divmod(error.row, packed.batch_size)
+            if holds_whole(packed.rows):
+                number, row = error.among, error.row
             if error.place != self.title:
                 raise
             raise relocated(error, row, self._batch_title(packed.numbers[number])) from None

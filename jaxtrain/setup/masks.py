@@ -19,7 +19,7 @@ from jaxtrain.core.terms.objective import active_terms
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.view import joint_mask
 from jaxtrain.data.feed import EndlessError
-from jaxtrain.setup.term_checks import TermChecks, preprocessed
+from jaxtrain.setup.term_checks import TermChecks
 
 Monitor: TypeAlias = str | Callable[[dict[str, float]], float] | None
 
@@ -147,7 +147,7 @@ def _as_terms_see(
     checks: TermChecks, parts: Iterable[Batch], source: str | None
 ) -> Iterator[Batch]:
     for part in itertools.chain.from_iterable(map(separated, parts)):
-        part = preprocessed(checks.model, checks.prepared(part, source))
+        part = checks.preprocessed(checks.prepared(part, source))
         yield from [part] if is_whole(part) or is_traced(part) else (c for _, c in chunks(part))
 
 

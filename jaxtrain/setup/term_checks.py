@@ -14,6 +14,7 @@ from jaxtrain.core.batch.checks import (
     DataError,
     check_data,
     check_values,
+    in_whole_batch,
     located,
     mean_weight_of,
     require_rows,
@@ -53,6 +54,7 @@ class TermChecks:
     trained_on: PyTree = None  # the shapes of the training rows' ``x``, if these are other rows
     show: Callable[[Batch], Batch] = dict  # makes the batch that a check is given
     _outputs: dict[Any, PyTree] = dataclasses.field(default_factory=dict, init=False, repr=False)
+    _unchanged: set[Any] = dataclasses.field(default_factory=set, init=False, repr=False)
 
     def after(self, training_rows: Batch) -> Self:
         """Return checks that also require other rows to fit the model as these rows do."""
@@ -66,6 +68,13 @@ class TermChecks:
         require_input(batch)
         return unpacked(batch)
 
+    def preprocessed(self, batch: Batch) -> Batch:
+        """Apply ``preprocess``. Where it changed only ``x``, it need not be traced again."""
+        changed = batch if tuple(batch) in self._unchanged else preprocessed(self.model, batch)
+        if changed is batch:
+            self._unchanged.add(tuple(batch))
+        return changed
+
     def rows(self, batch: Batch, title: str, source: str | None = None) -> Batch:
         """Check for the terms and metrics that will see these rows. Give the rows that they see."""
         if is_traced(batch):
@@ -73,8 +82,9 @@ class TermChecks:
         if holds_whole(batch) and row_count(batch) > 1:  # several batches of a stream
             # They have the same shapes, so the first stands for all unless their values matter.
             count = None if any(map(_checks_values, self.scorers.on(source).values())) else 1
-            for each in itertools.islice(separated(batch), count):
-                self.rows(each, title, source)
+            for number, each in enumerate(itertools.islice(separated(batch), count)):
+                with in_whole_batch(number):
+                    self.rows(each, title, source)
             return batch
         if self.prepare and source is None and "y" in batch:  # a sample could miss a bad target
             count, size = row_count(batch), sample_size(batch)
@@ -83,7 +93,7 @@ class TermChecks:
                     self.rows(take(batch, slice(first, first + size)), title)
         batch = self.prepared(batch, source)
         self._check_shape(batch["x"], title)
-        batch, scorers = preprocessed(self.model, batch), self.scorers.on(source)
+        batch, scorers = self.preprocessed(batch), self.scorers.on(source)
         with jax.ensure_compile_time_eval():  # a mask is computed even while a caller traces
             self._check_groups(scorers, batch, title)
         checked = {name: s for name, s in scorers.items() if s.check or s.view.is_masked}
@@ -218,7 +228,7 @@ def model_output(owner: Any, model: Model, x: PyTree) -> PyTree:
 
 def preprocessed(model: Model, batch: Batch) -> Batch:
     """Return the batch with the changes that ``preprocess`` makes to keys other than ``x``."""
-    if model.preprocess_fn is None or is_traced(model.statistics) or is_whole(batch):
+    if model.preprocess_fn is None or is_traced(model.statistics):
         return batch
 
     def changes(rows: Batch) -> Batch:
@@ -226,8 +236,10 @@ def preprocessed(model: Model, batch: Batch) -> Batch:
         items = preprocess_batch(model, rows).items()
         return {key: new for key, new in items if key != "x" and new is not rows.get(key)}
 
-    if not jax.eval_shape(changes, shapes_of(batch, 2)):
+    if not jax.eval_shape(changes, shapes_of(batch, None if is_whole(batch) else 2)):
         return batch
     with jax.ensure_compile_time_eval():
+        if is_whole(batch):
+            return batch | jax.device_get(changes(batch))
         parts = [jax.device_get(changes(chunk)) for _, chunk in chunks(batch)]
     return batch | joined(parts)

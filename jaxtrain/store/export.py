@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain.core.batch.convert import as_batch
-from jaxtrain.core.batch.frames import matching_columns
+from jaxtrain.core.batch.frames import is_list, matching_columns
 from jaxtrain.core.batch.rows import scattered, take, with_row_axis
+from jaxtrain.core.batch.whole import holds_whole
 from jaxtrain.core.model import Model
 from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.pytrees import PyTree, is_float, named_leaves
@@ -69,6 +70,13 @@ def export(
         raise ValueError(
             f"The model has {size} bytes, but an export holds at most {MAX_BYTES}. Keep its run "
             f"directory instead, and read the model with jt.load."
+        )
+    lengths = {(len(a),) if is_list(a) else np.shape(a)[:1] for a in jax.tree.leaves(x, is_list)}
+    if len(lengths) > 1 or (isinstance(x, dict) and holds_whole(x)):
+        raise ValueError(
+            "An export takes any number of rows, so all arrays in x need one length, and cannot be "
+            "in jt.whole. Pad each graph to a row, or export for fixed shapes with "
+            "jax.export.export(jax.jit(lambda x: model(x)))(x)."
         )
     file = locate(path)
     frames = matching_columns({"x": x}, model.columns)

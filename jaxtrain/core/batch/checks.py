@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxtrain.core.batch.rows import KNOWN_KEYS, Batch, chunks, row_count
+from jaxtrain.core.batch.rows import KNOWN_KEYS, WHOLE_MARK, Batch, chunks, row_count
 from jaxtrain.core.promotion import as_float
 from jaxtrain.core.pytrees import Scalar, is_float, is_traced, named_leaves
 
@@ -33,6 +33,8 @@ class DataError(ValueError):
     ...     print(error.key, error.row, error.value)
     y 1 -1
     """
+
+    among = 0  # which of several batches of ``jt.whole``, checked in one call, holds the value
 
     def __init__(
         self,
@@ -67,6 +69,16 @@ def located(title: str, first_row: int = 0) -> Iterator[None]:
         yield
     except DataError as error:
         raise relocated(error, first_row + error.row, title) from None
+
+
+@contextlib.contextmanager
+def in_whole_batch(number: int) -> Iterator[None]:
+    """Say in any ``DataError`` which of several batches of ``jt.whole`` its row belongs to."""
+    try:
+        yield
+    except DataError as error:
+        error.among = number
+        raise
 
 
 def require_rows(ok: np.ndarray, key: str, values: np.ndarray, problem: str) -> None:
@@ -133,9 +145,16 @@ def check_data(batch: Batch, title: str, nan_keys: Collection[str] = ()) -> None
     if is_traced(batch):
         return
     finite = tuple(key for key in KNOWN_KEYS if key not in nan_keys)
-    for start, chunk in chunks(batch):
-        with located(title, start):
-            check_values(chunk, finite)
+    try:
+        for start, chunk in chunks(batch):
+            with located(title, start):
+                check_values(chunk, finite)
+    except DataError as error:
+        if WHOLE_MARK in batch:  # look again, to name the row within that batch
+            number = error.row
+            with in_whole_batch(number), located(title):
+                check_values(jax.tree.map(lambda a: np.atleast_1d(a[number]), batch), finite)
+        raise
 
 
 def check_some_weight(total: float, title: str) -> None:

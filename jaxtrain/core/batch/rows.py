@@ -13,6 +13,7 @@ Batch: TypeAlias = dict[str, Any]
 
 ONE_PER_ROW = ("weight", "group", "exposure")
 KNOWN_KEYS = ("x", "y", "offset", *ONE_PER_ROW)
+WHOLE_MARK = "_whole"  # the key that says that each row is a batch of ``jt.whole``
 
 SAMPLE_ROWS = 2048
 _LEAST_SAMPLE_ROWS = 16

@@ -8,10 +8,8 @@ import numpy as np
 
 from jaxtrain.core.batch.convert import as_array_tree, as_batch, as_mapping
 from jaxtrain.core.batch.frames import check_categories, check_pandas_alignment
-from jaxtrain.core.batch.rows import ONE_PER_ROW, Batch, row_count, take
+from jaxtrain.core.batch.rows import ONE_PER_ROW, WHOLE_MARK, Batch, row_count, take
 from jaxtrain.core.pytrees import register_dict
-
-_MARK = "_whole"
 
 
 def whole(batch: Any) -> Batch:
@@ -29,7 +27,7 @@ def whole(batch: Any) -> Batch:
     >>> data = jt.whole({"x": graph, "y": np.zeros(5, int)})
     """
     given = {key: value for key, value in as_mapping(batch).items() if value is not None}
-    if _MARK in given:
+    if WHOLE_MARK in given:
         return given
     check_pandas_alignment(given)
     check_categories(given)
@@ -39,7 +37,7 @@ def whole(batch: Any) -> Batch:
             f"{key!r} holds one number for each row, but a batch in jt.whole has no rows. Rename "
             f"it, and read it in a term. To weight a term's entries, use jt.masked(term, key)."
         )
-    return jax.tree.map(lambda array: array[None], arrays) | {_MARK: np.ones(1, bool)}
+    return jax.tree.map(lambda array: array[None], arrays) | {WHOLE_MARK: np.ones(1, bool)}
 
 
 class WholeBatch(dict[str, Any]):
@@ -59,7 +57,7 @@ register_dict(WholeBatch, WholeBatch)
 
 def holds_whole(batch: Batch) -> bool:
     """Whether the rows of ``batch`` are batches of ``jt.whole``."""
-    return _MARK in batch
+    return WHOLE_MARK in batch
 
 
 def separated(batch: Batch) -> Iterable[Batch]:
@@ -70,13 +68,13 @@ def separated(batch: Batch) -> Iterable[Batch]:
 
 def unpacked(batch: Batch) -> Batch:
     """Return a batch as it was given to ``jt.whole``, and any other batch as it is."""
-    if _MARK not in batch:
+    if WHOLE_MARK not in batch:
         return batch
     if row_count(batch) != 1:
         raise ValueError("A batch in jt.whole cannot be joined with others, as of other processes.")
-    return WholeBatch({key: take(value, 0) for key, value in batch.items() if key != _MARK})
+    return WholeBatch({key: take(value, 0) for key, value in batch.items() if key != WHOLE_MARK})
 
 
 def repacked(batch: Mapping[str, Any], original: Batch) -> Batch:
     """Return what a user's function has made of ``unpacked(original)``, in the form of that."""
-    return whole(dict(batch)) if _MARK in original else as_batch(batch)
+    return whole(dict(batch)) if WHOLE_MARK in original else as_batch(batch)

@@ -92,3 +92,24 @@ def test_a_rule_for_mu_starts_on_a_whole_batch_that_is_normalised():
     data = jt.whole({"x": np.array([[10.0], [30.0]]), "y": np.array([-1.0, 3.0])})
     result = s.fit(trainer, data, epochs=1)
     s.assert_close((result.model.params, result.state.mu["one"]), (np.array([3.0]), 9.0))
+
+
+def test_targets_are_checked_after_preprocess_and_errors_name_the_batch_and_the_entry():
+    model = jt.from_function(lambda w, x: w * x, 0.0)
+    trainer = jt.Trainer(model, jt.Objective(jt.losses.poisson()), optax.sgd(0.1))
+    good, bad, gap = (jt.whole((np.ones(4), [1.0, 2.0, 3.0, last])) for last in (2, -2, np.nan))
+    for data, place in [
+        ([good, bad, good], "batch 1 of"),
+        ([good, good, gap], "batch 2 of"),
+        (gap, "In"),
+    ]:
+        with pytest.raises(jt.DataError, match=f"{place} the training data, 'y' at row 3 "):
+            s.fit(trainer, data)
+    signless = trainer.replace(preprocess=lambda b: b | {"y": abs(b["y"])} if "y" in b else b)
+    assert s.fit(signless, bad, epochs=1).model.params == pytest.approx(0.1 * 2 * (2 - 1))
+
+
+def test_an_export_of_a_graph_says_what_to_do(tmp_path):
+    for x in (GRAPHS[0]["x"], jt.whole(GRAPHS[0])):
+        with pytest.raises(ValueError, match="Pad each graph to a row"):
+            jt.export(MODEL, x, tmp_path / "model")
