@@ -87,6 +87,14 @@ def _as_array(leaf: Any) -> Any:
     return leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
 
 
+def require_values(tree: PyTree) -> None:
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(tree)):
+        raise TypeError(
+            "The model is abstract, as eval_shape makes it, and so holds no arrays. Build it "
+            "without eval_shape. For jt.load, its parameters may have any values."
+        )
+
+
 def copied(tree: T) -> T:
     """``jnp.array`` of every leaf, without its compilation for each shape of JAX array."""
 
@@ -94,6 +102,7 @@ def copied(tree: T) -> T:
         is_plain = isinstance(a, jax.Array) and not is_traced(a) and a.is_fully_addressable
         return jax.device_put(a, may_alias=False) if is_plain else jnp.array(a)
 
+    require_values(tree)
     return jax.tree.map(leaf, tree)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtrain.core.batch.frames import as_columns
 from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.model import Model, Preprocess, all_params, left_out
-from jaxtrain.core.pytrees import PyTree, as_arrays, cast_like, named_leaves, widen
+from jaxtrain.core.pytrees import PyTree, as_arrays, cast_like, named_leaves, require_values, widen
 from jaxtrain.core.step.stages import model_of
 from jaxtrain.devices.hosts import ALONE, Hosts
 from jaxtrain.devices.placement import Placement
@@ -192,7 +192,7 @@ def _stored_model(
     """Read a model into ``like``, in the stored types: an average is at least float32."""
     if not isinstance(like, Trainer | Model):
         raise TypeError(f"Pass a jt.Trainer or a jt.Model to load into, not {type(like).__name__}.")
-    model = _model_of(like)
+    require_values(model := _model_of(like))
     if facts["preprocess"] and model.preprocess_fn is None:
         raise RunDirectoryError(
             "The saved model was trained with preprocess=, and a run directory holds no code. Pass "

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import optax
 import pytest
@@ -34,6 +35,7 @@ def test_a_model_loads_with_its_preprocessing_alone_and_is_read_once(tmp_path, m
         (model, lambda batch: batch, r"had fitted \['mean', 'std'\]"),
         (trainer.replace(preprocess=lambda batch: batch), None, r"had fitted \['mean', 'std'\]"),
         (None, scaled, "goes with a model"),
+        (jax.eval_shape(lambda: model), scaled, "without eval_shape"),
     ]:
         with pytest.raises((jt.RunDirectoryError, TypeError), match=message):
             jt.load(tmp_path, like, preprocess=preprocess)
