@@ -123,8 +123,9 @@ def _require_teachers_columns(objective: Objective, columns: Columns) -> None:
     models = [each.model for each in teachers_of(objective).values() if each.fn is None]
     for model in [*models, *(term.frozen for term in objective.terms.values())]:
         for key, names in model.columns if isinstance(model, Model) else ():
-            if key.partition("/")[0] == "x":
-                require_columns(key, dict(columns).get(key, ()), names, "a teacher's")
+            own = dict(columns).get(key, ())
+            if key.partition("/")[0] == "x" and len(own) == len(names):  # or it reads another input
+                require_columns(key, own, names, "a teacher's")
 
 
 def _keeps_a_measurement(objective: Objective) -> bool:

@@ -168,3 +168,7 @@ def test_a_whole_batch_and_a_teacher_get_the_checks_of_frames():
     ):
         with pytest.raises(ValueError, match="'c' where a teacher's training data had 'd'"):
             s.fit(trainer.replace(objective=objective), (x, y))
+    narrow = jt.from_function(lambda w, x: x @ w, np.ones(2)).replace(columns=(("x", ("c", "d")),))
+    term = jt.Term(lambda ctx: ctx.frozen(ctx.batch["x"][:, 2:]), frozen=narrow)
+    trainer = trainer.replace(objective=trainer.objective.add("narrow", term))
+    assert s.fit(trainer, (x, y), epochs=1).history["train/narrow"] == [0.5]
