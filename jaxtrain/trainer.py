@@ -167,7 +167,7 @@ class Trainer(TrainerFields):
         If the step is not finite or a term vetoes it, only the step count and any schedules for mu
         advance.
         """
-        return Stages.of(self).train(state, batch)[:2]
+        return Stages.of(self).train(state, batch, allows_grad=True)[:2]
 
     def eval_step(self, state: TrainState, batch: Any, key: jax.Array | None = None) -> StepInfo:
         """Evaluate ``model_at(state)`` on ``batch``, and return a ``jt.StepInfo``.

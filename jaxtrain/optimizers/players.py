@@ -22,6 +22,7 @@ from jaxtrain.core.terms.controller import is_held
 from jaxtrain.core.terms.objective import Objective, is_switched_off
 
 _Arrays = tuple[PyTree, tuple[PyTree, ...]]  # all the parameters, and each player's state
+_Outcome = tuple[_Arrays, Measurement]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -127,7 +128,7 @@ class Alternation(Solver):
                 )
                 if step.due is None:
                     is_turn = (state.step + 1) % player.every == 0
-                    arrays, measured = _acted_if(is_turn, act, arrays, measured)
+                    arrays, measured = _acted_if(step, is_turn, act, (arrays, measured))
             measurements.append(measured)
         return Proposal(arrays[0], self._merged(step, measurements), lambda: arrays)
 
@@ -195,7 +196,7 @@ class Alternation(Solver):
             for p, own in zip(self.players, opt_state, strict=True)
         ]
 
-    def _turn(self, number: int, step: Step, arrays: _Arrays) -> tuple[_Arrays, Measurement]:
+    def _turn(self, number: int, step: Step, arrays: _Arrays) -> _Outcome:
         """Return the arrays after a player has acted, and what it measured."""
         state = step.state.replace(params=arrays[0], opt_state=arrays[1])
         own = self._step_of(number, step._replace(state=state))
@@ -215,7 +216,18 @@ class Alternation(Solver):
         """Return the problem of one player: its terms, as a function of its parameters."""
         forward = dataclasses.replace(step.loss.forward, held=step.state.params)
         loss = dataclasses.replace(step.loss, forward=forward, only=self.players[number].terms)
+        if loss.model.rules.loss and not self._leads(number, step.state.params):
+            rules = dataclasses.replace(loss.model.rules, loss=None)  # the model's own count once
+            loss = dataclasses.replace(loss, model=loss.model.replace(rules=rules))
         return step._replace(loss=loss, state=self._state_of(number, step.state))
+
+    def _leads(self, number: int, params: PyTree) -> bool:
+        """Whether a player is, for some parameter, the first of those that train it most often."""
+        order = sorted(range(len(self.players)), key=lambda n: self.players[n].every)
+        paths = [named_leaves(_own(player, params)).keys() for player in self.players]
+        return bool(
+            set(paths[number]).difference(*(paths[n] for n in order[: order.index(number)]))
+        )
 
     def _state_of(self, number: int, state: TrainState) -> TrainState:
         return state.replace(
@@ -265,9 +277,11 @@ class Alternation(Solver):
 
 
 def _acted_if(
-    is_turn: jax.Array, act: Callable[[_Arrays], tuple[_Arrays, Measurement]], *before: Any
-) -> tuple[_Arrays, Measurement]:
-    """A loop of one turn or none. A ``cond`` would copy the arrays of a player that sits out."""
+    step: Step, is_turn: jax.Array, act: Callable[[_Arrays], _Outcome], before: _Outcome
+) -> _Outcome:
+    """A loop of one turn or none, as a ``cond`` would copy the arrays of a player that sits out."""
+    if step.allows_grad:  # which such a loop does not
+        return jax.lax.cond(is_turn, lambda: act(before[0]), lambda: before)
     return jax.lax.fori_loop(0, is_turn.astype(int), lambda _, last: act(last[0]), before)
 
 

@@ -1,10 +1,12 @@
 """`jt.alternate`, against loops in NumPy."""
 
+import jax
 import numpy as np
 import optax
 import pytest
 
 import jaxtrain as jt
+from jaxtrain.core.model import Rules
 from tests import support as s
 
 DATA = {"x": np.zeros(4)}
@@ -108,3 +110,23 @@ def test_two_solvers_on_two_blocks():
 def test_a_game_that_is_not_complete_is_refused(cast, message):
     with pytest.raises(ValueError, match=message):
         jt.Trainer(GAME, OBJECTIVE, jt.alternate(*cast))
+
+
+def test_a_step_with_a_player_that_sits_out_can_be_differentiated():
+    trainer = jt.Trainer(GAME, OBJECTIVE, jt.alternate(*players(every=2)))
+    state = trainer.init(s.KEY, DATA)
+
+    def critic_after(params):
+        return trainer.train_step(state.replace(params=params), DATA)[0].params["d"]
+
+    s.assert_close(jax.jit(jax.grad(critic_after))(state.params), {"d": 1.0, "g": 0.1})
+
+
+def test_a_models_own_losses_count_once_if_two_players_train_the_same_parameter():
+    def apply(params, x):
+        return 0 * x, {"losses": params["g"] ** 2 + params["d"] ** 2}
+
+    model = jt.from_function(apply, GAME.params, features=True).replace(rules=Rules(loss="losses"))
+    lazy = jt.Player(optax.sgd(0.1), ["critic"], only("d"), every=2)
+    result = s.fit(jt.Trainer(model, OBJECTIVE, jt.alternate(lazy, *players(every=2))), DATA)
+    s.assert_close(result.model.params, {"d": 0.8**2, "g": 0.8})

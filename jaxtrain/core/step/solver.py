@@ -24,6 +24,7 @@ class Step(NamedTuple):
         differentiate: A function ``(loss, state, batch, key)`` that gives the gradient, or a
             combiner's direction, and what the forward pass measured.
         due: The names of the periodic work that is due in this step, if that is known.
+        allows_grad: Whether the caller may differentiate the whole step.
     """
 
     loss: Loss
@@ -32,6 +33,7 @@ class Step(NamedTuple):
     key: jax.Array
     differentiate: Callable[[Loss, TrainState, Batch, jax.Array], tuple[PyTree, Measurement]]
     due: Collection[str] | None = None
+    allows_grad: bool = False
 
     def gradient(self, params: PyTree) -> PyTree:
         """Return the gradient at ``params``, on this batch."""

@@ -81,10 +81,14 @@ class Stages:
         return cls(loss, solver, trainer.augment, trainer.prepare, trainer.combine, trainer.average)
 
     def train(
-        self, state: TrainState, data: Any, due: Collection[str] | None = None
+        self,
+        state: TrainState,
+        data: Any,
+        due: Collection[str] | None = None,
+        allows_grad: bool = False,
     ) -> tuple[TrainState, StepInfo, dict[str, jax.Array]]:
         """Take a step. The last result holds the solver's columns for the history."""
-        step = self.step(state, data)._replace(due=due)
+        step = self.step(state, data)._replace(due=due, allows_grad=allows_grad)
         grads, measured, _ = proposal = self.solver.propose(step)
         update = functools.partial(updated, self.solver, self.average, step, proposal)
         with named_part("optimizer"):
