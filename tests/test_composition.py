@@ -182,3 +182,17 @@ def test_a_player_that_sits_a_step_out_costs_nothing():
     s.fit(both, DATA, batch_size=1, epochs=1)
     jax.effects_barrier()
     assert len(calls) == 16 // 4
+
+
+def test_expected_needs_y_only_if_the_mean_uses_a_let_that_reads_it():
+    model, x = jt.from_function(lambda w, x: w * x, 2.0), np.arange(3.0)
+
+    def mean_from(let):
+        task = jt.Term(lambda ctx: ctx.features["gap"] ** 2, expected=lambda ctx: ctx.features[let])
+        objective = jt.Objective(task).let("gap", lambda ctx: ctx.output - ctx.batch["y"])
+        objective = objective.let("mean", lambda ctx: ctx.output + 1)
+        return jt.expected(jt.Trainer(model, objective, optax.sgd(0.1)), model, {"x": x})
+
+    s.assert_close(mean_from("mean"), 2 * x + 1)
+    with pytest.raises(ValueError, match="'gap', but that let is not computed"):
+        mean_from("gap")

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtrain.core.batch.rows import Batch, is_whole, row_count
 from jaxtrain.core.keys import derive
 from jaxtrain.core.promotion import standard_promotion
-from jaxtrain.core.pytrees import PyTree, same_layout, shapes_of
+from jaxtrain.core.pytrees import PyTree, same_layout, select, shapes_of
 from jaxtrain.core.state import TermState
 from jaxtrain.core.terms.context import (
     Context,
@@ -24,7 +24,7 @@ from jaxtrain.core.terms.context import (
 )
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.shared import state_name
-from jaxtrain.core.terms.term import call_scorer, rows_or_scalar
+from jaxtrain.core.terms.term import Scorer, call_scorer, rows_or_scalar
 from jaxtrain.core.terms.view import fill_masked
 
 _TASK_MASK = "_task_mask"  # in the batch, so that it follows rows that a term rearranges
@@ -65,7 +65,13 @@ class Contexts:
                 memory=own.memory,
                 scope=Scope(name, frozen=own.frozen),
             )
-            value = call_scorer(name, let.fn, self._with_task(shown, "task", refuses_masks=False))
+            shown = self._with_task(shown, "task", refuses_masks=False)
+            try:
+                value = call_scorer(name, let.fn, shown)
+            except ValueError as error:
+                if let.is_optional and isinstance(error.__cause__, KeyError):
+                    continue
+                raise
             ctx = ctx.replace(features={**ctx.features, name: jax.tree.map(jnp.asarray, value)})
         return ctx
 
@@ -129,7 +135,7 @@ class Contexts:
                 f"out the same rows. Wrap that term in jt.masked too, with the same mask."
             )
         mask = ctx.batch[_TASK_MASK] if _TASK_MASK in ctx.batch else term.view.mask(ctx.batch)
-        values = rows_or_scalar(name, term.value, _masked(own, mask))
+        values = rows_or_scalar(name, term.value, without_unread_targets(_masked(own, mask)))
         if values.ndim <= rank:
             return values if values.ndim < mask.ndim else jnp.where(mask > 0, values, 0)
         axes = tuple(range(rank, mask.ndim))
@@ -172,11 +178,40 @@ def _masked(ctx: Context, mask: jax.Array) -> Context:
     read beyond the mask, as a difference of neighbours does, and so loses only what is unusable.
     """
     scorer = ctx.scope.scorer
-    is_free = not (scorer.check or scorer.groups)
+    is_free = _may_read_beyond_mask(scorer)
     output, features = cut_gradient(mask, (ctx.output, ctx.features), keep_finite=is_free)
     batch = fill_masked(ctx.batch, mask, only=ctx.ignored if is_free else None)
     ctx = ctx.replace(output=output, features=features, batch=batch)
     return under_mask(ctx, mask, scorer.whole_rows)
+
+
+def _may_read_beyond_mask(scorer: Scorer) -> bool:
+    return not (scorer.check or scorer.groups)
+
+
+@standard_promotion()
+def without_unread_targets(ctx: Context) -> Context:
+    """Replace the targets that a mask leaves out, unless the term's kept values depend on them.
+
+    A finite one can spoil a gradient too: log(y) of a padding of 0 gives NaN to any parameter that
+    all positions share, such as a learnt variance.
+    """
+    name, scorer, mask = ctx.scope.name, ctx.scope.scorer, ctx.mask
+    if mask is None or "y" not in ctx.batch or not _may_read_beyond_mask(scorer):
+        return ctx
+    if scorer.follows_task or all(each.mask is None for each in scorer.view.masks):
+        return ctx  # the task, or ignore=, has seen to them
+
+    def kept_values(batch: Batch) -> jax.Array:
+        values = jax.lax.stop_gradient(rows_or_scalar(name, scorer.value, with_batch(batch)))
+        return jnp.where(ctx.weighting.counts > 0, values, 0)  # type: ignore[operator]
+
+    def with_batch(batch: Batch) -> Context:
+        return ctx.replace(batch=batch, scope=ctx.scope._replace(shown=(ctx.output, batch)))
+
+    filled = fill_masked(ctx.batch, mask)
+    is_unread = jnp.allclose(kept_values(filled), kept_values(ctx.batch), rtol=1e-6, atol=0)
+    return with_batch(select(is_unread, filled, ctx.batch))
 
 
 def _joined(own: Context, other: Context) -> Context:

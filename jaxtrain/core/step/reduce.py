@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxtrain.core.promotion import standard_promotion, users_call
 from jaxtrain.core.pytrees import PyTree, Scalar, conform
-from jaxtrain.core.step.contexts import Contexts
+from jaxtrain.core.step.contexts import Contexts, without_unread_targets
 from jaxtrain.core.step.model_rules import own_loss
 from jaxtrain.core.terms.context import Context, over_entries, reweighted, weighted_sum
 from jaxtrain.core.terms.scorers import Scorers
@@ -82,6 +82,7 @@ class Reduction:
                 memory = call_scorer(name, term.update, ctx)
                 memories[name] = conform(memory, ctx.memory, f"The memory of {name!r}")
                 ctx = ctx.replace(memory=memories[name])
+            ctx = without_unread_targets(ctx) if train else ctx
             raw = _values(name, term, ctx)
             ctx = over_entries(ctx, raw)
             value = mean = ctx.reduce(raw) if raw.ndim else raw

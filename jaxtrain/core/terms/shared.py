@@ -37,6 +37,7 @@ class Teacher:
 class Let(NamedTuple):
     fn: Callable[[Context], PyTree]
     source: str | None
+    is_optional: bool = False  # whether it is left out if the data lacks a key that it reads
 
 
 def teacher(

@@ -259,9 +259,10 @@ def call_scorer(name: str, fn: Callable[[Context], PyTree], ctx: Context) -> PyT
             if error.args not in [(let,) for let in ctx.scope.lets]:
                 raise
             raise ValueError(
-                f"{name!r} needs the key {error}, but that let is not computed here. A let is seen "
-                f"only by later ones and on its own source, and not under jt.across or by a loss "
-                f"that jt.head recomputes for a penalty. Compute the value within {name!r}."
+                f"{name!r} needs the key {error}, but that let is not computed here. A let needs "
+                f"the keys that it reads. It is seen only by later ones and on its own source, and "
+                f"not under jt.across or by a loss that jt.head recomputes for a penalty. Add "
+                f"those keys, or compute the value within {name!r}."
             ) from error
 
 

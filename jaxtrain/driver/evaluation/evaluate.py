@@ -165,7 +165,11 @@ def _by_row(
                 missing_targets=True,
                 view=View(task.view.heads),
             )
-        lets = {name: let for name, let in trainer.objective.lets.items() if let.source is None}
+        lets = {
+            name: let._replace(is_optional=True)  # one that the task does not use may read more
+            for name, let in trainer.objective.lets.items()
+            if let.source is None
+        }
         return with_objective(trainer, with_parts(Objective(task), lets=lets))
 
     alone = cached(as_trainer(trainer), fn, with_task_alone)

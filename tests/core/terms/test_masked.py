@@ -347,3 +347,20 @@ def test_a_large_vocabulary_gives_the_same_loss_and_gradient_and_hides_what_is_l
     s.assert_close(gradient, kept[..., None] * (np.exp(log_p) - target) / kept.sum(), atol=1e-9)
     found = labels.own_logits(jnp.array([-1, 3, 0.5, 2]), jnp.arange(12.0).reshape(4, 3))
     np.testing.assert_array_equal(found, [np.nan, np.nan, np.nan, 11])
+
+
+def test_a_finite_padding_spoils_no_shared_parameter_and_can_be_read_on_purpose():
+    def scaled(ctx):
+        return ctx.params["scale"] * (ctx.output - jnp.log(ctx.batch["y"])) ** 2
+
+    def growth(ctx):
+        return jnp.diff(ctx.output - ctx.batch["y"], prepend=0.0) ** 2
+
+    model = jt.from_function(lambda p, x: p["w"][x], {"w": np.zeros(3), "scale": 1.0})
+    data = {"x": np.arange(3), "y": np.array([np.e, 0, np.e]), "k": np.array([True, False, True])}
+    for term, wanted in [
+        (scaled, {"scale": 1.0, "w": np.array([-1.0, 0, -1])}),
+        (growth, {"scale": 0.0, "w": np.e * np.array([-1, 1, -1])}),
+    ]:
+        trainer = jt.Trainer(model, jt.Objective(jt.masked(term, "k")), optax.sgd(1.0))
+        s.assert_close(s.loss_and_gradient(trainer, data)[1], wanted)
