@@ -132,6 +132,8 @@ class _Keras(Adapter):
     @contextlib.contextmanager
     def _as_wrapped(self, half: bool = False, frozen: Collection[int] = ()) -> Iterator[None]:
         """Undo for a while any later change to ``trainable``, which reorders the variables."""
+        from keras import layers
+
         with _IN_USE:
             now = {id(variable) for variable in self.model.variables}
             if now != {id(variable) for variable in self.variables}:
@@ -153,9 +155,12 @@ class _Keras(Adapter):
             try:
                 keras_copies.set_trainable(parts, flags)
                 for layer, _, _ in halved:
-                    layer.dtype_policy = "mixed_bfloat16"
-                    # An input may hold ids, so only a layer that computes with weights rounds it.
-                    layer.autocast &= bool(layer.weights) and not hasattr(layer, "layers")
+                    # An input may hold ids or years, so it is rounded only after it is centred,
+                    # and only by a layer that computes with weights.
+                    rounds = bool(layer.weights) and not isinstance(layer, layers.Normalization)
+                    layer.dtype_policy = "mixed_bfloat16" if rounds else "float32"
+                    centres = isinstance(layer, layers.BatchNormalization)
+                    layer.autocast &= rounds and not (centres or hasattr(layer, "layers"))
                 yield
             finally:
                 keras_copies.set_trainable(parts, before)

@@ -12,7 +12,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxtrain.core.pytrees import PyTree, cast_floats, is_float, is_half
+from jaxtrain.core.pytrees import PyTree, cast_floats, is_float
 
 T = TypeVar("T")
 _IMAGE_AXES, _SEQUENCE_AXES = 4, 3
@@ -36,7 +36,7 @@ def with_inputs_in(
 
 
 def _input(values: jax.Array, dtype: jax.typing.DTypeLike, is_rounded: bool) -> jax.Array:
-    if is_rounded or is_half(values) or not is_float(values):
+    if is_rounded or values.dtype == dtype or not is_float(values):
         return cast_floats(values, dtype)
     weak = jnp.broadcast_to(0.0, values.shape, out_sharding=jax.typeof(values).sharding)
     return weak.at[...].set(values.astype(weak.dtype))

@@ -173,6 +173,22 @@ def test_bfloat16_keeps_the_ids_in_a_float_column():
     assert np.flatnonzero(table).tolist() == list(range(1000, 1008))
 
 
+@pytest.mark.parametrize(
+    "centring",
+    [
+        lambda: layers.Normalization(mean=2003.5, variance=1.0),
+        lambda: layers.Rescaling(1.0, -2003.5),
+        lambda: layers.BatchNormalization(gamma_initializer=keras.initializers.Constant(5.25**0.5)),
+    ],
+)
+def test_bfloat16_centres_a_column_of_years_before_it_is_rounded(centring):
+    years, last = np.arange(2000.0, 2008.0)[:, None], layers.Dense(1, kernel_initializer="ones")
+    model = jt.from_keras(keras.Sequential([keras.Input([1]), centring(), last]))
+    output = jax.jit(lambda x: model.forward(x, s.KEY, train=True, dtype="bfloat16")[0])(years)
+    assert output.dtype == jnp.bfloat16
+    s.assert_close(output.astype(float), years - 2003.5, atol=0.03)
+
+
 def test_a_mask_on_the_output_must_reach_the_task():
     net = keras.Sequential(
         [keras.Input([3], dtype="int32"), layers.Embedding(4, 2, mask_zero=True)]

@@ -28,6 +28,7 @@ def trained(model, x, **options):
     ("x", "options"),
     [
         (IDS, {}),
+        (IDS.astype(np.float16), {}),
         (IDS[:, None], {"accumulate": 2}),
         (IDS - 1000, {"prepare": lambda key, batch: batch | {"x": batch["x"] + 1000}}),
     ],
