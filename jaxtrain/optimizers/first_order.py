@@ -158,7 +158,8 @@ def _is_weight_matrix(path: jax.tree_util.KeyPath, array: jax.Array) -> bool:
     """A bias can have several axes: one for each head or stacked layer, or some to broadcast."""
     words = set(re.findall("[a-z]+", path_name(path[-1:]).lower()))
     broadcasts = set(array.shape[1:]) == {1} and array.ndim > 2 and not words & {"weight", "kernel"}
-    return array.ndim >= 2 and not broadcasts and not words & {"bias", "biases"}
+    is_held = re.search(r"bias(es)?(/\d+|/value)*$", path_name(path).lower())  # in a list or a box
+    return array.ndim >= 2 and not (broadcasts or is_held or words & {"bias", "biases"})
 
 
 def _weight_decay(decay: Optimizer) -> Optimizer:

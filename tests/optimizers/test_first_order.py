@@ -64,6 +64,7 @@ def test_a_mask_chooses_what_decays():
 
 def test_no_bias_decays_whatever_its_shape():
     import equinox as eqx
+    from flax.linen import Partitioned
 
     def ones(layer):
         return jax.tree.map(jnp.ones_like, layer)
@@ -72,12 +73,14 @@ def test_no_bias_decays_whatever_its_shape():
     decayed = {
         "weights": [{"weight": ones(layer.weight)} for layer in convolutions],
         "unnamed": [jnp.ones((4, 1)), jnp.ones((1, 4)), jnp.ones((1, 1, 4, 1))],
-        "bias_net": {"lora_b": jnp.ones((2, 4))},
+        "bias_net": [jnp.ones((2, 4)), {"lora_b": jnp.ones((2, 4))}],
     }
     kept = {
         "layers": [ones(eqx.tree_at(lambda c: c.weight, layer, None)) for layer in convolutions],
         "attention": {"query_bias": jnp.ones((2, 4))},
         "unnamed": [jnp.ones((4, 1, 1))],
+        "boxed": {"bias": Partitioned(jnp.ones((2, 4)), (None, None))},
+        "listed": {"biases": [jnp.ones((1, 4))], "outBias": jnp.ones((1, 4))},
     }
     params, optimizer = (decayed, kept), jt.optimizers.sgd(0.5, weight_decay=0.2)
     found = follow(optimizer, params, jax.tree.map(lambda a: 0 * a[None], params))
