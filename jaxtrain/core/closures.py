@@ -1,8 +1,8 @@
 """Checksums of Python functions, from their code and the values that they refer to.
 
 They stand in for the digests of a traced program where there is none to compare, as for a callback.
-Equal checksums mean the same code and constants, whichever process built the function. What lies
-within an installed package's objects is not seen, apart from the arrays of a pytree.
+Equal checksums mean the same code and constants, whichever process built the function. By default,
+what lies in an installed package's objects is not seen, apart from the arrays of a pytree.
 """
 
 import collections
@@ -44,13 +44,19 @@ class Contents(NamedTuple):
     words: set[str]
 
 
-def contents_of(roots: Mapping[str, Any]) -> Contents:
-    """Follow these values, and all that they refer to."""
+def contents_of(roots: Mapping[str, Any], *, with_settings: bool = False) -> Contents:
+    """Follow these values, and all that they refer to.
+
+    ``with_settings`` adds the numbers in an installed package's objects. Those may be counters, so
+    only checksums that are taken at the same time can then be compared.
+    """
     contents, seen = Contents({}, set()), dict[tuple[int, int], Any]()
     todo = collections.deque((path, "", root) for path, root in roots.items())
     while todo:
         path, name, value = todo.popleft()
         text, parts = _opened(value, contents.words, is_variable=bool(name))
+        if with_settings and (settings := _settings(value, contents.words)):
+            parts = [*parts, ("settings", settings)]
         entry = path.partition("*")[0]  # all that is in a container has the container's entry
         contents.checksums[entry] = zlib.crc32(
             ascii(text).encode(), contents.checksums.get(entry, 0)
@@ -134,6 +140,19 @@ def _object(value: Any, words: set[str]) -> tuple[Any, _Parts]:
         parts = parts or ([] if kind is value else list(own.items()))
     leaves = [leaf for leaf in jax.tree.leaves(value) if isinstance(leaf, np.ndarray | jax.Array)]
     return kind.__name__, parts + _unnamed(leaves)
+
+
+def _settings(value: Any, words: set[str]) -> dict[str, Any]:
+    """What an installed package's object was built with, as a Keras loss or a config is."""
+    kind = type(value)
+    path = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    if "-packages" not in path or path.startswith(_LIBRARY_FOLDERS[1]) or hasattr(kind, "shape"):
+        return {}
+    names = *getattr(value, "__dict__", ()), *getattr(kind, "__slots__", ())
+    own = {name: getattr(value, name, None) for name in names}
+    held = (pair for each in (own, *own.values()) if type(each) is dict for pair in each.items())
+    public = ((k, v) for k, v in held if isinstance(k, str) and not k.startswith("_"))
+    return {k: v for k, v in public if k in words or isinstance(v, numbers.Real)}
 
 
 def _unnamed(values: Any) -> _Parts:

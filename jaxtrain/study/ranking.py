@@ -41,12 +41,12 @@ def _definition(score: str, trainer: Trainer) -> dict[str, int]:
     parts: dict[str, Any] = {**own, "prepare": trainer.prepare}
     preprocess = model_of(trainer).preprocess_fn
     if contents_of({"": preprocess}).words & {"y", "weight"}:
-        parts["preprocess"] = preprocess
+        parts["preprocess"] = trainer.preprocess or preprocess
     read: dict[str, Any] = {f"let/{name}": (name, let) for name, let in objective.lets.items()}
     read["task"] = "task", objective.terms["task"]
     follows_task = any(getattr(each, "follows_task", False) for each in own.values())
     while True:
-        checksums, words = contents_of(parts)
+        checksums, words = contents_of(parts, with_settings=True)
         words |= {"task"} if follows_task else set()
         more = {path: part for path, (name, part) in read.items() if name in words}
         if more.keys() <= parts.keys():

@@ -148,7 +148,8 @@ class Study:
         """
         table, groups = self.table(), list(self.groups.values())
         if monitor is None:
-            watched, mode = self._default_monitor()
+            watched, own_mode = self._default_monitor()
+            mode = mode or own_mode
         else:
             watched = monitor
             mode = mode or ("min" if monitor.endswith("/task") else None)

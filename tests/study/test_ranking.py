@@ -3,9 +3,11 @@
 import types
 
 import jax.numpy as jnp
+import keras
 import numpy as np
 import optax
 import pytest
+from flax.core import FrozenDict
 
 import jaxtrain as jt
 from jaxtrain.study.ranking import require_comparable
@@ -28,6 +30,7 @@ def test_a_point_that_meets_its_target_beats_one_with_a_lower_task():
     s.assert_close([m.result.model.params for m in study.members], [10 / 1.01, 5, 2, 1.25], 1e-4)
     assert study.best() == study.best("train/task") == {"mu": 4}
     assert jt.Study(study.members[:2]).best() == {"mu": 1}  # the closest, if none meets it
+    assert study.best(mode="max") == {"mu": 7}
 
 
 @pytest.mark.parametrize("currency", [0.01, 100])
@@ -65,6 +68,14 @@ def from_point(point):
     return scored(lambda ctx: ctx.output ** point["power"])
 
 
+def under(loss):
+    return scored(lambda ctx: loss(ctx.batch["y"], ctx.output))
+
+
+def in_units(statistics, batch):
+    return batch | {"y": batch.get("y", 0) / statistics["n"]}
+
+
 def penalised(mu):
     return BASE.replace(objective=BASE.objective.add("l2", jt.penalties.l2(), mu))
 
@@ -80,6 +91,9 @@ def finished(n):
         ("task", lambda n: scored(jt.Term(lambda ctx: ctx.frozen, frozen=jnp.full(2, n)))),
         ("task", lambda n: configured(types.SimpleNamespace(power=n, lr=1))),
         ("task", lambda n: from_point({"power": n, "lr": 1})),
+        ("task", lambda n: from_point(FrozenDict(power=n, lr=1))),
+        ("task", lambda n: under(keras.losses.Huber(n / 2))),
+        ("task", lambda n: BASE.replace(preprocess=jt.Preprocess(lambda _: {"n": n}, in_units))),
         ("task", lambda n: with_let("read", n)),
         ("task", lambda n: BASE.replace(prepare=lambda key, b: b | {"x": n * b["x"]})),
         ("task", lambda n: BASE.replace(preprocess=lambda b: b | {"y": n * b.get("y", 0)})),
@@ -101,6 +115,8 @@ def test_whatever_changes_a_score_is_noticed(score, build):
         lambda n: BASE.replace(model=s.linear(seed=n), optimizer=optax.adam(n)),
         lambda n: configured(types.SimpleNamespace(power=2, lr=n)),
         lambda n: from_point({"power": 2, "lr": n}),
+        lambda n: from_point(FrozenDict(power=2, lr=n)),
+        lambda n: under(keras.losses.Huber(1.0)),
         lambda n: with_let("unread", n),
         lambda n: BASE.replace(augment=lambda key, b: b | {"x": n * b["x"]}),
         lambda n: BASE.replace(preprocess=jt.preprocess.normalize() if n > 1 else None),
