@@ -110,7 +110,7 @@ def dice(smooth: Scalar = 1e-5, *, per_row: bool = False) -> Term:
     def sums(ctx: Context) -> tuple[jax.Array, ...]:
         """Each is ``[classes]``, or with ``per_row`` it is ``[classes, rows]``."""
         labels.require_logits(ctx)
-        if labels.is_single_logit(ctx.output, ctx.mask):
+        if labels.is_yes_or_no(ctx):
             logits, t = (each[..., None] for each in labels.paired(ctx))
             p, predicted = jax.nn.sigmoid(logits), logits > 0
         else:

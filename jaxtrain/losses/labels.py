@@ -97,6 +97,18 @@ def is_single_logit(output: PyTree, mask: Any) -> bool:
     return shape[-1] == 1 or len(shape) == (1 if mask is None else mask.ndim)
 
 
+def is_yes_or_no(ctx: Context) -> bool:
+    """Whether each logit is a decision of its own, as opposed to one of several classes."""
+    is_single, shape = is_single_logit(ctx.output, ctx.mask), _shape(ctx.output)
+    if is_single and 0 in ctx.ignored and shape[1:] and shape[-1] > 1:
+        raise ValueError(
+            f"{ctx.scope.name!r} has ignore=0, but 'y' has the output's shape, so that would leave "
+            f"out every zero of a one-hot row, and not class 0. Give class numbers, as in "
+            f"y.argmax(-1). To score only the ones of yes-or-no labels, pass a mask instead."
+        )
+    return is_single
+
+
 def is_multi_label(ctx: Context) -> bool:
     """Whether the output is ``[rows, labels]``, as a mask of that same shape says."""
     return rank(ctx) == len(_shape(ctx.output)) == 2
@@ -146,7 +158,8 @@ def holds_labels(y: Shape, logits: Shape) -> bool:
         raise ValueError(
             f"'y' has shape {shape_text(y)} and the model's output {shape_text(logits)}. Give "
             f"class numbers of shape {shape_text(logits[:-1])}, or one-hot rows of the output's "
-            f"shape."
+            f"shape. If the classes come first in the output, move them last, as in "
+            f"jt.head(term, output=lambda out: jnp.moveaxis(out, 1, -1))."
         )
     return True
 
@@ -223,6 +236,12 @@ def check_classes(batch: Batch, output: PyTree, train: bool) -> None:
             f"{classes - 1}, or widen the model's output."
         )
         _require_labels((y >= 0) & (y < classes), y, problem)
+    elif MASK in batch and batch[MASK].shape == y.shape:
+        raise ValueError(
+            "The mask has an entry for each class, as ignore= gives on one-hot rows, but classes "
+            "can only be left out together. Give class numbers, with the ignored value where a "
+            "label is missing, or give the loss and its metrics a mask without the last axis."
+        )
     else:
         require_rows(y >= 0, "y", y, "is a negative class probability. Use shares from 0 to 1.")
         totals = y.sum(-1, dtype=np.float64)

@@ -11,7 +11,8 @@ history has one column for each class instead.
 
 Under a mask of its own shape, an output ``[rows, labels]`` holds several yes-or-no labels. These
 four metrics, ``auc``, ``gini`` and ``lift`` are then computed for each label and averaged. To pool
-the positions of a sequence instead, give the output the shape ``[rows, positions, 1]``.
+the positions of a sequence instead, give the output the shape ``[rows, positions, 1]``. An
+output of three or more axes under a mask of its own shape is pooled, as the pixels of an image are.
 """
 
 from jaxtrain.core.terms.combinators import on

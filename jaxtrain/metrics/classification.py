@@ -25,7 +25,7 @@ def accuracy() -> Metric:
 
     def value(ctx: Context) -> jax.Array:
         logits = labels.prediction(ctx)
-        if labels.is_single_logit(logits, ctx.mask):
+        if labels.is_yes_or_no(ctx):
             return binary.value(ctx)
         return labels.row_mean(ctx, logits.argmax(-1) == labels.class_numbers(ctx))
 

@@ -66,7 +66,7 @@ def _metric(fraction: Fraction, per_class: bool) -> Metric:
 
 def _counts(ctx: Context) -> tuple[jax.Array, ...]:
     """``[rows, classes]`` or ``[rows, labels]``, summed over the positions that a mask keeps."""
-    if labels.is_single_logit(ctx.output, ctx.mask):
+    if labels.is_yes_or_no(ctx):
         predicted, true = labels.binary_decisions(ctx)
         if not labels.is_multi_label(ctx):
             predicted, true = predicted[..., None], true[..., None]

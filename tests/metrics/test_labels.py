@@ -29,6 +29,15 @@ def test_the_ignored_class_is_left_out_of_macro_averages(shape):
     s.assert_close([found[name] for name in SCORES], [1, 5 / 6, 0.9, 5 / 6])
 
 
+@pytest.mark.parametrize(
+    "scorer", [jt.metrics.recall, jt.metrics.accuracy, jt.losses.dice, jt.losses.cross_entropy]
+)
+def test_a_class_cannot_be_ignored_by_its_number_in_one_hot_rows(scorer):
+    trainer = measuring(score=jt.masked(scorer(), ignore=0))
+    with pytest.raises(ValueError, match=r"ignore=.*one-hot.*Give class numbers"):
+        jt.evaluate(trainer, IDENTITY, (np.eye(3), np.eye(3)))
+
+
 def test_each_of_several_labels_is_scored_alone_unless_they_are_positions():
     rng = np.random.default_rng(0)
     y = 1.0 * (rng.random((60, 4)) < [0.8, 0.3, 0.2, 0])  # the last label never occurs
