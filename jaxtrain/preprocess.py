@@ -59,6 +59,11 @@ def normalize(
         centre: PyTree
         spread: PyTree
         if given:
+            if not {np.size(v) for v in (mean, std)} <= {1, max(shape)}:  # type: ignore[arg-type]
+                raise ValueError(
+                    f"normalize needs 1 or {max(shape)} values in mean and in std, for rows of "
+                    f"shape {x.shape[1:]}. Give one for each column or channel, or correct axis=."
+                )
             centre, spread = (
                 jnp.broadcast_to(jnp.ravel(jnp.array(v)), max(shape)) for v in (mean, std)
             )

@@ -108,6 +108,11 @@ def test_a_plain_layout_or_given_statistics_need_no_axis(shape, given, expected)
     assert statistics["mean"].shape == expected
 
 
+def test_given_statistics_must_match_the_columns():
+    with pytest.raises(ValueError, match="needs 1 or 4 values in mean and in std"):
+        jt.preprocess.normalize(mean=0, std=[1, 2, 3]).init(s.classes())
+
+
 @pytest.mark.parametrize("form", ["arrays", "stream", "traced"])
 def test_a_weight_counts_as_that_many_rows(form):
     weight, data = np.arange(48) // 16, s.classes(48)
