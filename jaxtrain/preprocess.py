@@ -2,12 +2,13 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxtrain.core.arguments import check_choice
 from jaxtrain.core.batch.checks import DataError
 from jaxtrain.core.batch.layout import ends_in_channels
 from jaxtrain.core.batch.rows import Batch, chunks
@@ -108,7 +109,10 @@ class _Normalize:
 
 
 def _input(batch: Batch, name: str | None) -> PyTree:
-    x = batch["x"] if name is None else batch["x"][name]
+    x = batch["x"]
+    if name is not None:
+        check_choice("input_name", name, list(x) if isinstance(x, Mapping) else [None])
+        x = x[name]
     if not hasattr(x, "shape"):
         raise TypeError(
             "normalize scales one array, but 'x' holds several. Make 'x' a dict, and say which "

@@ -18,6 +18,12 @@ from jaxtrain.core.terms.view import MASK
 
 Shape = tuple[int, ...]
 
+_BY_CLASS = (
+    "The mask has an entry for each class, as ignore= gives on one-hot rows, but classes can only "
+    "be left out together. Give class numbers, with the ignored value where a label is missing, or "
+    "give the loss and its metrics a mask without the last axis."
+)
+
 
 def single(output: PyTree) -> jax.Array:
     """The output, which must be one array."""
@@ -100,13 +106,18 @@ def is_single_logit(output: PyTree, mask: Any) -> bool:
 def is_yes_or_no(ctx: Context) -> bool:
     """Whether each logit is a decision of its own, as opposed to one of several classes."""
     is_single, shape = is_single_logit(ctx.output, ctx.mask), _shape(ctx.output)
-    if is_single and 0 in ctx.ignored and shape[1:] and shape[-1] > 1:
+    if not (is_single and shape[1:] and shape[-1] > 1):
+        return is_single
+    if 0 in ctx.ignored:
         raise ValueError(
             f"{ctx.scope.name!r} has ignore=0, but 'y' has the output's shape, so that would leave "
             f"out every zero of a one-hot row, and not class 0. Give class numbers, as in "
             f"y.argmax(-1). To score only the ones of yes-or-no labels, pass a mask instead."
         )
-    return is_single
+    loss, own = ctx.scope.loss, ctx.scope.scorer
+    if loss and own and loss.check is check_classes and loss.view.heads == own.view.heads:
+        raise ValueError(f"The loss chooses among classes, but for {ctx.scope.name!r}: {_BY_CLASS}")
+    return True
 
 
 def is_multi_label(ctx: Context) -> bool:
@@ -237,11 +248,7 @@ def check_classes(batch: Batch, output: PyTree, train: bool) -> None:
         )
         _require_labels((y >= 0) & (y < classes), y, problem)
     elif MASK in batch and batch[MASK].shape == y.shape:
-        raise ValueError(
-            "The mask has an entry for each class, as ignore= gives on one-hot rows, but classes "
-            "can only be left out together. Give class numbers, with the ignored value where a "
-            "label is missing, or give the loss and its metrics a mask without the last axis."
-        )
+        raise ValueError(_BY_CLASS)
     else:
         require_rows(y >= 0, "y", y, "is a negative class probability. Use shares from 0 to 1.")
         totals = y.sum(-1, dtype=np.float64)

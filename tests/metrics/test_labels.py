@@ -38,6 +38,15 @@ def test_a_class_cannot_be_ignored_by_its_number_in_one_hot_rows(scorer):
         jt.evaluate(trainer, IDENTITY, (np.eye(3), np.eye(3)))
 
 
+def test_the_classes_of_a_softmax_are_not_scored_as_labels_of_their_own():
+    metrics = {"score": jt.masked(jt.metrics.accuracy(), ignore=np.nan)}
+    trainer = measuring().replace(
+        objective=jt.Objective(jt.losses.cross_entropy()), metrics=metrics
+    )
+    with pytest.raises(ValueError, match="chooses among classes, but for 'score'"):
+        jt.evaluate(trainer, IDENTITY, (np.eye(3), np.eye(3)))
+
+
 def test_each_of_several_labels_is_scored_alone_unless_they_are_positions():
     rng = np.random.default_rng(0)
     y = 1.0 * (rng.random((60, 4)) < [0.8, 0.3, 0.2, 0])  # the last label never occurs

@@ -117,6 +117,7 @@ class Contexts:
             scope=ctx.scope._replace(
                 task=functools.partial(self._task, task, refuses_masks),
                 expected=functools.partial(self._expected, task),
+                loss=task and self.scorers[task],
                 lets=self.scorers.objective.lets,
                 shown=(ctx.output, ctx.batch),
             ),

@@ -34,6 +34,7 @@ class Scope(NamedTuple):
     heads: tuple[tuple[Head, PyTree], ...] = ()  # each with the output that it was chosen from
     task: Callable[..., jax.Array] | None = None
     expected: Callable[..., jax.Array] | None = None
+    loss: Any = None  # the term that is the task on its head
     lets: Collection[str] = ()
     shown: tuple[PyTree, ...] = ()  # the output and the batch to which the lets' values belong
     probabilities: jax.Array | None = None  # an output that is known not to hold logits
