@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxtrain.core.batch.rows import Batch, is_whole, row_count
+from jaxtrain.core.jaxprs import needed_leaves
 from jaxtrain.core.keys import derive
 from jaxtrain.core.promotion import standard_promotion
-from jaxtrain.core.pytrees import PyTree, same_layout, select, shapes_of
+from jaxtrain.core.pytrees import PyTree, named_leaves, same_layout, select, shapes_of
 from jaxtrain.core.state import TermState
 from jaxtrain.core.terms.context import (
     Context,
@@ -25,7 +26,7 @@ from jaxtrain.core.terms.context import (
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.shared import state_name
 from jaxtrain.core.terms.term import Scorer, call_scorer, rows_or_scalar
-from jaxtrain.core.terms.view import fill_masked
+from jaxtrain.core.terms.view import covers, fill_masked
 
 _TASK_MASK = "_task_mask"  # in the batch, so that it follows rows that a term rearranges
 
@@ -202,6 +203,8 @@ def without_unread_targets(ctx: Context) -> Context:
         return ctx
     if scorer.follows_task or all(each.mask is None for each in scorer.view.masks):
         return ctx  # the task, or ignore=, has seen to them
+    if not _reads_shared_arrays(ctx):
+        return ctx  # no NaN gets through the cut at the mask, so spare the two evaluations
 
     def kept_values(batch: Batch) -> jax.Array:
         values = jax.lax.stop_gradient(rows_or_scalar(name, scorer.value, with_batch(batch)))
@@ -213,6 +216,19 @@ def without_unread_targets(ctx: Context) -> Context:
     filled = fill_masked(ctx.batch, mask)
     is_unread = jnp.allclose(kept_values(filled), kept_values(ctx.batch), rtol=1e-6, atol=0)
     return with_batch(select(is_unread, filled, ctx.batch))
+
+
+def _reads_shared_arrays(ctx: Context) -> bool:
+    """Whether a masked term depends on a trainable array that has no entry for each position."""
+    inputs = {name: getattr(ctx, name) for name in ("params", "term_params", "output", "features")}
+    arrays, scope = named_leaves(inputs), ctx.scope
+    read = needed_leaves(
+        lambda given: call_scorer(scope.name, scope.scorer.value, ctx.replace(**given)), inputs
+    )
+    return any(
+        path.startswith(("params", "term_params")) or not covers(ctx.mask, arrays[path])
+        for path in read
+    )
 
 
 def _joined(own: Context, other: Context) -> Context:
