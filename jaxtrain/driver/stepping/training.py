@@ -33,7 +33,7 @@ from jaxtrain.setup.start import Start
 _RUN_SECONDS = 0.5  # how long the device runs before the host looks at the clock and for signals
 
 _FEW_STEPS = 8
-_DONATED_BYTES = 2**24  # a smaller state is cheaper to copy once a dispatch than to guard
+_DONATED_BYTES = 2**23  # a smaller state is cheaper to copy once a dispatch than to guard
 
 _all_finite = jax.jit(all_finite)
 _copied = jax.jit(functools.partial(jax.tree.map, jnp.copy))
