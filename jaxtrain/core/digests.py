@@ -73,7 +73,7 @@ def _outputs(
             choice = _outputs(inner.pop(), operands[:tested] + carry, name, parts)
             given = operands[tested : tested + used] + carry
         if equation.primitive.name == "scan":  # a carry is not the constant that it starts as
-            fixed = equation.params.get("num_consts", 0)
+            fixed = _constant_count(equation, getattr(inner[0], "jaxpr", inner[0]))
             given = operands[:fixed] + [v._replace(digest=_digest(v)) for v in operands[fixed:]]
         if inner and {*map(_arity, inner)} == {(len(given), len(equation.outvars))}:
             # The order of the operands is arbitrary, and on a mesh one may be there twice.
@@ -89,6 +89,15 @@ def _outputs(
         parts[name] += _digest([own, sorted(each for each in operands if each.is_constant)])
         values |= zip(equation.outvars, results, strict=True)
     return list(map(read, jaxpr.outvars))
+
+
+def _constant_count(scan: Any, body: Any) -> int:
+    """Constants and the carry keep their rank in a scan's body, and only the carry comes out."""
+
+    def unsliced(outer: list[Any], own: list[Any]) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, own, strict=False))
+
+    return unsliced(scan.invars, body.invars) - unsliced(scan.outvars, body.outvars)
 
 
 def _arity(program: Any) -> tuple[int, int]:

@@ -2,12 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-import pytest
 
 from jaxtrain.core.digests import digest_of
 
 
-@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="a scan no longer counts its constants")
 def test_a_scan_tells_its_carry_from_the_constant_that_it_starts_as():
     def power(a):
         return jax.lax.scan(lambda carry, _: (carry * a, None), a, length=3)[0]
