@@ -20,6 +20,7 @@ _MOVES = (
     "slice",
     "dynamic_slice",
     "gather",
+    "reduce_max",
     "convert_element_type",
 )
 

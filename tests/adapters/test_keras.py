@@ -260,6 +260,7 @@ def test_levenberg_marquardt_takes_a_model_without_losses_or_constraints_of_its_
     [
         (lambda: [dense(1, activation="sigmoid"), layers.Flatten()], "binary_cross_entropy"),
         (lambda: [dense(2), layers.Softmax()], "cross_entropy"),
+        (lambda: [dense(2, activation="softmax"), layers.Dropout(0.1)], "cross_entropy"),
         (lambda: [dense(1, activation="sigmoid")], "accuracy"),
     ],
 )
