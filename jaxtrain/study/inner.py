@@ -38,7 +38,7 @@ def with_inner_rows(
         units, in_blocks = first_rows(rows.get("group")), _are_blocks(splits)
         if units is not None and any(cuts_a_group(split, units) for split in splits):
             units = None
-        if units is None and inner is None and not (in_blocks or is_splitter(folds)):
+        if units is None and inner is None and not (in_blocks or hasattr(folds, "random_state")):
             units = _never_parted(splits)  # the pairs may follow groups that the data lacks
         if isinstance(y := rows.get("y"), np.ndarray) and np.array_equal(y, np.round(y + 0)):
             classes = first_rows(rows["y"])

@@ -36,6 +36,7 @@ def level(key):
         ("group", GROUPED, 20),
         (list(kinds.GroupKFold(4).split(GROUP, groups=GROUP)), GROUPED, 15),
         (list(kinds.GroupKFold(4).split(GROUP, groups=GROUP)), DATA, 50),  # another fold's rows
+        (kinds.PredefinedSplit(GROUP % 4), DATA, 50),
     ],
 )
 def test_groups_stay_whole(folds, data, held_out):
