@@ -158,7 +158,7 @@ def _by_row(
         task = trainer.objective.terms["task"]
         if fn is _expected:
             task = Term(
-                lambda ctx: jnp.zeros(()),
+                lambda ctx: jnp.sum(ctx.expected()),  # so that it reads what the mean does
                 check=labels.check_exposure,
                 frozen=task.frozen,
                 expected=task.expected,

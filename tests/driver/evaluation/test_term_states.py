@@ -28,3 +28,13 @@ def test_the_row_losses_of_a_task_with_a_memory_need_a_state():
     assert jt.row_losses(trainer, state, s.ONE_ROW).tolist() == [9]
     with pytest.raises(ValueError, match=r"Pass result\.state"):
         jt.row_losses(trainer, trainer.model_at(state), s.ONE_ROW)
+
+
+def test_a_mean_that_reads_an_averaged_teacher_needs_a_state():
+    task = jt.Term(lambda ctx: (ctx.output - 10) ** 2, expected=lambda ctx: ctx.features["slow"])
+    objective = jt.Objective(task).let("slow", jt.teacher(jt.averages.exponential(0.5)))
+    trainer = TRAINER.replace(objective=objective)
+    result = s.fit(trainer, s.ONE_ROW, epochs=2)  # through 5 to 7.5
+    assert 5 < jt.expected(trainer, result.state, s.ONE_ROW).item() < 7.5
+    with pytest.raises(ValueError, match=r"Pass result\.state"):
+        jt.expected(trainer, result.model, s.ONE_ROW)
