@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxtrain.core.arguments import check_choice
 from jaxtrain.core.batch.checks import DataError
+from jaxtrain.core.batch.frames import require_columns, series_labels
 from jaxtrain.core.batch.layout import ends_in_channels
 from jaxtrain.core.batch.rows import Batch, chunks
 from jaxtrain.core.factories import factory
@@ -49,6 +50,8 @@ def normalize(
         raise ValueError("normalize needs both mean= and std=, or neither.")
     if std is not None and not is_traced(std) and not (np.asarray(std) > 0).all():
         raise ValueError(f"std must be positive, got {std}. Use 1 for a constant column.")
+    names = series_labels(mean) or series_labels(std)
+    require_columns("std", series_labels(std), names, "mean")
 
     def init_batches(batches: Iterator[Batch]) -> Statistics:
         parts = ((_input(batch, input_name), batch.get("weight")) for batch in batches)
@@ -76,7 +79,8 @@ def normalize(
         return {"mean": (1.0 * centre).reshape(shape), "std": (1.0 * spread).reshape(shape)}
 
     apply = _Normalize(input_name, repr((-1 if axis is None else axis, mean, std)))
-    return Preprocess(lambda data: init_batches(iter([data])), apply, init_batches)
+    columns = ((f"x/{input_name}" if input_name else "x", names),) if names else ()
+    return Preprocess(lambda data: init_batches(iter([data])), apply, init_batches, columns)
 
 
 @dataclasses.dataclass(frozen=True)

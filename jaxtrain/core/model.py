@@ -57,6 +57,8 @@ class Preprocess:
             prediction time, the batch holds only ``x``.
         init_batches: A function like ``init`` that takes an iterator over the training data in
             parts. Without it, a stream's batches are joined in memory for ``init``, up to 2 GiB.
+        columns: Pairs of a key of the data and the names of its columns, if ``init`` or ``apply``
+            relies on their order. A data frame that has them in another order is refused.
 
     >>> scale = jt.Preprocess(
     ...     init=lambda data: {"peak": abs(data["x"]).max()},
@@ -67,6 +69,7 @@ class Preprocess:
     init: Callable[[Batch], Statistics]
     apply: PreprocessFn
     init_batches: Callable[[Iterator[Batch]], Statistics] | None = None
+    columns: Columns = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -121,15 +121,17 @@ def open_data(
         example = take(rows, slice(size))
     sources = open_sources(options.sources, programs.scorers.sources, runtime, train.columns)
     valid: dict[str, Feed] = {}
+    columns = train.columns  # where the training data names none, the first set that does counts
     for name, own in validation_sets(options.valid).items():
         valid[name] = opened(
             own,
             validation_title(name),
-            train.columns,
+            columns,
             batch_size=options.valid.batch_size or (options.batch_size if train.rows else size),
             key=evaluation_order_key(programs.scorers),
             name=name if valid else None,
         )
+        columns = valid[name].columns
     return Datasets(train, valid, sources, example)
 
 

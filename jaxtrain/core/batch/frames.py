@@ -55,6 +55,12 @@ def column_names(frame: Any) -> list[Any]:
     return list(frame.indexes.get(frame.dims[1], ())) if len(dimensions(frame)) == 2 else []
 
 
+def series_labels(values: Any) -> tuple[str, ...]:
+    """Return the labels of a series with a value for each column, as ``frame.mean()`` is."""
+    index = None if is_table(values) else _row_index(values)
+    return () if index is None else tuple(map(str, index))
+
+
 def table_columns(frame: Any) -> Iterable[tuple[Any, Any]]:
     """Return the name and the values of each column. pandas lets two have one name."""
     return frame.items() if hasattr(frame, "iloc") else [(n, frame[n]) for n in column_names(frame)]
@@ -193,12 +199,12 @@ def matching_columns(data: Mapping[str, Any] | tuple[Any, Any], known: Columns) 
 
 
 def require_columns(
-    key: str, names: Sequence[str], expected: Sequence[str], whose: str = "the"
+    key: str, names: Sequence[str], expected: Sequence[str], other: str = "the training data"
 ) -> None:
     if names != expected and set(names) & set(expected):
         now, then = next(p for p in itertools.zip_longest(names, expected) if p[0] != p[1])
         raise ValueError(
-            f"{key!r} has the column {now!r} where {whose} training data had {then!r}. Select "
+            f"{key!r} has the column {now!r} where {other} had {then!r}. Select "
             f"the same columns in the same order: {list(expected)}."
         )
 

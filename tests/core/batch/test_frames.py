@@ -86,6 +86,23 @@ def test_the_frame_of_a_source_is_held_to_the_training_columns():
         s.fit(trainer, DATA, sources={"edge": {"x": np.ones((8, 3))}})
 
 
+def test_given_statistics_are_held_to_the_order_of_the_columns():
+    mean, std = FRAME.mean(), FRAME.std()
+    given = PLAIN.replace(preprocess=jt.preprocess.normalize(mean=mean, std=std))
+    statistics = s.fit(given, (FRAME, ONES), epochs=1).model.statistics
+    s.assert_close(statistics["mean"][0], DATA["x"].mean(0))
+    with pytest.raises(ValueError, match="'area' where the preprocessing's values had 'age'"):
+        s.fit(given, (FRAME[["area", "age"]], ONES))
+    with pytest.raises(ValueError, match="'std' has the column 'area' where mean had 'age'"):
+        jt.preprocess.normalize(mean=mean, std=std[::-1])
+
+
+def test_validation_sets_are_held_to_each_other_if_only_they_name_their_columns():
+    valid = {"near": (FRAME, ONES), "far": (FRAME[["area", "age"]], ONES)}
+    with pytest.raises(ValueError, match="'x' has the column 'area'"):
+        s.fit(PLAIN, DATA, valid=valid)
+
+
 TABLES = {"pandas": pd.DataFrame, "polars": pl.DataFrame, "arrow": pa.table}
 COLUMNS = {name: column.to_numpy() for name, column in FRAME.items()}
 
