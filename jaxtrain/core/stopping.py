@@ -140,7 +140,7 @@ class OnHost:
 
     @staticmethod
     def asarray(value: Any, dtype: np.dtype[Any]) -> Any:
-        return dtype.type(value)
+        return value if type(value) is dtype.type else dtype.type(value)
 
     @staticmethod
     def where(condition: Any, one: Any, other: Any) -> Any:
@@ -179,7 +179,8 @@ def next_stopping_state(
     fires = ~improved & (wait >= (MAX_COUNT if rule.patience is None else rule.patience))
     if rule.threshold is not None:
         fires = fires | (violation == 0) & (sign * value <= sign * rule.threshold)
-    trigger = xp.where(watching & fires & (state.trigger_epoch == 0), now, state.trigger_epoch)
+    trigger = xp.asarray(state.trigger_epoch, now.dtype)
+    trigger = xp.where(watching & fires & (trigger == 0), now, trigger)
     return StoppingState(
         stopped=(trigger > 0) & (now >= trigger + rule.extra_epochs),
         best=xp.where(improved, value, state.best),

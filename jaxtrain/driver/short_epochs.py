@@ -161,13 +161,14 @@ class ShortEpochs:
         if stopper.monitor is None:
             return len(rows), None
         warms_up = not weights_are_final(objective, begun.state)
+        has_limits = any(rule.limit is not None for rule in objective.controllers.values())
         for number, row in enumerate(rows):
             if warms_up:
                 state, step = begun.epochs.judged_state(begun.record, number), np.int32(row["step"])
                 if not weights_are_final(objective, dataclasses.replace(state, step=step)):  # type: ignore[arg-type]
                     continue
-            violation = limits.violation(limits.reports(objective, begun.record.state, row))
-            if stopper.observe(row, int(row["epoch"]), violation):
+            targets = limits.reports(objective, begun.record.state, row) if has_limits else None
+            if stopper.observe(row, int(row["epoch"]), limits.violation(targets) if targets else 0):
                 best = number
             if stopper.in_extra_epochs:  # or stopped
                 return number + 1, best
