@@ -9,11 +9,10 @@ from collections.abc import Collection, Mapping
 import jax
 import jax.numpy as jnp
 
-from jaxtrain.core.batch.rows import Batch, is_whole, row_count
-from jaxtrain.core.jaxprs import needed_leaves
+from jaxtrain.core.batch.rows import KNOWN_KEYS, Batch, is_whole, row_count
 from jaxtrain.core.keys import derive
 from jaxtrain.core.promotion import standard_promotion
-from jaxtrain.core.pytrees import PyTree, named_leaves, same_layout, select, shapes_of
+from jaxtrain.core.pytrees import PyTree, is_float, same_layout, select, shapes_of
 from jaxtrain.core.state import TermState
 from jaxtrain.core.terms.context import (
     Context,
@@ -26,7 +25,7 @@ from jaxtrain.core.terms.context import (
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.shared import state_name
 from jaxtrain.core.terms.term import Scorer, call_scorer, rows_or_scalar
-from jaxtrain.core.terms.view import covers, fill_masked
+from jaxtrain.core.terms.view import TARGETS, covers, fill_masked
 
 _TASK_MASK = "_task_mask"  # in the batch, so that it follows rows that a term rearranges
 
@@ -195,16 +194,20 @@ def _may_read_beyond_mask(scorer: Scorer) -> bool:
 def without_unread_targets(ctx: Context) -> Context:
     """Replace the targets that a mask leaves out, unless the term's kept values depend on them.
 
-    A finite one can spoil a gradient too: log(y) of a padding of 0 gives NaN to any parameter that
-    all positions share, such as a learnt variance.
+    A finite one can spoil a gradient too: log(y) of a padding of 0 gives NaN to whatever else that
+    position reads, such as a learnt variance or its neighbour. The user's own keys of floats follow
+    in a second round, so a term that reads one of them on purpose still has its targets filled.
     """
     name, scorer, mask = ctx.scope.name, ctx.scope.scorer, ctx.mask
-    if mask is None or "y" not in ctx.batch or not _may_read_beyond_mask(scorer):
-        return ctx
-    if scorer.follows_task or all(each.mask is None for each in scorer.view.masks):
-        return ctx  # the task, or ignore=, has seen to them
-    if not _reads_shared_arrays(ctx):
-        return ctx  # no NaN gets through the cut at the mask, so spare the two evaluations
+    if mask is None or scorer.follows_task or not _may_read_beyond_mask(scorer):
+        return ctx  # the task has seen to them, or ``_masked`` has
+    given = [each.mask for each in scorer.view.masks if each.mask is not None]
+    own = {
+        key
+        for key, array in ctx.batch.items()
+        if key not in (*KNOWN_KEYS, *given, _TASK_MASK) and hasattr(array, "shape")
+        if is_float(array) and covers(mask, array)
+    }
 
     def kept_values(batch: Batch) -> jax.Array:
         values = jax.lax.stop_gradient(rows_or_scalar(name, scorer.value, with_batch(batch)))
@@ -213,22 +216,13 @@ def without_unread_targets(ctx: Context) -> Context:
     def with_batch(batch: Batch) -> Context:
         return ctx.replace(batch=batch, scope=ctx.scope._replace(shown=(ctx.output, batch)))
 
-    filled = fill_masked(ctx.batch, mask)
-    is_unread = jnp.allclose(kept_values(filled), kept_values(ctx.batch), rtol=1e-6, atol=0)
-    return with_batch(select(is_unread, filled, ctx.batch))
-
-
-def _reads_shared_arrays(ctx: Context) -> bool:
-    """Whether a masked term depends on a trainable array that has no entry for each position."""
-    inputs = {name: getattr(ctx, name) for name in ("params", "term_params", "output", "features")}
-    arrays, scope = named_leaves(inputs), ctx.scope
-    read = needed_leaves(
-        lambda given: call_scorer(scope.name, scope.scorer.value, ctx.replace(**given)), inputs
-    )
-    return any(
-        path.startswith(("params", "term_params")) or not covers(ctx.mask, arrays[path])
-        for path in read
-    )
+    if not (rounds := [keys for keys in (given and "y" in ctx.batch and TARGETS, own) if keys]):
+        return ctx
+    batch, values = ctx.batch, kept_values(ctx.batch)
+    for keys in rounds:
+        filled = fill_masked(batch, mask, keys=keys)
+        batch = select(jnp.allclose(kept_values(filled), values, rtol=1e-6, atol=0), filled, batch)
+    return with_batch(batch)
 
 
 def _joined(own: Context, other: Context) -> Context:

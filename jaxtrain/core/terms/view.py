@@ -7,7 +7,7 @@ what the term will.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any, Self, TypeAlias
 
 import jax
@@ -21,6 +21,7 @@ from jaxtrain.core.pytrees import PyTree, is_float
 OfBatch: TypeAlias = str | Callable[[Batch], Any] | None
 OfOutput: TypeAlias = str | int | Callable[[PyTree], PyTree] | None
 
+TARGETS = frozenset({"y", "offset", "exposure", "group"})
 MASK = "_mask"  # where a masked term's check finds the mask in its batch
 NO_TARGET = (
     " Under jt.head(term, name) the target is y[name]. Make 'y' a dict with that name, or pass "
@@ -166,8 +167,10 @@ def row_totals(mask: Any) -> Any:
     return mask.reshape(len(mask), -1).sum(1)
 
 
-def fill_masked(batch: Batch, mask: Any, only: tuple[float, ...] | None = None) -> Batch:
-    """Replace each masked target, offset, exposure and group by a copy of one that is kept.
+def fill_masked(
+    batch: Batch, mask: Any, only: tuple[float, ...] | None = None, keys: Set[str] = TARGETS
+) -> Batch:
+    """Replace each masked entry under these keys by a copy of one that is kept.
 
     So a term meets only values that passed its check. Masking its result would not do: the
     gradient through a NaN is NaN, even times 0. With ``only``, other finite values are left alone.
@@ -186,8 +189,7 @@ def fill_masked(batch: Batch, mask: Any, only: tuple[float, ...] | None = None) 
             kept |= xp.array([xp.isfinite(array), *(_kept(array, n) for n in only)]).all(0)
         return xp.where(kept, array, xp.broadcast_to(first, array.shape))
 
-    keys = batch.keys() & {"y", "offset", "exposure", "group"}
-    return batch | {key: jax.tree.map(fill, batch[key]) for key in keys}
+    return batch | {key: jax.tree.map(fill, batch[key]) for key in batch.keys() & keys}
 
 
 def _entry(container: Any, name: Any) -> Any:

@@ -349,13 +349,17 @@ def test_a_large_vocabulary_gives_the_same_loss_and_gradient_and_hides_what_is_l
     np.testing.assert_array_equal(found, [np.nan, np.nan, np.nan, 11])
 
 
-def test_a_masked_term_of_the_output_alone_is_evaluated_once():
-    term = jt.masked(lambda ctx: jnp.log(ctx.batch["y"]) * ctx.output[:, 0], "k")
-    trainer, data = s.regressor().replace(objective=jt.Objective(term)), s.amounts(4)
-    data |= {"y": np.array([1.0, 0, 2, 3]), "k": np.array([True, False, True, True])}
-    state = trainer.init(s.KEY, data)
-    assert str(jax.make_jaxpr(trainer.train_step)(state, data)).count(" log ") == 1
-    s.assert_close(s.loss_and_gradient(trainer, data)[1]["b"], np.log(6) / 3)
+@pytest.mark.parametrize(
+    ("mixed", "slopes"),
+    [(lambda a: jnp.diff(a, append=a[:, -1:]), [1, 2]), (lambda a: a.cumsum(1), [0, 1])],
+)
+@pytest.mark.parametrize("key", ["y", "level"])
+def test_a_finite_padding_spoils_no_neighbour(mixed, slopes, key):
+    term = jt.masked(lambda ctx: (mixed(ctx.output) - jnp.log(ctx.batch[key])) ** 2, "mask")
+    trainer = jt.Trainer(jt.from_function(jnp.multiply, 0.0), jt.Objective(term), optax.sgd(1.0))
+    mask = np.array([[True, True, False, False]])
+    data = {"x": np.array([[0.0, 1, 3, 6]]), key: np.e * mask, "mask": mask}
+    s.assert_close(s.fit(trainer, data, epochs=1).model.params, 2 * np.mean(slopes))
 
 
 def test_a_finite_padding_spoils_no_shared_parameter_and_can_be_read_on_purpose():
