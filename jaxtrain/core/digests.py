@@ -67,18 +67,24 @@ def _outputs(
         inner = programs_among(value for _, value in params)
         choice = operands[: equation.primitive.name == "cond"]
         given = operands[len(choice) :]
+        carried = 0  # how many results go into a loop's next round, where their order matters
         if equation.primitive.name == "while":  # the test's constants, the body's, and the carry
             tested, used = equation.params["cond_nconsts"], equation.params["body_nconsts"]
-            carry = [_Value(_digest(each)) for each in enumerate(operands[tested + used :])]
+            carry, carried = _numbered(operands[tested + used :]), len(equation.outvars)
             choice = _outputs(inner.pop(), operands[:tested] + carry, name, parts)
             given = operands[tested : tested + used] + carry
-        if equation.primitive.name == "scan":  # a carry is not the constant that it starts as
-            fixed = _constant_count(equation, getattr(inner[0], "jaxpr", inner[0]))
-            given = operands[:fixed] + [v._replace(digest=_digest(v)) for v in operands[fixed:]]
+        if equation.primitive.name == "scan":  # the constants, the carry, and what is sliced
+            body = getattr(inner[0], "jaxpr", inner[0])
+            end, carried = (
+                _unsliced(equation.invars, body.invars),
+                _unsliced(equation.outvars, body.outvars),
+            )
+            given = operands[: end - carried] + _numbered(operands[end - carried : end])
+            given += [each._replace(digest=_digest(each)) for each in operands[end:]]
         if inner and {*map(_arity, inner)} == {(len(given), len(equation.outvars))}:
-            # The order of the operands is arbitrary, and on a mesh one may be there twice.
+            # The order of the other operands is arbitrary, and on a mesh one may be there twice.
             ways = list(zip(*(_outputs(p, given, name, parts) for p in inner), strict=True))
-            shared = _digest([own, choice, sorted(ways)])
+            shared = _digest([own, choice, ways[:carried] + sorted(ways[carried:])])
             results = [_Value(_digest([shared, each])) for each in ways]
         else:
             bodies = [
@@ -91,13 +97,14 @@ def _outputs(
     return list(map(read, jaxpr.outvars))
 
 
-def _constant_count(scan: Any, body: Any) -> int:
-    """Constants and the carry keep their rank in a scan's body, and only the carry comes out."""
+def _numbered(carry: list[_Value]) -> list[_Value]:
+    """A carry is neither the constant that it starts as, nor another carry that starts alike."""
+    return [_Value(_digest(each)) for each in enumerate(carry)]
 
-    def unsliced(outer: list[Any], own: list[Any]) -> int:
-        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, own, strict=False))
 
-    return unsliced(scan.invars, body.invars) - unsliced(scan.outvars, body.outvars)
+def _unsliced(outer: list[Any], own: list[Any]) -> int:
+    """Count those of a scan's operands or results that have the same rank in its body."""
+    return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, own, strict=False))
 
 
 def _arity(program: Any) -> tuple[int, int]:
