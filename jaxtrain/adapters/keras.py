@@ -159,8 +159,7 @@ class _Keras(Adapter):
                     # and only by a layer that computes with weights.
                     rounds = bool(layer.weights) and not isinstance(layer, layers.Normalization)
                     layer.dtype_policy = "mixed_bfloat16" if rounds else "float32"
-                    centres = isinstance(layer, layers.BatchNormalization)
-                    layer.autocast &= rounds and not (centres or hasattr(layer, "layers"))
+                    layer.autocast &= rounds and not _needs_exact_input(layer)
                 yield
             finally:
                 keras_copies.set_trainable(parts, before)
@@ -187,6 +186,15 @@ class _Keras(Adapter):
                 "is scaled, as only Keras's fit does. Use the policy 'mixed_bfloat16', or pass "
                 "precision='bfloat16' to the trainer."
             )
+
+
+def _needs_exact_input(layer: Any) -> bool:
+    """Whether it is a model, or is or holds a layer that centres its input or looks it up."""
+    from keras import layers
+
+    kinds = layers.Normalization, layers.BatchNormalization, layers.Rescaling, layers.Embedding
+    held = keras_copies.layers_of(layer)
+    return hasattr(layer, "layers") or any(isinstance(each, kinds) for each in held)
 
 
 def _mask_of(output: PyTree) -> Features:

@@ -12,6 +12,7 @@ from jaxtrain.core.pytrees import PyTree, named_leaves
 
 BY_DEVICE = "by device"  # a part that gives one result in several ways, and so is in no digest
 _JOINS = ("concatenate", "stack")
+_SUMS = ("reduce_sum", "reduce_window_sum", "add")
 _MOVES = (
     "reshape",
     "squeeze",
@@ -21,6 +22,7 @@ _MOVES = (
     "dynamic_slice",
     "gather",
     "reduce_max",
+    "reduce_window_max",
     "convert_element_type",
 )
 
@@ -104,22 +106,22 @@ def needed_leaves(fn: Callable[[PyTree], PyTree], tree: PyTree) -> list[str]:
 
 
 def gives_probabilities(jaxpr: Any) -> list[bool]:
-    """For each result, whether it comes from a sigmoid or a softmax, and was at most rearranged."""
+    """For each result, whether it comes from a sigmoid or a softmax, at most moved or pooled."""
     made = {id(v): (each, n) for each in equations(jaxpr) for n, v in enumerate(each.outvars)}
 
-    def comes_from(variable: Any, name: str) -> bool:
+    def comes_from(variable: Any, name: str, is_divided: bool = False) -> bool:
         if id(variable) not in made:
             return False
         equation, index = made[id(variable)]
         kind, inputs = equation.primitive.name, equation.invars
         if inner := equation.params.get("jaxpr", equation.params.get("call_jaxpr")):
-            return comes_from(getattr(inner, "jaxpr", inner).outvars[index], name)
-        if kind in _JOINS or kind in _MOVES:
-            return all(
-                comes_from(each, name) for each in (inputs if kind in _JOINS else inputs[:1])
-            )
-        if (kind, name) == ("div", "softmax"):
-            return comes_from(inputs[0], "exp") and comes_from(inputs[1], "reduce_sum")
-        return kind == name
+            return comes_from(getattr(inner, "jaxpr", inner).outvars[index], name, is_divided)
+        if kind in _JOINS or kind in _MOVES or (is_divided and kind in _SUMS):
+            pooled = inputs[:1] if kind in _MOVES else inputs
+            return all(comes_from(each, name, is_divided) for each in pooled)
+        if kind == "div" and name == "probability":
+            is_softmax = comes_from(inputs[0], "exp") and comes_from(inputs[1], "reduce_sum")
+            return is_softmax or comes_from(inputs[0], name, is_divided=True)  # as in a mean
+        return kind == ("logistic" if name == "probability" else name)
 
-    return [comes_from(v, "logistic") or comes_from(v, "softmax") for v in jaxpr.outvars]
+    return [comes_from(variable, "probability") for variable in jaxpr.outvars]

@@ -150,7 +150,8 @@ def test_bfloat16_reaches_every_product_of_training_and_none_of_evaluation():
         found = [e for e in equations(program.jaxpr) if e.primitive is jax.lax.dot_general_p]
         return {v.aval.dtype.name for equation in found for v in equation.invars}
 
-    for net in (subclass(), keras.Sequential([keras.Input([4]), dense(4), dense(1)])):
+    recurrent = [keras.Input([4]), layers.Reshape([4, 1]), layers.GRU(4), dense(1)]
+    for net in (subclass(), keras.Sequential(recurrent)):
         trainer = trainer_of(net, precision="bfloat16")
         state = jax.eval_shape(lambda: trainer.init(s.KEY, DATA))  # noqa: B023
         assert products(jax.make_jaxpr(trainer.train_step)(state, DATA)) == {"bfloat16"}
@@ -187,6 +188,15 @@ def test_bfloat16_centres_a_column_of_years_before_it_is_rounded(centring):
     output = jax.jit(lambda x: model.forward(x, s.KEY, train=True, dtype="bfloat16")[0])(years)
     assert output.dtype == jnp.bfloat16
     s.assert_close(output.astype(float), years - 2003.5, atol=0.03)
+
+
+def test_bfloat16_rounds_nothing_at_the_door_of_a_layer_that_holds_others():
+    years = np.arange(2000.0, 2008.0)[None, :, None]
+    inner = [layers.Rescaling(1.0, -2003.5), layers.Dense(1, kernel_initializer="ones")]
+    each = layers.TimeDistributed(keras.Sequential(inner))
+    model = jt.from_keras(keras.Sequential([keras.Input([8, 1]), each]))
+    output = jax.jit(lambda x: model.forward(x, s.KEY, train=True, dtype="bfloat16")[0])(years)
+    s.assert_close(output.astype(float), years - 2003.5)
 
 
 def test_a_mask_on_the_output_must_reach_the_task():
@@ -255,6 +265,10 @@ def test_levenberg_marquardt_takes_a_model_without_losses_or_constraints_of_its_
         fitted(kernel_constraint="non_neg")
 
 
+def pooled_sigmoids(pooling):
+    return [layers.RepeatVector(4), dense(1, activation="sigmoid"), pooling, layers.Flatten()]
+
+
 @pytest.mark.parametrize(
     ("last", "scorer"),
     [
@@ -262,6 +276,9 @@ def test_levenberg_marquardt_takes_a_model_without_losses_or_constraints_of_its_
         (lambda: [dense(2), layers.Softmax()], "cross_entropy"),
         (lambda: [dense(2, activation="softmax"), layers.Dropout(0.1)], "cross_entropy"),
         (lambda: [dense(1, activation="sigmoid")], "accuracy"),
+        (lambda: pooled_sigmoids(layers.MaxPooling1D(4)), "accuracy"),
+        (lambda: pooled_sigmoids(layers.AveragePooling1D(4)), "accuracy"),
+        (lambda: pooled_sigmoids(layers.GlobalAveragePooling1D()), "accuracy"),
     ],
 )
 def test_probabilities_are_refused_where_logits_are_taken(last, scorer):
