@@ -156,9 +156,10 @@ def _decayed(steps: Optimizer, lr: Rate, weight_decay: Scalar, mask: PyTree) -> 
 
 def _is_weight_matrix(path: jax.tree_util.KeyPath, array: jax.Array) -> bool:
     """A bias can have several axes: one for each head or stacked layer, or some to broadcast."""
-    words = set(re.findall("[a-z]+", path_name(path[-1:]).lower()))
+    name = path_name(path).lower().removesuffix("/value")  # which a Flax box adds
+    words = set(re.findall("[a-z]+", name.rpartition("/")[2]))
     broadcasts = set(array.shape[1:]) == {1} and array.ndim > 2 and not words & {"weight", "kernel"}
-    is_held = re.search(r"bias(es)?(/\d+|/value)*$", path_name(path).lower())  # in a list or a box
+    is_held = re.search(r"bias(es)?(/\d+)*$", name)  # in a list
     return array.ndim >= 2 and not (broadcasts or is_held or words & {"bias", "biases"})
 
 

@@ -73,6 +73,7 @@ def test_no_bias_decays_whatever_its_shape():
     decayed = {
         "weights": [{"weight": ones(layer.weight)} for layer in convolutions],
         "unnamed": [jnp.ones((4, 1)), jnp.ones((1, 4)), jnp.ones((1, 1, 4, 1))],
+        "boxed": {"kernel": Partitioned(jnp.ones((3, 1, 1)), (None,) * 3)},
         "bias_net": [jnp.ones((2, 4)), {"lora_b": jnp.ones((2, 4))}],
     }
     kept = {
