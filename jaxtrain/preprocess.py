@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,28 +49,29 @@ def normalize(
     """
     if (mean is None) != (std is None):
         raise ValueError("normalize needs both mean= and std=, or neither.")
-    if std is not None and not is_traced(std) and not (np.asarray(std) > 0).all():
-        raise ValueError(f"std must be positive, got {std}. Use 1 for a constant column.")
     names = series_labels(mean) or series_labels(std)
     require_columns("std", series_labels(std), names, "mean")
+    means, stds = _as_numbers(mean), _as_numbers(std)
+    if stds is not None and not is_traced(stds) and not (np.asarray(stds) > 0).all():
+        raise ValueError(f"std must be positive, got {std}. Use 1 for a constant column.")
 
     def init_batches(batches: Iterator[Batch]) -> Statistics:
         parts = ((_input(batch, input_name), batch.get("weight")) for batch in batches)
         x, weight = first = next(parts)
-        given = 0 if mean is None else max(np.size(mean), np.size(std))  # type: ignore[arg-type]
+        given = 0 if means is None else max(np.size(means), np.size(stds))
         kept = _kept_axis(x.shape, axis, given)
         shape = [size if i == kept else 1 for i, size in enumerate(x.shape)]
         axes = tuple(i for i in range(x.ndim) if i != kept)
         centre: PyTree
         spread: PyTree
         if given:
-            if not {np.size(v) for v in (mean, std)} <= {1, max(shape)}:  # type: ignore[arg-type]
+            if not {np.size(v) for v in (means, stds)} <= {1, max(shape)}:
                 raise ValueError(
                     f"normalize needs 1 or {max(shape)} values in mean and in std, for rows of "
                     f"shape {x.shape[1:]}. Give one for each column or channel, or correct axis=."
                 )
             centre, spread = (
-                jnp.broadcast_to(jnp.ravel(jnp.array(v)), max(shape)) for v in (mean, std)
+                jnp.broadcast_to(jnp.ravel(jnp.array(v)), max(shape)) for v in (means, stds)
             )
         elif is_traced(first):
             centre, spread = _traced_moments(x, weight, axes)
@@ -78,7 +80,7 @@ def normalize(
             _check_resolution(x, f"x/{input_name}" if input_name else "x", shape, centre, spread)
         return {"mean": (1.0 * centre).reshape(shape), "std": (1.0 * spread).reshape(shape)}
 
-    apply = _Normalize(input_name, repr((-1 if axis is None else axis, mean, std)))
+    apply = _Normalize(input_name, repr((-1 if axis is None else axis, means, stds)))
     columns = ((f"x/{input_name}" if input_name else "x", names),) if names else ()
     return Preprocess(lambda data: init_batches(iter([data])), apply, init_batches, columns)
 
@@ -110,6 +112,11 @@ class _Normalize:
         dtype = as_float(x).dtype
         x = ((x - mean) / statistics["std"]).astype(dtype)
         return batch | {"x": x if self.input_name is None else {**batch["x"], self.input_name: x}}
+
+
+def _as_numbers(values: Any) -> Any:
+    """Return Python's floats, by which equal statistics compare equal however they were held."""
+    return values if values is None or is_traced(values) else np.asarray(values, float).tolist()
 
 
 def _input(batch: Batch, name: str | None) -> PyTree:

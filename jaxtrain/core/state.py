@@ -45,11 +45,13 @@ class Definitions:
         digests: A function that gives a digest of each part, by a name such as ``"term/dann"``.
         objects: The optimizer, terms and rules themselves. A copy or a pickle has none.
         batch: The shapes of the batch on which the terms were traced for their digests.
+        epochs: In a result's state, how many epochs all calls of ``fit`` have begun with it.
     """
 
     digests: Callable[[], dict[str, str]]
     objects: Mapping[str, object] = dataclasses.field(default_factory=dict)
     batch: PyTree = None
+    epochs: int = 0
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Definitions)
@@ -58,7 +60,7 @@ class Definitions:
         return 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Definitions, (functools.partial(dict, self.digests()), {}, self.batch)
+        return Definitions, (functools.partial(dict, self.digests()), {}, self.batch, self.epochs)
 
 
 @jax.tree_util.register_dataclass

@@ -47,6 +47,7 @@ class FeedRequest:
         nan_keys: The keys that may hold NaN.
         key: The key that shuffles the rows, or None to keep their order.
         position: Where the first pass begins, which is not the start if a run is resumed.
+        first_epoch: How many epochs earlier calls took, from which ``set_epoch`` counts on.
         most_batches: After how many batches a stream without a length is taken to have no end.
         drawer: What calls a sampler that is trained on. Without it, a sampler is drawn once.
         name: The name from which the key of that one draw derives, if it is not the default.
@@ -62,6 +63,7 @@ class FeedRequest:
     max_rows: int | None = None
     on_device: bool | None = None
     position: Position = START
+    first_epoch: int = 0
     most_batches: int = MAX_UNSIZED_BATCHES
     drawer: Drawer | None = None
     name: str | None = None

@@ -19,8 +19,8 @@ _HOOK_CALLS = "_jaxtrain_hook_calls"
 class Loader:
     """A user's iterable of batches. Epochs count from 0."""
 
-    def __init__(self, data: Any, is_new_run: bool) -> None:
-        self._data, self._iterator = data, None
+    def __init__(self, data: Any, is_new_run: bool, first_epoch: int) -> None:
+        self._data, self._iterator, self._first_epoch = data, None, first_epoch
         parts = (
             functools.reduce(lambda part, name: getattr(part, name, None), path.split("."), data)
             for path in _PARTS
@@ -39,7 +39,7 @@ class Loader:
         self._call_hooks(2 * epoch + 1)
         for part in self._parts:
             if hasattr(part, "set_epoch"):
-                part.set_epoch(epoch)
+                part.set_epoch(self._first_epoch + epoch)
         if position is not None and self.has_state_dict:
             state, generator = _from_json(position)
             self._data.load_state_dict(state)

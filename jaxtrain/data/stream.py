@@ -72,7 +72,9 @@ class StreamFeed(Feed):
         self._reordered: str | None = None  # the batch that has changed since an interruption
         self._ahead: list[Item] = []  # the start of the next pass, which has been read already
         self._rest: Generator[Item, None, None] | None = None  # the rest of that pass
-        self._loader = Loader(data, is_new_run=self.title == TRAINING and not self._is_resumed)
+        self._loader = Loader(
+            data, self.title == TRAINING and not self._is_resumed, request.first_epoch
+        )
         self._repeats = True  # whether its first epoch is the same in each pass
         if self._is_resumed and not (self._is_list or self._is_used_up):  # before it is moved on
             self._head, again = (StreamHead.of(self._first_epoch()) for _ in range(2))

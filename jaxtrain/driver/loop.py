@@ -295,9 +295,14 @@ def _result(
 ) -> Result:
     rows = {row["epoch"]: row for row in run.history.rows["history"]}
     chosen = rows.get(stopper.best_epoch) or run.history.latest()
+    state, epochs = (
+        run.feed.runtime.local(now.state),
+        run.feed.request.first_epoch + now.position.epoch,
+    )
+    definitions = state.definitions and dataclasses.replace(state.definitions, epochs=epochs)
     return Result(
         model=run.feed.runtime.local(stopper.best or now.model),
-        state=run.feed.runtime.local(now.state),
+        state=state.replace(definitions=definitions),
         history=run.history.table("history"),
         validations=run.history.table("validations"),
         best_epoch=stopper.best_epoch,

@@ -10,7 +10,7 @@ import jax
 
 from jaxtrain.core.arguments import check_count, check_number
 from jaxtrain.core.batch.checks import TRAINING
-from jaxtrain.core.batch.frames import Columns
+from jaxtrain.core.batch.frames import Columns, require_columns
 from jaxtrain.core.batch.rows import Batch, take
 from jaxtrain.core.closures import contents_of
 from jaxtrain.core.keys import as_key
@@ -114,11 +114,19 @@ def open_data(
         key=options.key if options.shuffle else None,
         balanced=options.balanced,
         position=position,
+        first_epoch=earlier.epochs
+        if (earlier := options.state and options.state.definitions)
+        else 0,
         most_batches=_BUDGETED_BATCHES if is_budgeted else MAX_UNSIZED_BATCHES,
         drawer=programs.drawer(model),
     )
     with train.preview() as (rows, size):
         example = take(rows, slice(size))
+    if (preprocess := programs.trainer.preprocess) and not programs.trainer.prepare:
+        for key, names in preprocess.columns:  # prepare may rearrange them
+            own = dict(train.columns).get(key, ())
+            require_columns(key, own, names, "the preprocessing's values")
+            train.columns += () if own else ((key, names),)
     sources = open_sources(options.sources, programs.scorers.sources, runtime, train.columns)
     valid: dict[str, Feed] = {}
     columns = train.columns  # where the training data names none, the first set that does counts
@@ -145,7 +153,8 @@ def continued_model(programs: Programs, previous: TrainState | None) -> Model:
         is_other = then.digests().get("preprocess") not in (None, preprocess_digest(own))
     else:
         is_other = model.preprocess_fn is None
-    if previous.statistics and is_other:
+    is_dropped = then and "preprocess" in then.digests() and model.preprocess_fn is None
+    if is_dropped or (previous.statistics and is_other):
         raise ValueError(
             "This state was trained with preprocess=, and this trainer has none or another. Pass "
             "the same preprocess=, or build the trainer from result.model, which carries it."

@@ -14,7 +14,7 @@ from jaxtrain.core.pytrees import is_traced
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.batch import device_rows, transformed
 from jaxtrain.core.step.solver import Solver
-from jaxtrain.core.step.stages import Stages, TrainerFields
+from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.controller import is_held
 from jaxtrain.core.terms.objective import Objective, teachers_of
 from jaxtrain.data.draws import Draws
@@ -53,7 +53,7 @@ def build_state(programs: Programs, data: Datasets, options: SetupOptions) -> St
     """Build the first state. Refuse data that the model, the terms or the solver cannot take."""
     feed, previous, preprocess = data.train, options.state, programs.trainer.preprocess
     model = continued_model(programs, previous)
-    _require_columns_in_order(programs.trainer, feed.columns)
+    _require_teachers_columns(programs.trainer.objective, feed.columns)
     survey = Survey(feed, programs.checks(model, train=True).prepare)
     with feed.preview() as (rows, batch_size):
         if preprocess and not model.statistics:
@@ -118,13 +118,10 @@ def refuse_unfit_run(
         _refuse_empty_masks(programs, data, start, monitors)
 
 
-def _require_columns_in_order(trainer: TrainerFields, columns: Columns) -> None:
-    """Given statistics are applied by position. So is a teacher, unless a function feeds it."""
-    for key, names in trainer.preprocess.columns if trainer.preprocess else ():
-        if not trainer.prepare:  # which may rearrange them
-            require_columns(key, dict(columns).get(key, ()), names, "the preprocessing's values")
-    models = [each.model for each in teachers_of(trainer.objective).values() if each.fn is None]
-    for model in [*models, *(term.frozen for term in trainer.objective.terms.values())]:
+def _require_teachers_columns(objective: Objective, columns: Columns) -> None:
+    """A teacher reads ``x`` by position too, unless a function chooses its input."""
+    models = [each.model for each in teachers_of(objective).values() if each.fn is None]
+    for model in [*models, *(term.frozen for term in objective.terms.values())]:
         for key, names in model.columns if isinstance(model, Model) else ():
             own = dict(columns).get(key, ())
             if key.partition("/")[0] == "x" and len(own) == len(names):  # or it reads another input

@@ -5,6 +5,7 @@ import pickle
 import jax
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 
 import jaxtrain as jt
@@ -135,3 +136,25 @@ def test_the_statistics_of_one_preprocessing_are_not_taken_for_another():
     assert stage(scaled(0.0), state).model.params == 5
     with pytest.raises(ValueError, match="this trainer has none or another"):
         stage(scaled(3.0), state)
+    assert stage(scaled(np.zeros(())), state).model.params == 5
+    with pytest.raises(ValueError, match="this trainer has none or another"):
+        stage(scaled(pd.Series([4.0])), scaled(pd.Series([3.0])).init(s.KEY, ONE_ROW))
+    plain = towards_ten(optax.sgd(0.25))
+    with pytest.raises(ValueError, match="this trainer has none or another"):
+        stage(plain, plain.replace(preprocess=dict).init(s.KEY, ONE_ROW))
+
+
+def test_a_loader_is_told_the_epochs_of_all_stages():
+    class Loader:
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            yield ONE_ROW | {"y": np.array([float(self.epoch)])}
+
+    trainer, state = towards_ten(optax.sgd(0.25)), None
+    for epochs in 1, 2, 1:
+        state = pickle.loads(
+            pickle.dumps(s.fit(trainer, Loader(), state=state, epochs=epochs).state)
+        )
+    assert state.params == 1 / 8 + 2 / 4 + 3 / 2  # each step goes half of the way

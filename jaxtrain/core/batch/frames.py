@@ -56,8 +56,8 @@ def column_names(frame: Any) -> list[Any]:
 
 
 def series_labels(values: Any) -> tuple[str, ...]:
-    """Return the labels of a series with a value for each column, as ``frame.mean()`` is."""
-    index = None if is_table(values) else _row_index(values)
+    """Return the labels of what holds a value for each column, as ``frame.mean()`` does."""
+    index = column_names(values) if is_table(values) else _row_index(values)  # polars: one row
     return () if index is None else tuple(map(str, index))
 
 

@@ -93,6 +93,12 @@ def test_given_statistics_are_held_to_the_order_of_the_columns():
     s.assert_close(statistics["mean"][0], DATA["x"].mean(0))
     with pytest.raises(ValueError, match="'area' where the preprocessing's values had 'age'"):
         s.fit(given, (FRAME[["area", "age"]], ONES))
+    with pytest.raises(ValueError, match="'x' has the column 'area'"):
+        s.fit(given, DATA, epochs=1).model(FRAME[["area", "age"]])
+    other = pl.DataFrame({"area": [0.0, 1], "age": [0.0, 1]})
+    scaled = jt.preprocess.normalize(mean=other.mean(), std=other.std())
+    with pytest.raises(ValueError, match="'age' where the preprocessing's values had 'area'"):
+        s.fit(PLAIN.replace(preprocess=scaled), (FRAME, ONES))
     with pytest.raises(ValueError, match="'std' has the column 'area' where mean had 'age'"):
         jt.preprocess.normalize(mean=mean, std=std[::-1])
 
