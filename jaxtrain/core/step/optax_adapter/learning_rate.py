@@ -11,7 +11,7 @@ import inspect
 import math
 import types
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ Optimizer: TypeAlias = optax.GradientTransformation
 Update: TypeAlias = Callable[..., tuple[PyTree, PyTree]]
 # These set the length of a step, as does a ``scale`` by anything but a sign.
 _RATES = {"scale_by_schedule", "scale_by_zoom_linesearch", "scale_by_backtracking_linesearch"}
+_FROMAGE = ["scale_by_trust_ratio", "add_decayed_weights"]  # around its rate, which sets the decay
 # These leave the meaning of a rate before them as it is.
 _NEUTRAL = {
     *("identity", "trace", "ema", "add_decayed_weights", "scale_by_param_block_rms"),
@@ -56,17 +57,26 @@ def learning_rates(
     return rates
 
 
+class _Scale(NamedTuple):
+    factor: jax.Array
+    done: tuple[Any, ...] = ()  # the masks of later stages, which have scaled their own arrays
+
+
 def with_scaled_rate(optimizer: Optimizer, scale: jax.Array) -> Optimizer:
     """Return ``optimizer`` with its learning rate multiplied by ``scale``, and nothing else.
 
     What follows the rate, such as a projection or Lookahead's jump, sees the smaller step. If no
     stage is known to apply a rate, the whole update is scaled.
     """
+    return _scaled(optimizer, _Scale(scale))
+
+
+def _scaled(optimizer: Optimizer, scale: _Scale) -> Optimizer:
     update = _rescaled(optimizer.update, scale, False) or _rescaled(optimizer.update, scale, True)
     return _with_update(optimizer, update or _times(optimizer.update, scale))
 
 
-def _rescaled(update: Update, scale: jax.Array, takes_sign: bool) -> Update | None:
+def _rescaled(update: Update, scale: _Scale, takes_sign: bool) -> Update | None:
     """Copy ``update`` with its last rate scaled. With ``takes_sign``, a factor of -1 is a rate."""
 
     def inner(optimizer: Any) -> Any:
@@ -76,33 +86,60 @@ def _rescaled(update: Update, scale: jax.Array, takes_sign: bool) -> Update | No
     if isinstance(owner := getattr(update, "__self__", None), optax.MultiSteps):
         twin = copy.copy(owner)
         vars(twin).update(
-            (k, with_scaled_rate(v, scale)) for k, v in vars(owner).items() if v is owner.inner_opt
+            (k, _scaled(v, scale)) for k, v in vars(owner).items() if v is owner.inner_opt
         )
         return twin.update
     maker, held = _opened(update)
     if maker in _RATES or (maker == "scale" and (takes_sign or not _is_sign(held["step_size"]))):
         return _times(update, scale)
+    if [_opened(_bare(each))[0] for each in _chained(update)[::2]] == _FROMAGE:
+        return _times(update, scale)
     if maker == "inject_hyperparams":
         make = held["inner_factory"]
-        return _closing_over(
-            update, inner_factory=lambda **given: with_scaled_rate(make(**given), scale)
-        )
+        return _closing_over(update, inner_factory=lambda **given: _scaled(make(**given), scale))
     if maker == "partition":
         return _closing_over(
             update,
-            transforms={k: with_scaled_rate(v, scale) for k, v in held["transforms"].items()},
+            transforms={k: _scaled(v, scale) for k, v in held["transforms"].items()},
         )
     if maker in ("chain", "named_chain"):
         name = "update_fns" if maker == "chain" else "transforms"
-        stages = list(held[name])
-        for at, stage in reversed(list(enumerate(stages))):
-            new = _rescaled(stage, scale, takes_sign) if maker == "chain" else inner(stage[1])
-            if new:
-                stages[at] = new if maker == "chain" else (stage[0], new)
-                return _closing_over(update, **{name: stages})
+        stages, changes = list(held[name]), 0
+        for at, own in reversed(list(enumerate(_chained(update)))):
+            if new := _rescaled(own, scale, takes_sign or bool(scale.done)):
+                stages[at] = (
+                    new if maker == "chain" else (stages[at][0], _with_update(stages[at][1], new))
+                )
+                changes += 1
+                if not (masks := _masks_of(own, scale)):
+                    break
+                scale = scale._replace(done=(*scale.done, *masks))
+        return _closing_over(update, **{name: stages}) if changes else None
     wrapped = {k: v for k, v in held.items() if _is_optimizer(v) and k != "adv_optimizer"}
     changed = {name: inner(each) for name, each in wrapped.items()}
     return _closing_over(update, **changed) if len(changed) == 1 and all(changed.values()) else None
+
+
+def _bare(update: Update) -> Update:
+    maker, held = _opened(update)
+    return held["tx"].update if maker == "with_extra_args_support" else update
+
+
+def _chained(update: Update) -> list[Update]:
+    """Return the stages of a chain, or nothing for another kind of update."""
+    maker, held = _opened(update)
+    if maker == "named_chain":
+        return [optimizer.update for _, optimizer in held["transforms"]]
+    return list(held["update_fns"]) if maker == "chain" else []
+
+
+def _masks_of(update: Update, scale: _Scale) -> list[Any]:
+    """Return the masks to which all of its rates are confined, or nothing if one is for all."""
+    maker, held = _opened(update := _bare(update))
+    if maker == "masked":
+        return [held["mask"]]
+    masks = [_masks_of(own, scale) for own in _chained(update) if _rescaled(own, scale, False)]
+    return [mask for each in masks for mask in each] if all(masks) else []
 
 
 def _is_optimizer(value: Any) -> bool:
@@ -114,10 +151,17 @@ def _with_update(optimizer: Any, update: Update) -> Optimizer:
     return kind(optimizer.init, update)  # type: ignore[call-arg]
 
 
-def _times(update: Update, scale: jax.Array) -> Update:
+def _times(update: Update, scale: _Scale) -> Update:
     def scaled(*arguments: Any, **keywords: Any) -> tuple[PyTree, PyTree]:
         updates, state = update(*arguments, **keywords)
-        return jax.tree.map(lambda each: scale.astype(each.dtype) * each, updates), state
+        masks = [m(updates) if all(map(callable, jax.tree.leaves(m))) else m for m in scale.done]
+        done = {path for mask in masks for path, is_on in jax.tree.leaves_with_path(mask) if is_on}
+
+        def times(path: jax.tree_util.KeyPath, array: jax.Array) -> jax.Array:
+            is_done = any(path[:depth] in done for depth in range(len(path) + 1))
+            return array if is_done else scale.factor.astype(array.dtype) * array
+
+        return jax.tree.map_with_path(times, updates), state
 
     return scaled
 

@@ -35,6 +35,14 @@ OPTIMIZERS = {
     "parts": lambda lr: optax.partition(
         {0: optax.chain(optax.sgd(lr), onto_a_sphere()), 1: optax.adam(lr)}, {"w": 0, "b": 1}
     ),
+    "masked in turn": lambda lr: optax.chain(
+        optax.masked(optax.chain(optax.sgd(lr), onto_a_sphere()), {"w": True, "b": False}),
+        optax.chain(optax.masked(optax.adam(lr), {"w": False, "b": True})),
+    ),
+    "a factor for some": lambda lr: optax.chain(
+        optax.adam(lr),
+        optax.masked(optax.scale(0.5), lambda p: jax.tree.map(lambda a: a.ndim > 1, p)),
+    ),
     "adafactor": lambda lr: optax.adafactor(lr, weight_decay_rate=0.1),
     "schedule-free": lambda lr: optax.contrib.schedule_free_sgd(lr),
     "sam": lambda lr: optax.contrib.sam(optax.sgd(lr), optax.sgd(0.3)),
@@ -63,3 +71,9 @@ def test_a_quarter_is_the_same_as_an_optimizer_with_a_quarter_of_the_rate(name):
         state, (params, own) = step(state, data)[0], by_hand(params, own)
     s.assert_close(state.params, params, atol=1e-5)
     assert s.differ(params, s.linear().params)
+
+
+def test_the_decay_that_fromage_derives_from_its_rate_ends_with_that_rate():
+    trainer = jt.Trainer(s.linear(), jt.Objective(jt.losses.cross_entropy()), optax.fromage(0.5))
+    state = trainer.init(s.KEY, s.classes()).replace(rate_scale=0)
+    s.assert_close(jax.jit(trainer.train_step)(state, s.classes())[0].params, s.linear().params)
