@@ -8,14 +8,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from jaxtrain.core.batch.rows import Batch, row_count, split_sources
+from jaxtrain.core.batch.rows import Batch, row_count, split_sources, take
 from jaxtrain.core.model import Model
 from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.pytrees import PyTree, Scalar, widen
 from jaxtrain.core.state import TrainState, live_model
 from jaxtrain.core.step.accumulate import sum_over_microbatches
+from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.forward import Forward, as_terms_see
 from jaxtrain.core.step.reduce import Measurement, Reduction, Totals, joined_totals
 from jaxtrain.core.terms.context import Context
@@ -197,17 +199,27 @@ class Loss:
                 return False
             return True
 
-        def probe() -> None:
+        def probe(batch: Batch) -> tuple[list[tuple[int, ...]], Contexts]:
             contexts = self.forward(live_model(self.model, state), state, batch, key, train=True)
-            names = self.scorers.on(None).keys() & self.objective.terms
             shared = [contexts.own.features.get(name) for name in self.objective.lets]
-            rows = {leaf.shape[:1] for leaf in jax.tree.leaves(shared)} - {(row_count(batch),)}
-            self._known["reduces"] = bool(rows) or any(
-                reduces(n, contexts.of(n)) for n in sorted(names)
-            )
+            return [leaf.shape for leaf in jax.tree.leaves(shared)], contexts
+
+        def are_by_row(shapes: list[tuple[int, ...]]) -> bool:
+            """At a single number of rows, an axis of features or of pairs could pass for them."""
+            own, sources = split_sources(batch, self.scorers.sources)
+            if {shape[:1] for shape in shapes} != {(rows := row_count(own),)}:
+                return not shapes
+            twice = take(own, np.repeat(np.arange(rows), 2)) | sources
+            return probe(twice)[0] == [(2 * rows, *shape[1:]) for shape in shapes]
+
+        def decide() -> None:
+            shapes, contexts = probe(batch)
+            names = sorted(self.scorers.on(None).keys() & self.objective.terms)
+            is_reduced = any(reduces(name, contexts.of(name)) for name in names)
+            self._known["reduces"] = is_reduced or not are_by_row(shapes)
 
         if "reduces" not in self._known:
-            jax.eval_shape(probe)
+            jax.eval_shape(decide)
         return self._known["reduces"]
 
     def _kept(self, state: TrainState, rows: Batch) -> dict[str, jax.Array]:

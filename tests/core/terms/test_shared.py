@@ -132,6 +132,19 @@ def test_a_let_that_sums_up_the_batch_is_the_same_under_accumulation():
     s.assert_close(parts.model.params, whole.model.params)
 
 
+@pytest.mark.usefixtures("standard_ranks")
+@pytest.mark.parametrize("mixed", [lambda z: z @ z.T, lambda z: z.mean(0)])
+def test_a_let_whose_first_axis_only_looks_like_the_rows_sees_the_whole_batch(mixed):
+    x = np.random.default_rng(0).normal(size=(4, 4))
+    objective = jt.Objective(lambda ctx: ((ctx.output - ctx.features["mixed"]) ** 2).mean(1))
+    objective = objective.let("mixed", lambda ctx: mixed(ctx.output))
+    trainer = jt.Trainer(
+        jt.from_function(jnp.multiply, 1.0), objective, optax.sgd(0.1), accumulate=2
+    )
+    history = s.fit(trainer, {"x": x}, epochs=1, shuffle=False).history
+    s.assert_close(history["train/task"][0], np.mean((x - mixed(x)) ** 2))
+
+
 def test_a_let_that_is_read_too_early_or_named_twice_is_refused():
     early = SQUARES.let("a", lambda ctx: ctx.features["b"]).let("b", lambda ctx: ctx.output)
     with pytest.raises(ValueError, match="'a' needs the key 'b'"):
