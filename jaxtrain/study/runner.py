@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from jaxtrain.core.arguments import call_with_optional, wants
 from jaxtrain.core.errors import warn
+from jaxtrain.devices.mesh_apply import is_about_meshes
 from jaxtrain.devices.runtime import Runtime
 from jaxtrain.devices.threads import with_own_settings
 from jaxtrain.driver.callbacks.events import by_name
@@ -115,6 +116,11 @@ class Runner:
         except Exception as error:
             self._stop.request()
             error.add_note(f"This happened in the sweep's run with {_name(member)}.")
+            if is_about_meshes(error):
+                raise ValueError(
+                    "Each run of a sweep trains on one device, outside any mesh, but this one "
+                    "needs a mesh. Build it without shardings, or call jt.fit for each point."
+                ) from error
             raise
         finally:
             if lockstep:

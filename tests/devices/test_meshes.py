@@ -255,3 +255,15 @@ def test_a_term_that_closes_over_an_array_on_an_explicit_mesh_is_told_the_repair
         objective = CROSS_ENTROPY.add("cost", lambda ctx: ctx.output @ costs)
         with pytest.raises(ValueError, match="close over NumPy arrays"):
             s.fit(s.classifier().replace(objective=objective), s.classes(8))
+
+
+def test_a_sweep_says_that_its_runs_have_no_mesh():
+    def build(key):
+        model = jt.from_function(jnp.multiply, jnp.zeros(4, out_sharding=P("model")))
+        return s.regressor().replace(model=model)
+
+    with (
+        jax.set_mesh(jax.make_mesh((4,), ("model",))),
+        pytest.raises(ValueError, match="one device"),
+    ):
+        jt.sweep(build, s.amounts(), over={}, key=s.KEY, epochs=1, progress=False)
