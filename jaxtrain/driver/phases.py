@@ -92,7 +92,7 @@ def run_phases(
         if begin.state.schedule_starts.keys() != start.state.schedule_starts.keys():
             training = Training.of(programs, data, start._replace(state=begin.state), options)
         _begin_extensions(plan, saved)
-        if begin.applies_changes and stopper.best:
+        if stopper.best and (begin.applies_changes or begin.may_score_otherwise):
             stopper.rescore(validator.measure(stopper.best, begin.state), begin.keeps_scores)
 
         # 4. Run.

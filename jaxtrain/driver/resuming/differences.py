@@ -8,7 +8,7 @@ from jaxtrain.core.batch.checks import TRAINING
 from jaxtrain.core.digests import WHOLE
 from jaxtrain.data.feed import Feed, differing_keys
 from jaxtrain.data.sources import source_title
-from jaxtrain.driver.resuming.experiment import Experiment
+from jaxtrain.driver.resuming.experiment import Experiment, changed_libraries, may_start_otherwise
 
 _NEVER = {
     "terms",
@@ -86,7 +86,9 @@ def differences(
             new = now[kind].get(name, old)
             if not _is_same(name, old, new):
                 shows_values = kind == "settings" or isinstance(new, float)
-                diffs.append(Difference(kind, name, _described(name, *[old, new] * shows_values)))
+                text = _described(name, *[old, new] * shows_values)
+                is_certain = kind != "start" or not may_start_otherwise(then, now)
+                diffs.append(Difference(kind, name, text, is_certain=is_certain))
     # Leave out what merely follows from another change.
     if not any(each.kind == "setup" or each.name.startswith("keys/") for each in diffs):
         diffs += _in_code(then, now)
@@ -176,7 +178,7 @@ def _in_functions(then: Experiment, now: Experiment) -> Iterator[Difference]:
         kind, _, own = name.partition("/")
         if kind != "callback" and _has_changed(name, then, now):
             text = f"the metric {own!r}" if own else "the function of reweight"
-            yield Difference("functions", name, text, is_certain=_has_same_libraries(then, now))
+            yield Difference("functions", name, text, is_certain=not changed_libraries(then, now))
 
 
 def _has_changed(function: str, then: Experiment, now: Experiment) -> bool:
@@ -184,17 +186,12 @@ def _has_changed(function: str, then: Experiment, now: Experiment) -> bool:
     return not stored.items() <= now["functions"][function].items()
 
 
-def _has_same_libraries(then: Experiment, now: Experiment) -> bool:
-    stored = then.get("libraries", {})
-    return all(now["libraries"].get(name, version) == version for name, version in stored.items())
-
-
 def _in_code(then: Experiment, now: Experiment) -> Iterator[Difference]:
     old, new = then.get("code", {}), now["code"]
     changed = [name for name in differing_keys(old, new) if name != "inits" or name in old]
     if not (wholes := [name for name in (WHOLE, "evaluation", "inits") if name in changed]):
         return
-    if not old or not _has_same_libraries(then, now):
+    if not old or changed_libraries(then, now):
         text = "its code, which other versions of the libraries have traced"
         yield Difference("code", WHOLE, text, is_certain=False)
         return

@@ -171,7 +171,7 @@ def to_be_saved(
     such as a list that a callback fills, is no setting of it and is left out.
     """
     options, data, _, training, *_ = plan  # the result must not keep the first state alive
-    began = stored.get("start", {})
+    began = {} if may_start_otherwise(stored, experiment) else stored.get("start", {})
     kept = began.keys() & {"params", "model_state"} if is_changed else began
     record = experiment | {"start": experiment["start"] | {name: began[name] for name in kept}}
 
@@ -258,6 +258,17 @@ def _numbers_or_checksums(arrays: dict[str, jax.Array]) -> dict[str, float]:
 
     pairs = zip(arrays.items(), array_checksums(arrays.values()), strict=True)
     return {path: float(array) if is_number(array) else crc for (path, array), crc in pairs}
+
+
+def changed_libraries(then: Experiment, now: Experiment) -> set[str]:
+    """Return the names of those in other versions. Python and the platform count among them."""
+    stored = then.get("libraries", {})
+    return {name for name, own in stored.items() if now["libraries"].get(name, own) != own}
+
+
+def may_start_otherwise(then: Experiment, now: Experiment) -> bool:
+    """Whether the same code can give other initial values, as it does under another JAX."""
+    return bool(changed_libraries(then, now) - {"jaxtrain"})
 
 
 def _libraries(placement: Placement) -> dict[str, str]:

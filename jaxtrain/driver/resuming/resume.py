@@ -42,6 +42,7 @@ class Resumed(NamedTuple):
         applies_changes: Whether this call brings some.
         only_reads: Whether the run is finished and this call, which differs, must write nothing.
         keeps_scores: Whether the best monitored value so far can be compared with later ones.
+        may_score_otherwise: Whether it goes on with code that could not be compared.
     """
 
     state: TrainState
@@ -50,6 +51,7 @@ class Resumed(NamedTuple):
     applies_changes: bool = False
     only_reads: bool = False
     keeps_scores: bool = True
+    may_score_otherwise: bool = False
 
 
 def resumed(
@@ -112,7 +114,8 @@ def resumed(
     rows = [{"step": int(state.step), "changed": each.text} for each in listed]
     changes = [*saved.record["changes"], *rows]
     if not applied:
-        return Resumed(state, record, changes, only_reads=is_over and bool(diffs))
+        is_other = not is_over and any(each.kind in ("code", "functions") for each in unsure)
+        return Resumed(state, record, changes, False, is_over and bool(diffs), True, is_other)
     has_new_weights = any(each.text == f"'weight' in {data.train.title}" for each in applied)
     if has_new_weights and options.mean_weight is None and not data.train.reads_whole:
         repair = "A resumed stream is not read again for its mean row weight, so pass mean_weight=."

@@ -300,6 +300,19 @@ def test_under_other_libraries_a_finished_run_is_returned_only_if_it_repeats(run
     assert fit(run_dir, epochs=3).state.step == 3
 
 
+def test_under_other_libraries_a_run_goes_on_and_scores_its_best_model_again(tmp_path, monkeypatch):
+    def run(start, shift, epochs):
+        trainer = HALVING.replace(
+            model=HALVING.model.replace(params=start), metrics={"own": lambda c: shift - c.output}
+        )
+        stop = jt.EarlyStopping("valid/own", "min", patience=1)
+        return s.fit(trainer, ONE_ROW, valid=ONE_ROW, stop=stop, epochs=epochs, run_dir=tmp_path)
+
+    run(0.0, 0.0, epochs=1)
+    monkeypatch.setattr(optax, "__version__", "9.9")  # which rounds and scores in another way
+    assert [run(1e-7, 100.0, epochs).best_epoch for epochs in (3, 4)] == [3, 4]
+
+
 def test_changes_outside_the_step_or_deep_within_it_are_noticed(tmp_path):
     def run(rate=0.1, shift=0.0, stiffness=1.0, valid=ONE_ROW):
         def apply(w, x, train):
