@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtrain.core.batch.rows import KNOWN_KEYS, Batch, is_whole, row_count
 from jaxtrain.core.keys import derive
 from jaxtrain.core.promotion import standard_promotion
-from jaxtrain.core.pytrees import PyTree, is_float, same_layout, select, shapes_of
+from jaxtrain.core.pytrees import PyTree, same_layout, select, shapes_of
 from jaxtrain.core.state import TermState
 from jaxtrain.core.terms.context import (
     Context,
@@ -192,11 +192,11 @@ def _may_read_beyond_mask(scorer: Scorer) -> bool:
 
 @standard_promotion()
 def without_unread_targets(ctx: Context) -> Context:
-    """Replace the targets that a mask leaves out, unless the term's kept values depend on them.
+    """Replace the targets that a mask leaves out, if they give NaN and no kept value reads them.
 
     A finite one can spoil a gradient too: log(y) of a padding of 0 gives NaN to whatever else that
-    position reads, such as a learnt variance or its neighbour. The user's own keys of floats follow
-    in a second round, so a term that reads one of them on purpose still has its targets filled.
+    position reads, such as a learnt variance or its neighbour. The user's own keys follow in a
+    second round, so a term that reads one of them on purpose still has its targets filled.
     """
     name, scorer, mask = ctx.scope.name, ctx.scope.scorer, ctx.mask
     if mask is None or scorer.follows_task or not _may_read_beyond_mask(scorer):
@@ -204,24 +204,26 @@ def without_unread_targets(ctx: Context) -> Context:
     given = [each.mask for each in scorer.view.masks if each.mask is not None]
     own = {
         key
-        for key, array in ctx.batch.items()
-        if key not in (*KNOWN_KEYS, *given, _TASK_MASK) and hasattr(array, "shape")
-        if is_float(array) and covers(mask, array)
+        for key in ctx.batch
+        if key not in (*KNOWN_KEYS, *given, _TASK_MASK)
+        for leaf in jax.tree.leaves(ctx.batch[key])
+        if jnp.issubdtype(leaf.dtype, jnp.number) and covers(mask, leaf)
     }
 
-    def kept_values(batch: Batch) -> jax.Array:
-        values = jax.lax.stop_gradient(rows_or_scalar(name, scorer.value, with_batch(batch)))
-        return jnp.where(ctx.weighting.counts > 0, values, 0)  # type: ignore[operator]
+    def values_of(batch: Batch) -> jax.Array:
+        return jax.lax.stop_gradient(rows_or_scalar(name, scorer.value, with_batch(batch)))
 
     def with_batch(batch: Batch) -> Context:
         return ctx.replace(batch=batch, scope=ctx.scope._replace(shown=(ctx.output, batch)))
 
     if not (rounds := [keys for keys in (given and "y" in ctx.batch and TARGETS, own) if keys]):
         return ctx
-    batch, values = ctx.batch, kept_values(ctx.batch)
+    batch, values, is_kept = ctx.batch, values_of(ctx.batch), ctx.weighting.counts > 0  # type: ignore[operator]
+    is_spoilt = ~jnp.isfinite(jnp.where(is_kept, 0, values)).all()
     for keys in rounds:
         filled = fill_masked(batch, mask, keys=keys)
-        batch = select(jnp.allclose(kept_values(filled), values, rtol=1e-6, atol=0), filled, batch)
+        is_unread = (jnp.isclose(values_of(filled), values, rtol=1e-6, atol=0) | ~is_kept).all()
+        batch = select(is_spoilt & is_unread, filled, batch)
     return with_batch(batch)
 
 

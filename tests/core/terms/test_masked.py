@@ -358,8 +358,20 @@ def test_a_finite_padding_spoils_no_neighbour(mixed, slopes, key):
     term = jt.masked(lambda ctx: (mixed(ctx.output) - jnp.log(ctx.batch[key])) ** 2, "mask")
     trainer = jt.Trainer(jt.from_function(jnp.multiply, 0.0), jt.Objective(term), optax.sgd(1.0))
     mask = np.array([[True, True, False, False]])
-    data = {"x": np.array([[0.0, 1, 3, 6]]), key: np.e * mask, "mask": mask}
-    s.assert_close(s.fit(trainer, data, epochs=1).model.params, 2 * np.mean(slopes))
+    data = {"x": np.array([[0.0, 1, 3, 6]]), key: 3 * mask, "mask": mask}
+    s.assert_close(s.fit(trainer, data, epochs=1).model.params, 2 * np.log(3) * np.mean(slopes))
+
+
+@pytest.mark.parametrize("key", ["y", "reward"])
+def test_a_padding_that_only_the_gradient_reads_stays_as_it_is(key):
+    def surrogate(ctx):
+        returns = jax.lax.cumsum(ctx.batch[key], 1, reverse=True)
+        return -(ctx.output - jax.lax.stop_gradient(ctx.output)) * returns
+
+    objective = jt.Objective(jt.masked(surrogate, "mask"))
+    trainer = jt.Trainer(jt.from_function(jnp.multiply, 0.0), objective, optax.sgd(1.0))
+    data = {"x": np.ones((1, 3)), key: np.array([[1.0, 2, 0]]), "mask": np.array([[1, 1, 0]]) > 0}
+    s.assert_close(s.fit(trainer, data, epochs=1).model.params, (3 + 2) / 2)
 
 
 def test_a_finite_padding_spoils_no_shared_parameter_and_can_be_read_on_purpose():
