@@ -164,12 +164,5 @@ def _is_weight_matrix(path: jax.tree_util.KeyPath, array: jax.Array) -> bool:
 
 
 def _weight_decay(decay: Optimizer) -> Optimizer:
-    """Let ``state.rate_scale`` reach the decay, which follows the rate but is in its units."""
-
-    def update(
-        updates: PyTree, state: PyTree, params: PyTree, rate_scale: Scalar = 1.0, **extra: Any
-    ) -> tuple[PyTree, PyTree]:
-        scaled = jax.tree.map(lambda array: jnp.asarray(rate_scale, array.dtype) * array, params)
-        return decay.update(updates, state, scaled)
-
-    return optax.GradientTransformationExtraArgs(decay.init, update)
+    """Mark a decay that is in the units of the rate, so that ``state.rate_scale`` scales it."""
+    return optax.GradientTransformation(decay.init, lambda *given: decay.update(*given))

@@ -115,8 +115,10 @@ def _stepped(
     value: jax.Array,
     scale: jax.Array,
 ) -> tuple[PyTree, PyTree]:
-    extra = extra_arguments(params, value, grads, value_at, grads_at) | {"rate_scale": scale}
-    updates, new = optimizer_update(with_scaled_rate(optimizer, scale), grads, old, params, extra)
+    extra = extra_arguments(params, value, grads, value_at, grads_at)
+    updates, new = optimizer_update(
+        with_scaled_rate(optimizer, scale, grads), grads, old, params, extra
+    )
     new = hold_frozen_iterates(old, conform(new, old, "The optimizer's state"), updates)
     return optax.apply_updates(params, updates), new
 

@@ -59,16 +59,29 @@ def learning_rates(
 
 class _Scale(NamedTuple):
     factor: jax.Array
-    done: tuple[Any, ...] = ()  # the masks of later stages, which have scaled their own arrays
+    grads: PyTree  # from which a mask that is a function chooses
+    done: frozenset[jax.tree_util.KeyPath] = frozenset()  # what later, masked stages have scaled
+
+    def after(self, masks: list[Any]) -> "_Scale":
+        masks = [m(self.grads) if all(map(callable, jax.tree.leaves(m))) else m for m in masks]
+        paths = {path for mask in masks for path, is_on in jax.tree.leaves_with_path(mask) if is_on}
+        return self._replace(done=self.done | paths)
+
+    def times(self, tree: PyTree) -> PyTree:
+        def scaled(path: jax.tree_util.KeyPath, array: jax.Array) -> jax.Array:
+            is_done = any(path[:depth] in self.done for depth in range(len(path) + 1))
+            return array if is_done else self.factor.astype(array.dtype) * array
+
+        return jax.tree.map_with_path(scaled, tree)
 
 
-def with_scaled_rate(optimizer: Optimizer, scale: jax.Array) -> Optimizer:
+def with_scaled_rate(optimizer: Optimizer, scale: jax.Array, grads: PyTree) -> Optimizer:
     """Return ``optimizer`` with its learning rate multiplied by ``scale``, and nothing else.
 
     What follows the rate, such as a projection or Lookahead's jump, sees the smaller step. If no
     stage is known to apply a rate, the whole update is scaled.
     """
-    return _scaled(optimizer, _Scale(scale))
+    return _scaled(optimizer, _Scale(scale, grads))
 
 
 def _scaled(optimizer: Optimizer, scale: _Scale) -> Optimizer:
@@ -106,14 +119,18 @@ def _rescaled(update: Update, scale: _Scale, takes_sign: bool) -> Update | None:
         name = "update_fns" if maker == "chain" else "transforms"
         stages, changes = list(held[name]), 0
         for at, own in reversed(list(enumerate(_chained(update)))):
-            if new := _rescaled(own, scale, takes_sign or bool(scale.done)):
+            if (
+                _opened(_bare(own))[0] == "_weight_decay"
+            ):  # it follows the rate, and is in its units
+                stages[at] = functools.partial(_of_scaled_params, own, scale)
+            elif new := _rescaled(own, scale, takes_sign or bool(scale.done)):
                 stages[at] = (
                     new if maker == "chain" else (stages[at][0], _with_update(stages[at][1], new))
                 )
                 changes += 1
                 if not (masks := _masks_of(own, scale)):
                     break
-                scale = scale._replace(done=(*scale.done, *masks))
+                scale = scale.after(masks)
         return _closing_over(update, **{name: stages}) if changes else None
     wrapped = {k: v for k, v in held.items() if _is_optimizer(v) and k != "adv_optimizer"}
     changed = {name: inner(each) for name, each in wrapped.items()}
@@ -138,7 +155,8 @@ def _masks_of(update: Update, scale: _Scale) -> list[Any]:
     maker, held = _opened(update := _bare(update))
     if maker == "masked":
         return [held["mask"]]
-    masks = [_masks_of(own, scale) for own in _chained(update) if _rescaled(own, scale, False)]
+    inner = _chained(update) or [each.update for each in held.values() if _is_optimizer(each)]
+    masks = [_masks_of(own, scale) for own in inner if _rescaled(own, scale, False)]
     return [mask for each in masks for mask in each] if all(masks) else []
 
 
@@ -154,16 +172,15 @@ def _with_update(optimizer: Any, update: Update) -> Optimizer:
 def _times(update: Update, scale: _Scale) -> Update:
     def scaled(*arguments: Any, **keywords: Any) -> tuple[PyTree, PyTree]:
         updates, state = update(*arguments, **keywords)
-        masks = [m(updates) if all(map(callable, jax.tree.leaves(m))) else m for m in scale.done]
-        done = {path for mask in masks for path, is_on in jax.tree.leaves_with_path(mask) if is_on}
-
-        def times(path: jax.tree_util.KeyPath, array: jax.Array) -> jax.Array:
-            is_done = any(path[:depth] in done for depth in range(len(path) + 1))
-            return array if is_done else scale.factor.astype(array.dtype) * array
-
-        return jax.tree.map_with_path(times, updates), state
+        return scale.times(updates), state
 
     return scaled
+
+
+def _of_scaled_params(
+    update: Update, scale: _Scale, updates: PyTree, state: PyTree, params: PyTree, **extra: Any
+) -> tuple[PyTree, PyTree]:
+    return update(updates, state, scale.times(params), **extra)
 
 
 def _closing_over(update: Update, **values: Any) -> Update:

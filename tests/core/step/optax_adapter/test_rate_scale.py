@@ -18,6 +18,10 @@ def onto_a_sphere():
     return optax.stateless(project)
 
 
+def by_rank(params, rank):
+    return {name: array.ndim == rank for name, array in params.items()}
+
+
 OPTIMIZERS = {
     "adamw": lambda lr: optax.adamw(lr, weight_decay=0.5),
     "a schedule": lambda lr: optax.sgd(optax.linear_schedule(lr, 0, 10), momentum=0.5),
@@ -42,6 +46,13 @@ OPTIMIZERS = {
     "a factor for some": lambda lr: optax.chain(
         optax.adam(lr),
         optax.masked(optax.scale(0.5), lambda p: jax.tree.map(lambda a: a.ndim > 1, p)),
+    ),
+    "masked by functions": lambda lr: optax.chain(
+        optax.apply_if_finite(optax.masked(optax.adam(lr), lambda p: by_rank(p, 2)), 3),
+        optax.apply_if_finite(optax.masked(optax.sgd(lr), lambda p: by_rank(p, 1)), 3),
+    ),
+    "decay before a schedule": lambda lr: optax.chain(
+        jt.optimizers.adam(lr, weight_decay=0.5), optax.scale_by_schedule(lambda step: 0.5)
     ),
     "adafactor": lambda lr: optax.adafactor(lr, weight_decay_rate=0.1),
     "schedule-free": lambda lr: optax.contrib.schedule_free_sgd(lr),
