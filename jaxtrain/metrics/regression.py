@@ -15,11 +15,14 @@ from jaxtrain.losses import labels
 def mae() -> Metric:
     """The mean absolute error of an output against a ``y`` of the same shape.
 
+    Under a task that takes an exposure, such as ``poisson``, the output is not in the units of
+    ``y``. This metric, ``rmse`` and ``r2`` then score the predicted mean.
+
     >>> metrics = {"mae": jt.metrics.mae()}
     """
 
     def value(ctx: Context) -> jax.Array:
-        output, y = labels.paired(ctx)
+        output, y = labels.paired(_in_units_of_y(ctx))
         return labels.row_mean(ctx, jnp.abs(output - y))
 
     return Metric(value, check=labels.check_paired)
@@ -31,9 +34,11 @@ def rmse() -> Metric:
 
     >>> metrics = {"rmse": jt.metrics.rmse()}
     """
-    return Metric(
-        losses.squared_error().value, finish=lambda mean: mean**0.5, check=labels.check_paired
-    )
+
+    def value(ctx: Context) -> jax.Array:
+        return losses.squared_error().value(_in_units_of_y(ctx))
+
+    return Metric(value, finish=lambda mean: mean**0.5, check=labels.check_paired)
 
 
 @factory
@@ -48,7 +53,7 @@ def r2() -> Metric:
     """
 
     def value(ctx: Context) -> tuple[jax.Array, ...]:
-        output, y = labels.paired(ctx)
+        output, y = labels.paired(_in_units_of_y(ctx))
         shape = ctx.output.shape
         columns = jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1) * int(len(shape) > 1)
         return output, y, columns.reshape(y.shape)
@@ -80,3 +85,7 @@ def actual_over_expected() -> Metric:
         return labels.row_mean(ctx, labels.paired(ctx)[1]), labels.row_mean(ctx, ctx.expected())
 
     return Metric(value, finish=lambda means: means[0] / means[1], check=labels.check_paired)
+
+
+def _in_units_of_y(ctx: Context) -> Context:
+    return ctx.replace(output=ctx.expected()) if ctx.uses_exposure else ctx

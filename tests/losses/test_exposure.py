@@ -148,3 +148,14 @@ def test_metrics_add_the_exposure_just_when_the_task_does():
         found = jt.evaluate(trainer, model, data)
         assert (found["accuracy"], found["auc"]) == (wanted, wanted)
     s.assert_close(jt.expected(trainer, model, data | {"y": [np.nan] * 4}), np.full(4, 0.7310586))
+
+
+def test_the_errors_of_a_log_rate_are_those_of_its_predicted_mean():
+    x, y, exposure = np.array([[0.0, 1, -1], [1, 4, 0], [0.5, 2, 1]])
+    metrics = {name: getattr(jt.metrics, name)() for name in ("mae", "rmse", "r2")}
+    model, objective = jt.from_function(lambda w, x: w * x, 1.0), jt.Objective(jt.losses.poisson())
+    trainer = jt.Trainer(model, objective, optax.sgd(0.1), metrics=metrics)
+    found = jt.evaluate(trainer, model, {"x": x, "y": y, "exposure": exposure})
+    error = exposure * np.exp(x) - y
+    expected = [abs(error).mean(), (error**2).mean() ** 0.5, 1 - (error**2).mean() / y.var()]
+    s.assert_close([found[name] for name in metrics], expected)
