@@ -25,6 +25,7 @@ class Options(SetupOptions):
     progress: bool = True
     allow_changes: bool = False
     stop_on: str = "valid"  # the validation set that early stopping watches by default
+    validates_last_epoch: bool = False  # whatever ``valid.every_epochs`` is
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -33,15 +33,18 @@ def with_inner_rows(
             f"out, such as 0.1. A share must lie between 0 and 1, but this is {inner!r}."
         )
     share, seed = float(inner or _SHARE), int(host_generator(key, "inner split", 0).integers(2**62))
-    units, classes, in_blocks = None, None, False
+    units, in_blocks, is_guessed = None, False, False
     if not (at_random or isinstance(folds, numbers.Integral)):
         units, in_blocks = first_rows(rows.get("group")), _are_blocks(splits)
         if units is not None and any(cuts_a_group(split, units) for split in splits):
             units = None
         if units is None and inner is None and not (in_blocks or hasattr(folds, "random_state")):
-            units = _never_parted(splits)  # the pairs may follow groups that the data lacks
-        if isinstance(y := rows.get("y"), np.ndarray) and np.array_equal(y, np.round(y + 0)):
-            classes = first_rows(rows["y"])
+            units, is_guessed = (
+                _never_parted(splits),
+                True,
+            )  # they may be groups that the data lacks
+    is_whole = isinstance(y := rows.get("y"), np.ndarray) and np.array_equal(y, np.round(y + 0))
+    classes = first_rows(y) if is_whole else None
     divided = []
     for number, split in enumerate(splits):
         train, generator = split.train, np.random.default_rng(seed + number)
@@ -49,7 +52,7 @@ def with_inner_rows(
         if count >= len(train):
             raise ValueError(f"inner={share} leaves fold {number} no rows to train on. Lower it.")
         rank = _distances(train, split.valid) if in_blocks else generator.permutation(len(train))
-        if units is not None:
+        if units is not None and (np.ptp(units[train]) or not is_guessed):
             held = _whole_units(units[train], rank, count, number)
         elif classes is not None and not in_blocks:
             held = _evenly(np.lexsort([rank, classes[train]]), count, generator)

@@ -97,6 +97,8 @@ def sweep(
     folded = None if folds is None else Folds(train, folds, inner, options)
     if folded and folded.splits[0].inner is not None:
         options = dataclasses.replace(options, stop=on_inner_rows(options.stop), stop_on="inner")
+    if folded and options.stop is None:  # the folds are scored by their last models
+        options = dataclasses.replace(options, validates_last_epoch=True)
     with jax.set_mesh(None):  # members run in other threads, which have no mesh
         words = jax.device_get(jax.random.key_data(options.key))
         key = jax.random.wrap_key_data(words, impl=jax.random.key_impl(options.key))

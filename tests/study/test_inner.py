@@ -76,6 +76,14 @@ def test_each_class_keeps_its_share(dtype):
         assert list(np.bincount(y[rows["inner"]] > 0)) == [12, 3]
 
 
+def test_a_single_predefined_split_and_a_count_keep_each_class_too():
+    data = DATA | {"y": GROUP < 8}
+    for folds in kinds.PredefinedSplit(np.arange(200) % 2 - 1), 2:
+        for rows in divided(folds, data):
+            share = data["y"][np.append(rows["train"], rows["inner"])].mean()
+            assert abs(data["y"][rows["inner"]].sum() - 10 * share) < 1
+
+
 def test_a_single_group_is_divided_only_as_the_call_says():
     two = DATA | {"group": GROUP % 2}
     with pytest.raises(ValueError, match=r"fold 0 form a single group.*inner=ShuffleSplit"):
@@ -91,6 +99,12 @@ def test_early_stopping_on_a_series_chooses_by_its_latest_rows():
     options = QUIET | {"epochs": 5, "stop": jt.EarlyStopping()}
     (member,) = jt.sweep(level, (0 * y, y), folds=[(range(20), range(20, 30))], **options).members
     assert (member.result.best_epoch, member.values["valid/task"]) == (1, pytest.approx(1, 1e-4))
+
+
+def test_a_fold_is_scored_by_its_last_model_however_rarely_it_is_validated():
+    data, rarely = DATA | {"y": np.full(200, 8.0)}, jt.Validation(None, every_epochs=2)
+    study = jt.sweep(level, data, over={}, folds=2, valid=rarely, epochs=3, **QUIET)
+    assert study.table()["valid/task mean"] == [(8 - 7) ** 2]
 
 
 def test_a_count_is_refused_if_it_would_cut_groups_that_serve_nothing_else():

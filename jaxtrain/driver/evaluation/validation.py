@@ -23,7 +23,16 @@ from jaxtrain.setup.validation import Validation
 class Validator:
     """Making one traces the evaluation, so that a fault in it shows before any training."""
 
-    def __init__(self, plan: Validation, data: Datasets, programs: Programs, start: Start) -> None:
+    def __init__(
+        self,
+        plan: Validation,
+        data: Datasets,
+        programs: Programs,
+        start: Start,
+        last_epoch: int | None,
+    ) -> None:
+        """``last_epoch`` is validated even if the plan would leave it out."""
+        self._last_epoch = last_epoch
         self.plan, model = plan, programs.stages.model_at(start.state)
         if plan.keep_predictions and programs.trainer.prepare:
             raise ValueError(
@@ -44,7 +53,8 @@ class Validator:
 
     def is_due_at_epoch(self, epoch: int) -> bool:
         every = self.plan.every_epochs
-        return bool(self._evaluators) and every is not None and epoch % every == 0
+        is_due = epoch == self._last_epoch or (every is not None and epoch % every == 0)
+        return bool(self._evaluators) and is_due
 
     def measure(
         self, model: Model, state: TrainState, pause: Callable[[], Any] | None = None
