@@ -11,6 +11,7 @@ import optax
 
 from jaxtrain.core.arguments import check_choice, check_count, check_name
 from jaxtrain.core.batch.convert import as_mapping
+from jaxtrain.core.batch.frames import matching_columns
 from jaxtrain.core.batch.rows import Batch, split_sources
 from jaxtrain.core.immutable import FrozenDict
 from jaxtrain.core.keys import as_key, key_of_values
@@ -167,6 +168,7 @@ class Trainer(TrainerFields):
         If the step is not finite or a term vetoes it, only the step count and any schedules for mu
         advance.
         """
+        matching_columns(batch, state.columns)
         return Stages.of(self).train(state, batch, allows_grad=True)[:2]
 
     def eval_step(self, state: TrainState, batch: Any, key: jax.Array | None = None) -> StepInfo:
@@ -176,6 +178,7 @@ class Trainer(TrainerFields):
         random draws use ``key``. By default it derives from the batch's values, so that different
         batches get different draws and the same batch always gets the same.
         """
+        matching_columns(batch, state.columns)
         stages = Stages.of(self)
         batch = device_batch(stages.loss.model, stages.loss.scorers.sources, batch)
         key = key_of_values(batch.get("x", batch)) if key is None else as_key(key)
@@ -186,6 +189,7 @@ class Trainer(TrainerFields):
 
         Nothing is updated. To differentiate it, use ``jax.grad(trainer.loss, has_aux=True)``.
         """
+        matching_columns(batch, state.columns)
         info = Stages.of(self).preview(state.replace(params=params), batch)
         return info.loss, info
 

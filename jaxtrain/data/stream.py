@@ -344,7 +344,7 @@ class StreamFeed(Feed):
 
     def _accept(self, item: Any, number: int) -> Batch:
         try:
-            item = _as_pair(item)
+            item = as_pair(item)
             batch = self._converted(item)
             self.columns = matching_columns(item, self.columns)
         except DataError as error:
@@ -368,7 +368,7 @@ class StreamFeed(Feed):
         return batch
 
     def _converted(self, item: Any) -> Batch:
-        return self.runtime.on_host(as_batch(_as_pair(item)), self.title)
+        return self.runtime.on_host(as_batch(as_pair(item)), self.title)
 
     def _ran_dry(self, epoch: int, number: int, done: int) -> str:
         if done:
@@ -387,7 +387,7 @@ class StreamFeed(Feed):
         return f"batch {number} of {self.title}"
 
 
-def _as_pair(item: Any) -> Any:
+def as_pair(item: Any) -> Any:
     """PyTorch's loaders give ``(x, y)`` as a list."""
     is_pair = isinstance(item, list) and len(item) == 2 and not np.isscalar(item[1])
     return tuple(item) if is_pair else item

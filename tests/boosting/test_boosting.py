@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -150,6 +152,10 @@ def test_new_rows_are_read_by_name_and_by_label():
     model, x = boost(PLAIN, train, trees, epochs=3).model, train["x"].iloc[:40]
     wanted = model(x)
     assert set(model.trees.get_score()) == {"age", "car"}
+    rows, plain = (x, train["y"][:40]), jt.Objective(jt.losses.squared_error())
+    unexposed = dataclasses.replace(model, network=model.network.replace(row_keys=()))
+    losses = jt.row_losses(PLAIN.replace(objective=plain), unexposed, [list(rows)])
+    s.assert_close(losses, (np.ravel(wanted) - rows[1]) ** 2)
     with pytest.raises(ValueError, match="same pandas index in different orders"):
         jt.evaluate(PLAIN, model, (x[::-1], pd.Series(train["y"][:40])))
     other = x.astype({"age": "Float64", "car": pd.CategoricalDtype(list("zedcba"))}).assign(id=1)

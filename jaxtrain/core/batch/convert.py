@@ -7,6 +7,7 @@ and ``checks.py`` makes sure that this loses nothing but rounding.
 import math
 import numbers
 from collections.abc import Collection, Mapping
+from decimal import Decimal
 from typing import Any
 
 import jax
@@ -136,7 +137,9 @@ def _from_objects(array: np.ndarray, key: str) -> np.ndarray:
         gaps = [item is None or type(item).__name__ == "NAType" for item in array.flat]
         array = np.where(np.reshape(gaps, array.shape), np.nan, array) if any(gaps) else array
     for index, item in np.ndenumerate(array):
-        if not isinstance(item, numbers.Real | np.bool_) or isinstance(item, np.timedelta64):
+        if not isinstance(item, numbers.Real | Decimal | np.bool_) or isinstance(
+            item, np.timedelta64
+        ):
             repair = (
                 "is not a number. Fill in missing values, encode text or dates as numbers, or drop "
                 "the key. To number labels, use numpy.unique(values, return_inverse=True)."

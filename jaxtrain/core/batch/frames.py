@@ -195,6 +195,8 @@ def matching_columns(data: Mapping[str, Any] | tuple[Any, Any], known: Columns) 
             )
         names = tuple(map(str, column_names(frame)))
         require_columns(key, names, earlier.setdefault(key, names) if names else ())
+        if not names and len(frame) == len(earlier.get(key, ())):  # it may be one row of a frame
+            require_columns(key, series_labels(frame), earlier.get(key, ()))
     return tuple(earlier.items())
 
 

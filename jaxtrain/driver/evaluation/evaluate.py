@@ -27,7 +27,7 @@ from jaxtrain.core.terms.view import View
 from jaxtrain.data.feed import FeedRequest
 from jaxtrain.data.feeds import open_feed
 from jaxtrain.data.sources import drawn_sources, evaluation_rows, open_sources
-from jaxtrain.data.stream import is_stream
+from jaxtrain.data.stream import as_pair, is_stream
 from jaxtrain.devices.placement import Devices
 from jaxtrain.driver.evaluation.evaluator import Evaluator
 from jaxtrain.driver.evaluation.predict import Pipeline, placed
@@ -252,7 +252,7 @@ def _readers_of_term_states(stages: Stages, state: TrainState, data: Batch) -> d
 
 def _encoded(pipeline: Pipeline, data: Any) -> Any:
     if is_stream(data):
-        return (_encoded(pipeline, batch) for batch in data)
+        return (_encoded(pipeline, as_pair(batch)) for batch in data)
     data = as_mapping(data)
     check_pandas_alignment(data)
     return data | {"x": pipeline.encode(data["x"])}

@@ -1,6 +1,7 @@
 """Frames that would be misread are refused, and a message names the column at fault."""
 
 import datetime
+import decimal
 
 import numpy as np
 import pandas as pd
@@ -107,6 +108,20 @@ def test_validation_sets_are_held_to_each_other_if_only_they_name_their_columns(
     valid = {"near": (FRAME, ONES), "far": (FRAME[["area", "age"]], ONES)}
     with pytest.raises(ValueError, match="'x' has the column 'area'"):
         s.fit(PLAIN, DATA, valid=valid)
+
+
+def test_a_loop_of_ones_own_and_a_single_row_are_held_to_the_columns():
+    state, swapped = PLAIN.init(s.KEY, (FRAME, ONES)), FRAME[["area", "age"]]
+    for step in PLAIN.train_step, PLAIN.eval_step:
+        with pytest.raises(ValueError, match="'x' has the column 'area'"):
+            step(state, (swapped, ONES))
+    with pytest.raises(ValueError, match="'x' has the column 'area'"):
+        PLAIN.model_at(state)(swapped.iloc[0])
+
+
+def test_decimals_are_numbers():
+    exact = FRAME.map(lambda value: decimal.Decimal(float(value)))
+    s.assert_close(s.fit(PLAIN, (exact, ONES), epochs=1).model.params, 2 * DATA["x"].mean(0))
 
 
 TABLES = {"pandas": pd.DataFrame, "polars": pl.DataFrame, "arrow": pa.table}
