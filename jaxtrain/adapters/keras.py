@@ -48,7 +48,12 @@ def from_keras(model: Any) -> Model:
         for variables in (model.trainable_variables, model.non_trainable_variables)
     )
     rules = Rules(
-        constrain=adapter.constrain, loss="losses", mask="mask", holds_norms=True, may_squash=True
+        constrain=adapter.constrain,
+        loss="losses",
+        mask="mask",
+        holds_norms=True,
+        may_squash=True,
+        trainable="".join("01"[weight.trainable] for weight in model.weights),
     )
     return Model(adapter.apply, params, state, unwrap_fn=adapter.unwrap, rules=rules)
 
@@ -84,6 +89,7 @@ class _Keras(Adapter):
         with (
             self._as_wrapped(half, self._frozen(params)),
             keras.StatelessScope(values, collect_losses=True) as scope,
+            _refreshed(self.layers),
         ):
             output, losses = self.model(x, training=train), self.model.losses
         new = [scope.get_current_value(variable) for variable in own]
@@ -111,6 +117,8 @@ class _Keras(Adapter):
         variables = [*trained.trainable_variables, *trained.non_trainable_variables]
         for variable, value in zip(variables, [*params, *state], strict=True):
             variable.assign(jnp.array(value))  # Keras's own fit donates its variables
+        for layer in _adapted(keras_copies.layers_of(trained)):
+            layer.finalize_state()
         return trained
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -186,6 +194,27 @@ class _Keras(Adapter):
                 "is scaled, as only Keras's fit does. Use the policy 'mixed_bfloat16', or pass "
                 "precision='bfloat16' to the trainer."
             )
+
+
+def _adapted(layers: list[Any]) -> list[Any]:
+    """The layers that compute with copies of their variables, which ``finalize_state`` renews."""
+    import keras
+
+    return [
+        each for each in layers if isinstance(each, keras.layers.Normalization) and each.weights
+    ]
+
+
+@contextlib.contextmanager
+def _refreshed(layers: list[Any]) -> Iterator[None]:
+    before = [(layer, layer.mean, layer.variance) for layer in _adapted(layers)]
+    try:
+        for layer, _, _ in before:
+            layer.finalize_state()
+        yield
+    finally:
+        for layer, mean, variance in before:
+            layer.mean, layer.variance = mean, variance
 
 
 def _needs_exact_input(layer: Any) -> bool:

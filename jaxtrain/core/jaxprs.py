@@ -109,19 +109,25 @@ def gives_probabilities(jaxpr: Any) -> list[bool]:
     """For each result, whether it comes from a sigmoid or a softmax, at most moved or pooled."""
     made = {id(v): (each, n) for each in equations(jaxpr) for n, v in enumerate(each.outvars)}
 
-    def comes_from(variable: Any, name: str, is_divided: bool = False) -> bool:
+    def comes_from(variable: Any, name: str) -> bool:
+        """``name`` is an operation, or a probability, a total of some, or one that is scaled."""
         if id(variable) not in made:
             return False
         equation, index = made[id(variable)]
         kind, inputs = equation.primitive.name, equation.invars
         if inner := equation.params.get("jaxpr", equation.params.get("call_jaxpr")):
-            return comes_from(getattr(inner, "jaxpr", inner).outvars[index], name, is_divided)
-        if kind in _JOINS or kind in _MOVES or (is_divided and kind in _SUMS):
-            pooled = inputs[:1] if kind in _MOVES else inputs
-            return all(comes_from(each, name, is_divided) for each in pooled)
-        if kind == "div" and name == "probability":
+            return comes_from(getattr(inner, "jaxpr", inner).outvars[index], name)
+        if kind in _JOINS or kind in _MOVES:
+            return all(comes_from(each, name) for each in inputs[: 1 if kind in _MOVES else None])
+        if name == "total" and kind in _SUMS:
+            return all(comes_from(a, "probability") or comes_from(a, name) for a in inputs)
+        if (kind, name) == ("div", "probability"):
             is_softmax = comes_from(inputs[0], "exp") and comes_from(inputs[1], "reduce_sum")
-            return is_softmax or comes_from(inputs[0], name, is_divided=True)  # as in a mean
+            return is_softmax or comes_from(inputs[0], "total")
+        if (kind, name) == ("select_n", "probability"):  # a dropout
+            return any(comes_from(each, "scaled") for each in inputs[1:])
+        if (kind, name) == ("div", "scaled"):
+            return comes_from(inputs[0], "probability")
         return kind == ("logistic" if name == "probability" else name)
 
     return [comes_from(variable, "probability") for variable in jaxpr.outvars]

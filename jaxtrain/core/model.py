@@ -85,6 +85,9 @@ class Rules:
             sigmoid or a softmax.
         optimizer_specs: The paths of parameters whose optimizer state has a layout of its own, each
             with its ``PartitionSpec``.
+        trainable: If arrays are known only by their positions, a 1 for each of the library's
+            weights that is in ``params``, and a 0 for each that is in ``state``.
+        ties: The path of each parameter that is used in several places, with one of its others.
     """
 
     constrain: Callable[[PyTree, PyTree], PyTree] | None = None
@@ -93,6 +96,18 @@ class Rules:
     holds_norms: bool = False
     may_squash: bool = False
     optimizer_specs: tuple[tuple[str, jax.sharding.PartitionSpec], ...] = ()
+    trainable: str = ""
+    ties: tuple[tuple[str, str], ...] = ()
+
+    def other_trainable(self, then: str | None) -> str | None:
+        """Return why arrays that were stored under the flags ``then`` do not fit, if so."""
+        if not then or then == self.trainable or len(then) != len(self.trainable):
+            return None
+        return (
+            "The model was trained with other layers set to trainable, so its weights would go to "
+            "the wrong layers. Set the flags as they were. To change them afterwards, use "
+            "model.freeze, or wrap model.unwrap() anew."
+        )
 
 
 STATIC = {"static": True}
@@ -180,7 +195,7 @@ class Model:
         ``frozen``, and None takes their place in ``params``. They get no gradient and no optimizer
         state, and a run keeps one copy of them in memory and one on disk. If all the parameters of
         a batch norm are frozen, so are its running statistics, and it normalises with them in
-        training too.
+        training too. A tied NNX parameter is frozen if any of its paths is selected.
 
         >>> list(jax.tree.leaves(model.freeze(lambda path, array: path == "w").params)[0].shape)
         [3]
@@ -188,7 +203,12 @@ class Model:
         if not callable(select):
             raise TypeError(f"freeze takes a function (path, array) -> bool, got {select!r}.")
         chosen = {
-            path for path, a in jax.tree.leaves_with_path(self.params) if select(path_name(path), a)
+            path
+            for path, array in jax.tree.leaves_with_path(self.params)
+            for name in [path_name(path)]
+            if any(
+                select(each, array) for own, each in [(name, name), *self.rules.ties] if own == name
+            )
         }
         if not chosen:
             paths = list(named_leaves(self.params))

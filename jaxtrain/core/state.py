@@ -45,13 +45,16 @@ class Definitions:
         digests: A function that gives a digest of each part, by a name such as ``"term/dann"``.
         objects: The optimizer, terms and rules themselves. A copy or a pickle has none.
         batch: The shapes of the batch on which the terms were traced for their digests.
-        epochs: In a result's state, how many epochs all calls of ``fit`` have begun with it.
+        trainable: The model's ``Rules.trainable``.
+        epochs: In a result's state, the class of the training data, and how many epochs the latest
+            calls of ``fit`` have begun on data of that class.
     """
 
     digests: Callable[[], dict[str, str]]
     objects: Mapping[str, object] = dataclasses.field(default_factory=dict)
     batch: PyTree = None
-    epochs: int = 0
+    trainable: str = ""
+    epochs: tuple[str, int] = ("", 0)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Definitions)
@@ -60,7 +63,8 @@ class Definitions:
         return 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Definitions, (functools.partial(dict, self.digests()), {}, self.batch, self.epochs)
+        digests: Any = functools.partial(dict, self.digests())
+        return Definitions, (digests, {}, self.batch, self.trainable, self.epochs)
 
 
 @jax.tree_util.register_dataclass

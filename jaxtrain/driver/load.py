@@ -208,6 +208,8 @@ def _stored_model(
             f"The saved model's preprocessing had fitted {sorted(statistics)}, which a plain "
             f"function would not use. Pass the same preprocess= as in training."
         )
+    if problem := model.rules.other_trainable(facts.get("trainable")):
+        raise RunDirectoryError(problem)
     frozen = saved.names(paths[3])
     if frozen or model.frozen is not None:  # as the run had it, whatever ``like`` freezes
         model = model.replace(params=all_params(model), frozen=None)

@@ -295,10 +295,8 @@ def _result(
 ) -> Result:
     rows = {row["epoch"]: row for row in run.history.rows["history"]}
     chosen = rows.get(stopper.best_epoch) or run.history.latest()
-    state, epochs = (
-        run.feed.runtime.local(now.state),
-        run.feed.request.first_epoch + now.position.epoch,
-    )
+    state, feed = run.feed.runtime.local(now.state), run.feed
+    epochs = type(feed.data).__qualname__, feed.request.first_epoch + now.position.epoch
     definitions = state.definitions and dataclasses.replace(state.definitions, epochs=epochs)
     return Result(
         model=run.feed.runtime.local(stopper.best or now.model),

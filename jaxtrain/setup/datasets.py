@@ -105,6 +105,8 @@ def open_data(
         return stack.enter_context(open_feed(data, request))
 
     model = continued_model(programs, options.state)
+    earlier = options.state and options.state.definitions
+    kind, epochs = earlier.epochs if earlier else ("", 0)
     is_budgeted = options.max_steps is not None or options.max_seconds is not None
     train = opened(
         data,
@@ -114,9 +116,7 @@ def open_data(
         key=options.key if options.shuffle else None,
         balanced=options.balanced,
         position=position,
-        first_epoch=earlier.epochs
-        if (earlier := options.state and options.state.definitions)
-        else 0,
+        first_epoch=epochs if kind == type(data).__qualname__ else 0,
         most_batches=_BUDGETED_BATCHES if is_budgeted else MAX_UNSIZED_BATCHES,
         drawer=programs.drawer(model),
     )
@@ -153,6 +153,8 @@ def continued_model(programs: Programs, previous: TrainState | None) -> Model:
         is_other = then.digests().get("preprocess") not in (None, preprocess_digest(own))
     else:
         is_other = model.preprocess_fn is None
+    if problem := model.rules.other_trainable(then and then.trainable):
+        raise ValueError(problem)
     is_dropped = then and "preprocess" in then.digests() and model.preprocess_fn is None
     if is_dropped or (previous.statistics and is_other):
         raise ValueError(

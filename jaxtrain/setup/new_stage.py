@@ -146,7 +146,9 @@ def definitions_of(
     shapes = shapes_of(state), shapes_of(sample, None if holds_whole(sample) else _ROWS)
     name = "definitions", kinds, jax.tree.structure(shapes), *jax.tree.leaves(shapes)
     compute = functools.partial(_digests, programs.stages, parts, *shapes)
-    return Definitions(programs.evaluated(name, compute), parts, shapes[1])
+    return Definitions(
+        programs.evaluated(name, compute), parts, shapes[1], trainer.model.rules.trainable
+    )
 
 
 def _digests(

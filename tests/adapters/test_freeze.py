@@ -247,3 +247,12 @@ def test_a_general_model_keeps_the_state_of_wholly_frozen_layers():
     state = {"a": {"mean": 0.0}, "ab": {"mean": 0.0}, "c": [0.0], "steps": 0.0}
     model = jt.Model(apply, params, state).freeze(lambda path, a: path not in ("ab/bias", "c/1"))
     assert in_training(model)[1] == {"a": {"mean": 0}, "ab": {"mean": 1}, "c": [1], "steps": 1}
+
+
+def test_a_tied_parameter_is_frozen_by_any_of_its_paths():
+    net = nnx.Dict({name: nnx.Linear(2, 2, rngs=nnx.Rngs(0)) for name in ("decoder", "encoder")})
+    net.decoder.kernel, net.head = net.encoder.kernel, net.encoder
+    model = jt.from_nnx(net, call=lambda net, x, train: net.decoder(net.encoder(x)))
+    for part in "encoder/", "head/":
+        trained = model.freeze(lambda path, array: path.startswith(part)).params  # noqa: B023
+        assert [leaf.shape for leaf in jax.tree.leaves(trained)] == [(2,)]

@@ -289,6 +289,50 @@ def test_probabilities_are_refused_where_logits_are_taken(last, scorer):
         s.fit(trainer, (X, 1 * (Y[:, 0] > 0)))
 
 
+@pytest.mark.parametrize(
+    "last",
+    [
+        lambda z, training: z if training else jax.nn.softmax(z),
+        lambda z, _: jax.nn.sigmoid(z) / 0.1,
+    ],
+)
+def test_a_squashed_value_that_the_loss_does_not_get_is_no_probability(last):
+    class Last(layers.Layer):
+        def call(self, z, training=False):
+            return last(z, training)
+
+    net, y = keras.Sequential([keras.Input([4]), dense(2), Last()]), 1 * (Y[:, 0] > 0)
+    found = s.fit(trainer_of(net, jt.Objective(jt.losses.cross_entropy())), (X, y), epochs=1)
+    expected = s.cross_entropy(np.asarray(net(X, training=True)), y).mean()
+    s.assert_close(found.history["train/task"][0], expected)
+
+
+def test_a_normalization_has_the_statistics_that_were_loaded(tmp_path):
+    adapted, blank = (
+        keras.Sequential([keras.Input([4]), layers.Normalization(), dense(1)]) for _ in "ab"
+    )
+    adapted.layers[0].adapt(X)
+    trained = s.fit(trainer_of(adapted), DATA, run_dir=tmp_path).model
+    expected = (X - X.mean(0)) / X.std(0) @ np.asarray(trained.params[0]) + trained.params[1][0]
+    adapted.layers[0].adapt(X + 9)
+    loaded = jt.load(tmp_path, jt.from_keras(blank)).model
+    s.assert_close([trained(X), loaded(X), loaded.unwrap()(X)], [expected] * 3, atol=1e-5)
+
+
+def test_weights_are_not_matched_by_position_under_other_trainable_flags(tmp_path):
+    def freezing(number):
+        net = keras.Sequential([keras.Input([4]), dense(4), dense(4), dense(1)])
+        net.layers[number].trainable = False
+        return trainer_of(net)
+
+    state = s.fit(freezing(0), DATA, run_dir=tmp_path).state
+    s.assert_same(jt.load(tmp_path, freezing(0)).model.params, state.params)
+    with pytest.raises(jt.RunDirectoryError, match="other layers set to trainable"):
+        jt.load(tmp_path, freezing(1))
+    with pytest.raises(ValueError, match="other layers set to trainable"):
+        s.fit(freezing(1), DATA, state=state)
+
+
 def test_probabilities_serve_where_they_are_meant_or_turned_back():
     net = keras.Sequential([keras.Input([4]), dense(2, activation="softmax")])
     loss, y = jt.losses.cross_entropy(), 1 * (Y[:, 0] > 0)

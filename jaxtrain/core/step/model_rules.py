@@ -49,7 +49,7 @@ def refuse_probabilities(contexts: Contexts) -> None:
         return
 
     def outputs() -> dict[str, PyTree]:
-        output = own.apply(own.batch["x"], train=False)  # or a dropout would hide the sigmoid
+        output = own.apply(own.batch["x"])
         shown = {name: scorer.view.of_output(output) for name, scorer in scorers.items()}
         return {name: each for name, each in shown.items() if hasattr(each, "shape")}
 

@@ -51,6 +51,7 @@ def snapshots(
             "preprocess": model.preprocess_fn is not None,
             "columns": model.columns,
             "row_keys": model.row_keys,
+            "trainable": model.rules.trainable,
         }
         base = [leaf for leaf in jax.tree.leaves(model.frozen) if is_large(leaf)]
         with writing(folder):

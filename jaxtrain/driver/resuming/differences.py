@@ -17,6 +17,7 @@ _NEVER = {
     "preprocess",
     "frozen_checksum",
     "start_step",
+    "trainable",
     "extensions",
     "columns",
     "data_shapes",

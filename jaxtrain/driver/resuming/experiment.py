@@ -96,7 +96,7 @@ def call_setup(
         "mode": stop and (stop.mode or "min"),
         "smoothing": stop and float(stop.smoothing),
         "start_step": options.state and int(options.state.step),
-    }
+    } | ({"trainable": flags} if (flags := trainer.model.rules.trainable) else {})
 
 
 def data_setup(data: Datasets, start: Start) -> dict[str, Any]:
