@@ -88,4 +88,8 @@ def actual_over_expected() -> Metric:
 
 
 def _in_units_of_y(ctx: Context) -> Context:
-    return ctx.replace(output=ctx.expected()) if ctx.uses_exposure else ctx
+    if not (ctx.uses_exposure and getattr(ctx.scope.loss, "expected", None)):
+        return ctx
+    batch = ctx.batch.copy()
+    batch.pop("offset", None)  # the mean includes it
+    return ctx.replace(output=ctx.expected(), batch=batch)

@@ -155,7 +155,7 @@ def test_the_errors_of_a_log_rate_are_those_of_its_predicted_mean():
     metrics = {name: getattr(jt.metrics, name)() for name in ("mae", "rmse", "r2")}
     model, objective = jt.from_function(lambda w, x: w * x, 1.0), jt.Objective(jt.losses.poisson())
     trainer = jt.Trainer(model, objective, optax.sgd(0.1), metrics=metrics)
-    found = jt.evaluate(trainer, model, {"x": x, "y": y, "exposure": exposure})
-    error = exposure * np.exp(x) - y
+    found = jt.evaluate(trainer, model, {"x": x, "y": y, "exposure": exposure, "offset": -y})
+    error = exposure * np.exp(x - y) - y
     expected = [abs(error).mean(), (error**2).mean() ** 0.5, 1 - (error**2).mean() / y.var()]
     s.assert_close([found[name] for name in metrics], expected)
