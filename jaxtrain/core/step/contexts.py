@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtrain.core.batch.rows import KNOWN_KEYS, Batch, is_whole, row_count
 from jaxtrain.core.keys import derive
 from jaxtrain.core.promotion import standard_promotion
-from jaxtrain.core.pytrees import PyTree, same_layout, select, shapes_of
+from jaxtrain.core.pytrees import PyTree, is_float, same_layout, select, shapes_of
 from jaxtrain.core.state import TermState
 from jaxtrain.core.terms.context import (
     Context,
@@ -192,39 +192,44 @@ def _may_read_beyond_mask(scorer: Scorer) -> bool:
 
 @standard_promotion()
 def without_unread_targets(ctx: Context) -> Context:
-    """Replace the targets that a mask leaves out, if they give NaN and no kept value reads them.
+    """Replace what a mask leaves out of the batch, if it spoils the gradient and is not read.
 
-    A finite one can spoil a gradient too: log(y) of a padding of 0 gives NaN to whatever else that
-    position reads, such as a learnt variance or its neighbour. The user's own keys follow in a
-    second round, so a term that reads one of them on purpose still has its targets filled.
+    Finite padding can do that: log(y) of a 0 gives NaN to whatever else that position reads, such
+    as a learnt variance or its neighbour. Each of the user's own keys is tried apart from the
+    targets, so a term may read some of them on purpose.
     """
     name, scorer, mask = ctx.scope.name, ctx.scope.scorer, ctx.mask
     if mask is None or scorer.follows_task or not _may_read_beyond_mask(scorer):
         return ctx  # the task has seen to them, or ``_masked`` has
     given = [each.mask for each in scorer.view.masks if each.mask is not None]
-    own = {
-        key
-        for key in ctx.batch
-        if key not in (*KNOWN_KEYS, *given, _TASK_MASK)
-        for leaf in jax.tree.leaves(ctx.batch[key])
-        if jnp.issubdtype(leaf.dtype, jnp.number) and covers(mask, leaf)
-    }
-
-    def values_of(batch: Batch) -> jax.Array:
-        return jax.lax.stop_gradient(rows_or_scalar(name, scorer.value, with_batch(batch)))
-
-    def with_batch(batch: Batch) -> Context:
-        return ctx.replace(batch=batch, scope=ctx.scope._replace(shown=(ctx.output, batch)))
-
-    if not (rounds := [keys for keys in (given and "y" in ctx.batch and TARGETS, own) if keys]):
+    rounds = [TARGETS] if given and "y" in ctx.batch else []
+    for key in sorted(key for key in ctx.batch if key not in (*KNOWN_KEYS, *given, _TASK_MASK)):
+        arrays = jax.tree.leaves(ctx.batch[key])
+        if any(jnp.issubdtype(a.dtype, jnp.number) and covers(mask, a) for a in arrays):
+            rounds.append(frozenset([key]))
+    if not rounds:
         return ctx
-    batch, values, is_kept = ctx.batch, values_of(ctx.batch), ctx.weighting.counts > 0  # type: ignore[operator]
-    is_spoilt = ~jnp.isfinite(jnp.where(is_kept, 0, values)).all()
+    inputs = {part: getattr(ctx, part) for part in ("output", "features", "params", "term_params")}
+
+    def kept_values(shift: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        moved = jax.tree.map(
+            lambda a: a + shift.astype(a.dtype) if is_float(a) else a, jax.lax.stop_gradient(inputs)
+        )
+        values = rows_or_scalar(name, scorer.value, _showing(ctx.replace(**moved), batch))
+        values = jnp.where(ctx.weighting.counts > 0, values, 0)  # type: ignore[operator]
+        return values.sum(), jax.lax.stop_gradient(values)
+
+    batch, zero = ctx.batch, jnp.zeros(())
+    slope, values = jax.grad(kept_values, has_aux=True)(zero, batch)
     for keys in rounds:
         filled = fill_masked(batch, mask, keys=keys)
-        is_unread = (jnp.isclose(values_of(filled), values, rtol=1e-6, atol=0) | ~is_kept).all()
-        batch = select(is_spoilt & is_unread, filled, batch)
-    return with_batch(batch)
+        is_unread = jnp.allclose(kept_values(zero, filled)[1], values, rtol=1e-6, atol=0)
+        batch = select(is_unread & ~jnp.isfinite(slope), filled, batch)
+    return _showing(ctx, batch)
+
+
+def _showing(ctx: Context, batch: Batch) -> Context:
+    return ctx.replace(batch=batch, scope=ctx.scope._replace(shown=(ctx.output, batch)))
 
 
 def _joined(own: Context, other: Context) -> Context:

@@ -362,6 +362,23 @@ def test_a_finite_padding_spoils_no_neighbour(mixed, slopes, key):
     s.assert_close(s.fit(trainer, data, epochs=1).model.params, 2 * np.log(3) * np.mean(slopes))
 
 
+def test_a_padding_whose_value_the_term_hides_spoils_no_shared_parameter():
+    def guarded(ctx):
+        y, gap = ctx.batch["y"], jnp.diff(ctx.batch["day"], append=9).astype(float)
+        return gap * jnp.where(y > 0, ctx.params * jnp.log(y * ctx.batch["price"]), 0)
+
+    objective = jt.Objective(jt.masked(guarded, "mask"))
+    trainer = jt.Trainer(jt.from_function(jnp.multiply, 1.0), objective, optax.sgd(1.0))
+    mask = np.array([[True, True, False]])
+    data = {
+        "x": np.ones((1, 3)),
+        "y": 3.0 * mask,
+        "price": 2.0 * mask,
+        "day": np.array([[0, 1, 4]]),
+    }
+    s.assert_close(s.fit(trainer, data | {"mask": mask}, epochs=1).model.params, 1 - 2 * np.log(6))
+
+
 @pytest.mark.parametrize("key", ["y", "reward"])
 def test_a_padding_that_only_the_gradient_reads_stays_as_it_is(key):
     def surrogate(ctx):
