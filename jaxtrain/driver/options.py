@@ -39,6 +39,12 @@ class Options(SetupOptions):
             if self.run_dir is None:
                 raise ValueError("checkpoint_every needs a run_dir to save to.")
 
+    def last_epoch(self, steps: int | None) -> int:
+        """Return the epoch in which the run ends, if each has so many steps."""
+        if not (steps and self.max_steps):
+            return self.epochs
+        return min(self.epochs, math.ceil(self.max_steps / steps))
+
     def schedule(self) -> dict[str, str]:
         """All that decides what happens when, on which several processes must agree."""
         plan, named = self.valid, by_name(self.callbacks).values()

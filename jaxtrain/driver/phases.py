@@ -76,7 +76,7 @@ def run_phases(
         # 2. Build the state, and trace the steps that will run.
         plan = plan_run(programs, data, options, stopper, extensions)
         start, training = plan.start, plan.training
-        last_epoch = options.epochs if options.validates_last_epoch else None
+        last_epoch = options.last_epoch(data.train.steps) if options.validates_last_epoch else None
         validator = Validator(options.valid, data, programs, start, last_epoch)
         setup |= data_setup(data, start)
 

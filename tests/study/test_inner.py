@@ -101,9 +101,10 @@ def test_early_stopping_on_a_series_chooses_by_its_latest_rows():
     assert (member.result.best_epoch, member.values["valid/task"]) == (1, pytest.approx(1, 1e-4))
 
 
-def test_a_fold_is_scored_by_its_last_model_however_rarely_it_is_validated():
+@pytest.mark.parametrize("length", [{"epochs": 3}, {"epochs": 9, "max_steps": 3}])
+def test_a_fold_is_scored_by_its_last_model_however_rarely_it_is_validated(length):
     data, rarely = DATA | {"y": np.full(200, 8.0)}, jt.Validation(None, every_epochs=2)
-    study = jt.sweep(level, data, over={}, folds=2, valid=rarely, epochs=3, **QUIET)
+    study = jt.sweep(level, data, over={}, folds=2, valid=rarely, **length, **QUIET)
     assert study.table()["valid/task mean"] == [(8 - 7) ** 2]
 
 
