@@ -12,7 +12,7 @@ from jaxtrain.adapters import keras_copies
 from jaxtrain.adapters.conventions import Adapter, refuse_float8
 from jaxtrain.core.keys import derive
 from jaxtrain.core.model import Features, Model, Rules, frozen_parts
-from jaxtrain.core.pytrees import PyTree, widen
+from jaxtrain.core.pytrees import PyTree, checksum, is_traced, widen
 
 _IN_USE = threading.RLock()  # layers note their losses on themselves, and a sweep has threads
 
@@ -63,6 +63,7 @@ class _Keras(Adapter):
 
     def __init__(self, model: Any) -> None:
         self.model, self.layers = model, keras_copies.layers_of(model)
+        self.statistics = _statistics(self.layers)
         self.variables = [*model.trainable_variables, *model.non_trainable_variables]
         self.trainable = [part.trainable for part in (*self.layers, *model.variables)]
 
@@ -179,6 +180,11 @@ class _Keras(Adapter):
 
         if any(getattr(v, "overwrite_with_gradient", False) for v in self.variables):
             raise refuse_float8("float8 quantization or overwrite_with_gradient")
+        if len({_statistics(self.layers), self.statistics} - {None}) > 1:
+            raise ValueError(
+                "A Normalization layer was adapted after its model was wrapped, which copied the "
+                "earlier statistics. Call adapt first, and then jt.from_keras."
+            )
         for method in ("train_step", "compute_loss"):
             base = getattr(keras.Model, method)
             if getattr(type(self.model), method, base) is not base:
@@ -203,6 +209,12 @@ def _adapted(layers: list[Any]) -> list[Any]:
     return [
         each for each in layers if isinstance(each, keras.layers.Normalization) and each.weights
     ]
+
+
+def _statistics(layers: list[Any]) -> int | None:
+    """Return a checksum of what ``adapt`` sets, or None while a sweep traces the model's making."""
+    values = [weight.value for layer in _adapted(layers) for weight in layer.weights]
+    return None if is_traced(values) else checksum(values)
 
 
 @contextlib.contextmanager

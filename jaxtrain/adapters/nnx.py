@@ -71,9 +71,7 @@ def from_nnx(
     names = [] if call else parameters(module.__call__)[1:]
     unsaid = optional_flags(module.__call__) if names and modes.keep else []
     adapter = _Nnx(graph, streams, call, layer_outputs, names, unsaid, modes)
-    rules = Rules(
-        holds_norms=True, optimizer_specs=_optimizer_specs(params), ties=_ties(plain, params)
-    )
+    rules = Rules(holds_norms=True, optimizer_specs=_optimizer_specs(params), ties=_ties(plain))
     return Model(
         adapter.apply, _values(params), _values(rest), unwrap_fn=adapter.rebuild, rules=rules
     )
@@ -160,15 +158,12 @@ def _values(state: Any) -> PyTree:
     )
 
 
-def _ties(module: Any, params: Any) -> tuple[tuple[str, str], ...]:
-    """``nnx.split`` keeps a shared parameter or layer under only the first of its paths."""
+def _ties(module: Any) -> tuple[tuple[str, str], ...]:
+    """``nnx.split`` keeps a tied parameter under only the first of its paths."""
     from flax import nnx
 
-    pairs = [(path, path) for path, _ in nnx.to_flat_state(params)]
-    for first, *others in sorted(nnx.find_duplicates(module), key=lambda paths: -len(paths[0])):
-        within = [(own, path[len(first) :]) for own, path in pairs if path[: len(first)] == first]
-        pairs += [(own, (*other, *rest)) for own, rest in within for other in others]
-    return tuple((_name(own), _name(path)) for own, path in pairs if path != own)
+    groups = nnx.find_duplicates(module, only=nnx.Param)
+    return tuple((_name(first), _name(other)) for first, *others in groups for other in others)
 
 
 def _optimizer_specs(params: Any) -> tuple[tuple[str, jax.sharding.PartitionSpec], ...]:

@@ -1,5 +1,6 @@
 """A model: parameters, state and a pure function, as one immutable pytree."""
 
+import contextlib
 import contextvars
 import dataclasses
 import zlib
@@ -195,7 +196,7 @@ class Model:
         ``frozen``, and None takes their place in ``params``. They get no gradient and no optimizer
         state, and a run keeps one copy of them in memory and one on disk. If all the parameters of
         a batch norm are frozen, so are its running statistics, and it normalises with them in
-        training too. A tied NNX parameter is frozen if any of its paths is selected.
+        training too. Of a tied NNX parameter, select all paths or none.
 
         >>> list(jax.tree.leaves(model.freeze(lambda path, array: path == "w").params)[0].shape)
         [3]
@@ -203,18 +204,20 @@ class Model:
         if not callable(select):
             raise TypeError(f"freeze takes a function (path, array) -> bool, got {select!r}.")
         chosen = {
-            path
-            for path, array in jax.tree.leaves_with_path(self.params)
-            for name in [path_name(path)]
-            if any(
-                select(each, array) for own, each in [(name, name), *self.rules.ties] if own == name
-            )
+            path for path, a in jax.tree.leaves_with_path(self.params) if select(path_name(path), a)
         }
+        arrays = named_leaves(self.params)
+        for own, other in self.rules.ties:
+            with contextlib.suppress(KeyError):  # it is frozen, or select knows only params' paths
+                if bool(select(own, arrays[own])) != bool(select(other, arrays[own])):
+                    raise ValueError(
+                        f"{own!r} and {other!r} are one tied parameter, but the function given to "
+                        f"freeze chose only one of them. Choose both, or neither."
+                    )
         if not chosen:
-            paths = list(named_leaves(self.params))
             raise ValueError(
                 f"The function given to freeze chose no parameter. Make it return True for at "
-                f"least one of the paths {paths}."
+                f"least one of the paths {list(arrays)}."
             )
         params = jax.tree.map_with_path(lambda p, a: None if p in chosen else a, self.params)
         return self.replace(params=params, frozen=left_out(params, all_params(self)))

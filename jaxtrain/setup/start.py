@@ -13,6 +13,7 @@ from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import is_traced
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.batch import device_rows, transformed
+from jaxtrain.core.step.model_rules import refuse_probabilities
 from jaxtrain.core.step.solver import Solver
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.controller import is_held
@@ -190,6 +191,14 @@ def _check_validation(programs: Programs, state: TrainState, valid: Feed, batch:
     readers.refuse_unread_keys(valid.title, others)
     if "weight" in others:
         readers.refuse_unread_weights(valid.title)
+    if checks.model.rules.may_squash:
+        programs.compiled(_refuse_evaluated_probabilities).eval_shape(state, batch)
+
+
+def _refuse_evaluated_probabilities(stages: Stages, state: TrainState, batch: Batch) -> None:
+    """A model may add its last activation only outside training."""
+    model, batch = stages.model_at(state), stages.prepared(batch, state.key)
+    refuse_probabilities(stages.loss.forward(model, state, batch, state.key, train=False))
 
 
 def checked_example(checks: TermChecks, feed: Feed) -> Batch:

@@ -249,10 +249,11 @@ def test_a_general_model_keeps_the_state_of_wholly_frozen_layers():
     assert in_training(model)[1] == {"a": {"mean": 0}, "ab": {"mean": 1}, "c": [1], "steps": 1}
 
 
-def test_a_tied_parameter_is_frozen_by_any_of_its_paths():
+def test_a_tied_parameter_is_frozen_by_all_of_its_paths_or_none():
     net = nnx.Dict({name: nnx.Linear(2, 2, rngs=nnx.Rngs(0)) for name in ("decoder", "encoder")})
-    net.decoder.kernel, net.head = net.encoder.kernel, net.encoder
-    model = jt.from_nnx(net, call=lambda net, x, train: net.decoder(net.encoder(x)))
-    for part in "encoder/", "head/":
-        trained = model.freeze(lambda path, array: path.startswith(part)).params  # noqa: B023
-        assert [leaf.shape for leaf in jax.tree.leaves(trained)] == [(2,)]
+    net.decoder.kernel, net.whole = net.encoder.kernel, nnx.Sequential(net.encoder, net.decoder)
+    model = jt.from_nnx(net, call=lambda net, x, train: net.whole(x))
+    with pytest.raises(ValueError, match="'decoder/kernel' and 'encoder/kernel' are one tied"):
+        model.freeze(lambda path, array: path.startswith("encoder/"))
+    frozen = model.freeze(lambda path, array: path != "decoder/bias")
+    assert [leaf.shape for leaf in jax.tree.leaves(frozen.params)] == [(2,)]

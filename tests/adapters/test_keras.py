@@ -307,6 +307,16 @@ def test_a_squashed_value_that_the_loss_does_not_get_is_no_probability(last):
     s.assert_close(found.history["train/task"][0], expected)
 
 
+def test_a_softmax_in_evaluation_alone_is_refused_if_the_model_is_validated():
+    class Last(layers.Layer):
+        def call(self, z, training=False):
+            return z if training else jax.nn.softmax(z)
+
+    net, data = keras.Sequential([keras.Input([4]), dense(2), Last()]), (X, 1 * (Y[:, 0] > 0))
+    with pytest.raises(ValueError, match="ends in a sigmoid or a softmax"):
+        s.fit(trainer_of(net, jt.Objective(jt.losses.cross_entropy())), data, valid=data)
+
+
 def test_a_normalization_has_the_statistics_that_were_loaded(tmp_path):
     adapted, blank = (
         keras.Sequential([keras.Input([4]), layers.Normalization(), dense(1)]) for _ in "ab"
@@ -317,6 +327,10 @@ def test_a_normalization_has_the_statistics_that_were_loaded(tmp_path):
     adapted.layers[0].adapt(X + 9)
     loaded = jt.load(tmp_path, jt.from_keras(blank)).model
     s.assert_close([trained(X), loaded(X), loaded.unwrap()(X)], [expected] * 3, atol=1e-5)
+    late = trainer_of(blank)
+    blank.layers[0].adapt(X)
+    with pytest.raises(ValueError, match="adapted after its model was wrapped"):
+        s.fit(late, DATA)
 
 
 def test_weights_are_not_matched_by_position_under_other_trainable_flags(tmp_path):
