@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxtrain.core.batch.rows import Batch, row_count
 from jaxtrain.core.keys import derive
@@ -67,6 +68,16 @@ def slopes(
         blank = jnp.zeros(rows["x"].shape, first.dtype)
         both = [blank.at[numbers].set(a, unique_indices=True) for a in both]
     return Slopes(both[0], both[1], jnp.where(pulls.any() | jnp.isnan(sizes), sizes, 0))
+
+
+def steepest(stages: Stages, state: TrainState, columns: int) -> jax.Array:
+    """The largest slope of the network's output by a margin, where the margins are 0."""
+    model = live_model(stages.loss.model, state)
+
+    def total(margins: jax.Array) -> jax.Array:
+        return optax.tree.sum(model.forward(margins, state.key, train=False)[0])
+
+    return jnp.abs(jax.grad(total)(jnp.zeros((2, columns)))).max()
 
 
 def _slopes(

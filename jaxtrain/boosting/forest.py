@@ -34,7 +34,10 @@ class Forest:
         # Rows are drawn here: XGBoost 3.2 would draw others in the first round after a resume.
         is_uniform = self._params.get("sampling_method", "uniform") == "uniform"
         self._share = self._params.pop("subsample", 1) if is_uniform else 1
-        self._matrices = [_matrix(schema, table) for table in tables]
+        # The booster keeps the first table's labels, so XGBoost alone can recode a user's frame.
+        self._matrices = [
+            _matrix(schema, each) for each in (schema.labelled(tables[0]), *tables[1:])
+        ]
         self._booster = xgboost.Booster(self._params, self._matrices)
         self._booster.feature_names = self._matrices[0].feature_names
         self._booster.set_attr(**{_SCHEMA: json.dumps(dataclasses.asdict(schema))})
@@ -55,6 +58,10 @@ class Forest:
             gradient, curvature = gradient * drawn, curvature * drawn
         self._booster.boost(self._matrices[0], self.rounds, grad=gradient, hess=curvature)
 
+    def limit_leaves(self, most: float) -> None:
+        """Limit the values of the next trees' leaves, before the learning rate scales them."""
+        self._booster.set_param("max_delta_step", most)
+
     def margins(self, table: int) -> np.ndarray:
         return _margins(self._booster, self._matrices[table])
 
@@ -70,17 +77,12 @@ def opened(saved: np.ndarray, rounds: int | None) -> Any:
     booster = _xgboost().Booster(model_file=bytearray(saved))
     if rounds is None or rounds == booster.num_boosted_rounds():
         return booster
-    if rounds:
-        part = booster[:rounds]
-    else:  # a slice cannot be empty
-        document = json.loads(booster.save_raw("json"))
-        model = document["learner"]["gradient_booster"]["model"]
-        model.update(trees=[], tree_info=[], iteration_indptr=[0])
-        model["gbtree_model_param"]["num_trees"] = "0"
-        part = _xgboost().Booster(model_file=bytearray(json.dumps(document).encode()))
-    part.feature_names = booster.feature_names
-    part.set_attr(**booster.attributes())
-    return part
+    document = json.loads(booster.save_raw("json"))  # a slice would lose the categories' labels
+    model = document["learner"]["gradient_booster"]["model"]
+    ends = model["iteration_indptr"] = model["iteration_indptr"][: rounds + 1]
+    model.update({part: model[part][: ends[-1]] for part in ("trees", "tree_info")})
+    model["gbtree_model_param"]["num_trees"] = str(ends[-1])
+    return _xgboost().Booster(model_file=bytearray(json.dumps(document).encode()))
 
 
 def schema_of(booster: Any) -> Schema:
@@ -92,7 +94,7 @@ def margins_of(booster: Any, x: Any) -> np.ndarray:
     return _margins(booster, _matrix(schema, schema.encode(x, "the input")))
 
 
-def _matrix(schema: Schema, table: np.ndarray) -> Any:
+def _matrix(schema: Schema, table: Any) -> Any:
     """XGBoost refuses names that hold these characters."""
     names = None if set("[]<") & set("".join(schema.names or [])) else schema.names
     options = {"feature_names": names, "feature_types": schema.kinds, "enable_categorical": True}

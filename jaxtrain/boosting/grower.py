@@ -7,7 +7,7 @@ from typing import cast
 import jax
 import numpy as np
 
-from jaxtrain.boosting.derivatives import slopes
+from jaxtrain.boosting.derivatives import slopes, steepest
 from jaxtrain.boosting.forest import Forest
 from jaxtrain.boosting.table import Schema
 from jaxtrain.boosting.trees import Trees
@@ -68,6 +68,7 @@ class Grower(Extension):
         if warming and trees.warmup_rate is not None:
             rate = trees.warmup_rate
         window = self._window(now.position, done)
+        self._limit_moves(now, rate)
         for _ in range(1 if warming else trees.rounds):
             self.forest.grow(*self._slopes(now, window, float(rate)), rate)
             self._refresh(range(1))
@@ -88,6 +89,14 @@ class Grower(Extension):
         """The rounds that went with the best network. One not yet noted has the latest."""
         is_noted = best_step is not None and best_step == self._best[0]
         return self._best[1] if is_noted else self.forest.rounds
+
+    def _limit_moves(self, now: Boundary, rate: float) -> None:
+        """Under a log link, a leaf that holds one rare event has a Newton step of hundreds."""
+        trees, terms = self._trees, now.programs.trainer.objective.terms.values()
+        is_free = "max_delta_step" in trees.params or trees.params.get("min_child_weight") == 0
+        if trees.rescale and not is_free and any(term.uses_exposure for term in terms):
+            move = rate * float(now.programs.compiled(steepest, columns=trees.columns)(now.state))
+            self.forest.limit_leaves(1 / move if 1e-30 < move < np.inf else 0)
 
     def _refresh(self, tables: range) -> None:
         for table in tables:

@@ -20,8 +20,8 @@ class BoostedModel(Pipeline):
         network: The ``jt.Model`` whose input is the trees' raw scores, which are called margins.
         encode: A function ``encode(x)`` that returns the margins of raw rows, with the shape
             ``[rows, columns]``.
-        trees: The ``xgboost.Booster``. It expects each category as an index into that column's
-            training labels, which are stored in the booster's attribute ``jaxtrain_schema``.
+        trees: The ``xgboost.Booster``. In an array, it expects each category as an index into that
+            column's training labels, which are in the booster's attribute ``jaxtrain_schema``.
 
     >>> identity = jt.from_function(lambda params, margins: margins, {})
     >>> boosted = jt.boosting.fit(

@@ -47,6 +47,20 @@ class Schema:
             raise ValueError(f"In {title}, 'x' has no rows or no columns. Is a filter too strict?")
         return table
 
+    def labelled(self, table: np.ndarray) -> Any:
+        """Undo ``encode``, if it has categories of the kinds that XGBoost can store."""
+        kinds = [{*map(type, labels)} for labels in self.categories if labels is not None]
+        if not kinds or any(each not in ({str}, {int}) for each in kinds):
+            return table
+        import pandas as pd  # only its frames give categories
+
+        def column(values: np.ndarray, labels: list[Any] | None) -> Any:
+            if labels is None:
+                return values
+            return pd.Categorical.from_codes(np.nan_to_num(values, nan=-1).astype(int), labels)
+
+        return pd.DataFrame(dict(enumerate(map(column, table.T, self.categories))))
+
     def _by_position(self, x: Any, title: str) -> np.ndarray:
         if "c" in self.kinds:
             raise TypeError(f"The trees read categories, so pass {title} as a pandas DataFrame.")

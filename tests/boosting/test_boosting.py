@@ -245,3 +245,20 @@ def test_a_polars_table_keeps_its_names_and_its_dates_are_no_numbers():
         model(x["area", "age"])
     with pytest.raises(jt.DataError, match="'x/area' at row 0 holds 1970-01-01"):
         model(x.cast({"area": pl.Date}))
+
+
+def test_one_rare_claim_moves_its_leaf_by_one_and_not_by_its_newton_step():
+    x, y = np.arange(1000.0), 1.0 * (np.arange(1000) == 999)
+    rare = PLAIN.replace(model=jt.from_function(lambda bias, m: m[:, 0] + bias, np.log(y.mean())))
+    model = boost(rare, (x, y), Trees(params={"max_bin": 1024}), epochs=1).model
+    s.assert_close(model.encode(x).max(), 1.0)
+
+
+def test_xgboost_alone_reads_a_frame_that_lacks_a_category(tmp_path):
+    train, stop = policies(), jt.EarlyStopping(patience=0, min_delta=9)
+    model = boost(PLAIN, train, Trees(), epochs=3, stop=stop).model
+    model.trees.save_model(tmp_path / "trees.json")
+    x = train["x"][train["x"].car != "a"]
+    matrix = xgboost.DMatrix(x.astype({"car": "category"}), enable_categorical=True)
+    booster = xgboost.Booster(model_file=tmp_path / "trees.json")
+    s.assert_close(booster.predict(matrix, output_margin=True), model.encode(x)[:, 0])
