@@ -3,6 +3,7 @@
 A rule keeps a factor for every training row, which multiplies that row's weight. The factors start
 at 1, and are updated after each epoch, or in boosting after each round. They are not updated in the
 first ``after_epoch`` epochs. Your arrays and the validation weights are never changed.
+The built-in rules read the task's target, and keep the factor of a row that its mask leaves out.
 """
 
 import dataclasses
@@ -10,10 +11,12 @@ import functools
 from collections.abc import Callable, Mapping
 
 import jax
+import jax.numpy as jnp
 
 from jaxtrain.core.arguments import check_count, check_number
 from jaxtrain.core.factories import factory
 from jaxtrain.core.terms.context import Context
+from jaxtrain.core.terms.view import View, row_totals
 from jaxtrain.losses import labels
 
 __all__ = ["by_function", "by_label", "by_probability"]
@@ -72,17 +75,28 @@ def by_label(increment: float = 1e-5, *, after_epoch: int = 0) -> Reweighting:
 @functools.lru_cache  # the same function for the same settings, so that it compiles once
 def _probability(scale: float, power: float) -> FactorsFn:
     def factors(ctx: Context, old: jax.Array) -> jax.Array:
-        p, y = ctx.expected(), ctx.batch["y"]
+        p, (y, is_kept) = ctx.expected(), _targets(ctx)
         if p.shape[1:] not in ((), (1,)):
             p = (p * (y if y.shape == p.shape else labels.label_mask(y, p))).sum(-1)
-        return scale * _one_a_row(p, "expected value") ** power
+        return jnp.where(is_kept, scale * _one_a_row(p, "expected value") ** power, old)
 
     return factors
 
 
 @functools.lru_cache
 def _label(increment: float) -> FactorsFn:
-    return lambda ctx, old: old + increment * _one_a_row(ctx.batch["y"], "'y'")
+    def factors(ctx: Context, old: jax.Array) -> jax.Array:
+        y, is_kept = _targets(ctx)
+        return jnp.where(is_kept, old + increment * _one_a_row(y, "'y'"), old)
+
+    return factors
+
+
+def _targets(ctx: Context) -> tuple[jax.Array, jax.Array | bool]:
+    """Return the task's own targets, and whether its mask keeps each row."""
+    view = ctx.scope.loss.view if ctx.scope.loss else View()
+    mask = view.mask(ctx.batch)
+    return view.of_batch(ctx.batch)["y"], mask is None or row_totals(mask) > 0
 
 
 def _one_a_row(values: jax.Array, what: str) -> jax.Array:

@@ -73,3 +73,17 @@ def test_a_rule_draws_anew_for_each_batch_and_epoch():
     options = {"epochs": 3, "batch_size": 10, "callbacks": [watch]}
     s.fit(TRAINER, (DATA["x"], DATA["y"]), reweight=rule, **options)
     assert len(set(seen[30:])) == 60
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [(jt.reweighting.by_probability(), [0.75, 1]), (jt.reweighting.by_label(0.5), [1.5, 1])],
+)
+def test_a_rule_follows_the_tasks_head_and_mask(rule, expected):
+    model = jt.from_function(lambda w, x: {"kind": w * x}, 1.0)
+    task = jt.head(jt.masked(jt.losses.cross_entropy(), ignore=255), "kind")
+    data, seen = {"x": np.log([[1.0, 3]] * 2), "y": {"kind": np.array([1, 255])}}, []
+    watch = jt.Callback(on_step=lambda event: seen.append(event.batch()["weight"]))
+    trainer = jt.Trainer(model, jt.Objective(task), optax.sgd(0.0))
+    s.fit(trainer, data, epochs=2, shuffle=False, reweight=rule, callbacks=[watch])
+    s.assert_close(seen[-1], np.array(expected))
