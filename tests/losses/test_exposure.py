@@ -159,3 +159,15 @@ def test_the_errors_of_a_log_rate_are_those_of_its_predicted_mean():
     error = exposure * np.exp(x - y) - y
     expected = [abs(error).mean(), (error**2).mean() ** 0.5, 1 - (error**2).mean() / y.var()]
     s.assert_close([found[name] for name in metrics], expected)
+
+
+def test_a_head_that_is_written_twice_keeps_its_link():
+    model = jt.from_function(lambda w, x: w * x, 1.0)
+    loss = jt.head(jt.losses.poisson(), output=lambda out: out[:, 0])
+    metrics = {
+        "same": jt.head(jt.metrics.mae(), output=lambda o: o[:, 0]),
+        "other": jt.head(jt.metrics.mae(), output=lambda o: o[:, 1]),
+    }
+    trainer = jt.Trainer(model, jt.Objective(loss), optax.sgd(0.1), metrics=metrics)
+    found = jt.evaluate(trainer, model, {"x": np.ones((1, 2)), "y": [0.0], "exposure": [2.0]})
+    s.assert_close([found["same"], found["other"]], [2 * np.e, 1.0])

@@ -7,6 +7,7 @@ what the term will.
 import dataclasses
 import functools
 import math
+import types
 from collections.abc import Callable, Mapping, Set
 from typing import Any, Self, TypeAlias
 
@@ -96,9 +97,9 @@ class View:
         return tuple(step for step in self.steps if isinstance(step, Head))
 
     @property
-    def outputs(self) -> tuple[OfOutput, ...]:
-        """The path to the output that the term is shown."""
-        return tuple(head.output for head in self.heads if head.output is not None)
+    def outputs(self) -> tuple[Any, ...]:
+        """The path to the output that the term is shown, in steps that can be compared."""
+        return tuple(_spelling(head.output) for head in self.heads if head.output is not None)
 
     @property
     def target_key(self) -> str:
@@ -190,6 +191,17 @@ def fill_masked(
         return xp.where(kept, array, xp.broadcast_to(first, array.shape))
 
     return batch | {key: jax.tree.map(fill, batch[key]) for key in batch.keys() & keys}
+
+
+def _spelling(selector: OfOutput) -> Any:
+    """A function that is written twice, as ``lambda out: out[:, 0]`` often is, counts as one."""
+    if not isinstance(selector, types.FunctionType):
+        return selector
+    code, cells = selector.__code__, selector.__closure__ or ()
+    held = [*(selector.__defaults__ or ()), *(cell.cell_contents for cell in cells)]
+    values = [each if isinstance(each, int | str | slice) else id(each) for each in held]
+    names = code.co_names, code.co_names and id(selector.__globals__)
+    return code.co_code, code.co_consts, names, values, selector.__kwdefaults__ and selector
 
 
 def _entry(container: Any, name: Any) -> Any:
