@@ -255,6 +255,11 @@ def _each_image(change: Change, maps: Maps, channels_first: bool | None) -> Augm
         raise TypeError(f"maps must give each key a fill, as in {{'y': 255}}; got {maps!r}.")
 
     def augment(key: jax.Array, batch: Batch) -> Batch:
+        if "x" not in batch:
+            raise ValueError(
+                f"This augmentation moves the images 'x', but the data has only {sorted(batch)}. "
+                f"It runs before prepare, so put them under 'x'."
+            )
         x, size = batch["x"], _image_size(batch["x"], channels_first)
         keys, leaves = jax.random.split(key, len(x)), named_leaves(batch)
         for name, fill in {"x": None, **_checked_maps(leaves, maps, size)}.items():

@@ -107,8 +107,12 @@ class TermChecks:
                         self._check(name, chunk, shapes)
                 except KeyError as error:
                     hint = NO_TARGET if view.heads and error.args == ("y",) else ""
+                    key = view.target_key if hint and view.target_key[:2] == "y/" else error.args[0]
+                    if name in self.scorers.metrics:
+                        hint += " To measure it on other rows, use jt.metrics.on."
                     raise ValueError(
-                        f"{name!r} needs the key {error}, but {title} has only {sorted(batch)}. "
+                        f"{name!r} needs the key {key!r}, but {title} has only "
+                        f"{sorted(named_leaves(batch) if key != error.args[0] else batch)}. "
                         f"Add that key to the data.{hint}"
                     ) from None
         return batch

@@ -219,3 +219,15 @@ def test_a_mean_and_its_rows_draw_the_same_dropout_under_accumulation():
         for task in (rows, lambda ctx: rows(ctx).mean())
     )
     s.assert_close(at_once.state, by_row.state)
+
+
+def test_a_weight_for_each_head_a_missing_head_and_foreign_residuals_are_named():
+    model, ones = jt.from_function(lambda w, x: {"a": w * x}, 1.0), np.ones(4)
+    heads = jt.Trainer(model, jt.Objective(jt.head(jt.losses.poisson(), "a")), optax.sgd(0.1))
+    with pytest.raises(TypeError, match="'weight' holds several arrays"):
+        s.fit(heads, {"x": ones, "y": {"a": ones}, "weight": {"a": ones}})
+    with pytest.raises(ValueError, match=r"needs the key 'y/a'.*\['x', 'y/b'\]"):
+        s.fit(heads, {"x": ones, "y": {"b": ones}})
+    edge = jt.Objective(jt.squared(lambda ctx: ctx.apply(ones[:2])["a"]))
+    with pytest.raises(ValueError, match=r"residuals of shape \(2,\).*on="):
+        s.fit(jt.Trainer(model, edge, jt.optimizers.levenberg_marquardt()), {"x": ones})

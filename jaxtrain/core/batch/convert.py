@@ -62,6 +62,11 @@ def as_batch(data: Any, sources: Collection[str] = ()) -> Batch:
     batch = own if is_plain(own) and "group" not in own else _converted(own)
     _check_lengths(batch)
     for key in ONE_PER_ROW:
+        if not hasattr(batch.get(key, np.zeros(0)), "shape"):
+            raise TypeError(
+                f"{key!r} holds several arrays, but is one number for each row, which all heads "
+                f"share. For one head, use its entry of 'offset', or weight it by jt.masked."
+            )
         if key in batch and batch[key].ndim != 1:
             if math.prod(batch[key].shape[1:]) != 1:
                 raise ValueError(

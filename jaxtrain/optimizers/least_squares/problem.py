@@ -211,6 +211,11 @@ def _weights(ctx: Context, residuals: jax.Array) -> jax.Array:
     if not residuals.ndim:
         return jnp.ones(())
     shape = (row_count(ctx.batch),) if ctx.mask is None else ctx.mask.shape
+    if residuals.shape[: len(shape)] != shape:
+        raise ValueError(
+            f"{ctx.scope.name!r} has residuals of shape {residuals.shape}, which must begin with "
+            f"{shape}, for the rows. Put points of its own into a source, and add it with on=."
+        )
     each = jax.grad(ctx.reduce)(jnp.ones(shape, residuals.real.dtype))
     each = expand_like(each, residuals) / math.prod(residuals.shape[len(shape) :])
     return jnp.broadcast_to(each, residuals.shape)
