@@ -92,9 +92,10 @@ class Grower(Extension):
 
     def _limit_moves(self, now: Boundary, rate: float) -> None:
         """Under a log link, a leaf that holds one rare event has a Newton step of hundreds."""
-        trees, terms = self._trees, now.programs.trainer.objective.terms.values()
+        trees, terms = self._trees, now.programs.trainer.objective.terms
+        losses = [term for name, term in terms.items() if name == "task" or term.expected]
         is_free = "max_delta_step" in trees.params or trees.params.get("min_child_weight") == 0
-        if trees.rescale and not is_free and any(term.uses_exposure for term in terms):
+        if trees.rescale and not is_free and all(loss.uses_exposure for loss in losses):
             move = rate * float(now.programs.compiled(steepest, columns=trees.columns)(now.state))
             self.forest.limit_leaves(1 / move if 1e-30 < move < np.inf else 0)
 

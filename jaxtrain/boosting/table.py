@@ -49,8 +49,8 @@ class Schema:
 
     def labelled(self, table: np.ndarray) -> Any:
         """Undo ``encode``, if it has categories of the kinds that XGBoost can store."""
-        kinds = [{*map(type, labels)} for labels in self.categories if labels is not None]
-        if not kinds or any(each not in ({str}, {int}) for each in kinds):
+        known = [labels for labels in self.categories if labels is not None]
+        if not (known and all(map(_are_storable, known))):
             return table
         import pandas as pd  # only its frames give categories
 
@@ -85,6 +85,13 @@ class Schema:
                 _amounts(key, column) if labels is None else _codes(key, column, labels)
             )
         return table
+
+
+def _are_storable(labels: list[Any]) -> bool:
+    """XGBoost 3.2 confuses labels whose characters take several bytes."""
+    if {*map(type, labels)} == {int}:
+        return max(map(abs, labels)) < 2**63
+    return {*map(type, labels)} == {str} and "".join(labels).isascii()
 
 
 def _columns(frame: Any) -> dict[str, Any]:

@@ -262,3 +262,11 @@ def test_xgboost_alone_reads_a_frame_that_lacks_a_category(tmp_path):
     matrix = xgboost.DMatrix(x.astype({"car": "category"}), enable_categorical=True)
     booster = xgboost.Booster(model_file=tmp_path / "trees.json")
     s.assert_close(booster.predict(matrix, output_margin=True), model.encode(x)[:, 0])
+
+
+@pytest.mark.parametrize("labels", [["é", "è", "e"], [1, 2**63 + 1, 2**63 + 2], [0.5, 1.5, 2.5]])
+def test_any_labels_resume_exactly(labels, tmp_path):
+    data = pd.DataFrame({"kind": pd.Categorical(labels * 9)}), np.array([0, 1, 4] * 9)
+    boost(PLAIN, data, Trees(), epochs=1, run_dir=tmp_path)
+    resumed, whole = (boost(PLAIN, data, Trees(), epochs=3, run_dir=d) for d in (tmp_path, None))
+    s.assert_same(resumed.model(data[0]), whole.model(data[0]))
