@@ -196,7 +196,8 @@ class Model:
         ``frozen``, and None takes their place in ``params``. They get no gradient and no optimizer
         state, and a run keeps one copy of them in memory and one on disk. If all the parameters of
         a batch norm are frozen, so are its running statistics, and it normalises with them in
-        training too. Of a tied NNX parameter, select all paths or none.
+        training too. Of a tied NNX parameter, select all paths or none. A whole layer that has
+        several names goes by the one under which ``params`` holds it.
 
         >>> list(jax.tree.leaves(model.freeze(lambda path, array: path == "w").params)[0].shape)
         [3]

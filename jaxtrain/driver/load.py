@@ -213,7 +213,8 @@ def _stored_model(
     frozen = saved.names(paths[3])
     if frozen or model.frozen is not None:  # as the run had it, whatever ``like`` freezes
         model = model.replace(params=all_params(model), frozen=None)
-        model = model.freeze(lambda path, array: path in frozen) if frozen else model
+        chosen = {*frozen, *(other for own, other in model.rules.ties if own in frozen)}
+        model = model.freeze(lambda path, array: path in chosen) if frozen else model
     stored_like = widen(model.params) if paths[0] == _PATHS["average"][0] else model.params
     return model.replace(
         params=saved.restore(paths[0], stored_like),

@@ -249,7 +249,7 @@ def test_a_general_model_keeps_the_state_of_wholly_frozen_layers():
     assert in_training(model)[1] == {"a": {"mean": 0}, "ab": {"mean": 1}, "c": [1], "steps": 1}
 
 
-def test_a_tied_parameter_is_frozen_by_all_of_its_paths_or_none():
+def test_a_tied_parameter_is_frozen_by_all_of_its_paths_or_none(tmp_path):
     net = nnx.Dict({name: nnx.Linear(2, 2, rngs=nnx.Rngs(0)) for name in ("decoder", "encoder")})
     net.decoder.kernel, net.whole = net.encoder.kernel, nnx.Sequential(net.encoder, net.decoder)
     model = jt.from_nnx(net, call=lambda net, x, train: net.whole(x))
@@ -257,3 +257,6 @@ def test_a_tied_parameter_is_frozen_by_all_of_its_paths_or_none():
         model.freeze(lambda path, array: path.startswith("encoder/"))
     frozen = model.freeze(lambda path, array: path != "decoder/bias")
     assert [leaf.shape for leaf in jax.tree.leaves(frozen.params)] == [(2,)]
+    trainer, x = s.regressor().replace(model=frozen), np.ones((4, 2))
+    trained = s.fit(trainer, (x, x), run_dir=tmp_path).model
+    s.assert_same(jt.load(tmp_path, model).model(x), trained(x))
