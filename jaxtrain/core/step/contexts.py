@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtrain.core.batch.rows import KNOWN_KEYS, Batch, is_whole, row_count
 from jaxtrain.core.keys import derive
 from jaxtrain.core.promotion import standard_promotion
-from jaxtrain.core.pytrees import PyTree, is_float, same_layout, select, shapes_of
+from jaxtrain.core.pytrees import PyTree, same_layout, select, shapes_of
 from jaxtrain.core.state import TermState
 from jaxtrain.core.terms.context import (
     Context,
@@ -213,14 +213,18 @@ def without_unread_targets(ctx: Context) -> Context:
 
     def kept_values(shift: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:
         moved = jax.tree.map(
-            lambda a: a + shift.astype(a.dtype) if is_float(a) else a, jax.lax.stop_gradient(inputs)
+            lambda a: a + shift.astype(a.dtype) if jnp.issubdtype(a.dtype, jnp.inexact) else a,
+            jax.lax.stop_gradient(inputs),
         )
         values = rows_or_scalar(name, scorer.value, _showing(ctx.replace(**moved), batch))
         values = jnp.where(ctx.weighting.counts > 0, values, 0)  # type: ignore[operator]
         return values.sum(), jax.lax.stop_gradient(values)
 
     batch, zero = ctx.batch, jnp.zeros(())
-    slope, values = jax.grad(kept_values, has_aux=True)(zero, batch)
+    try:
+        slope, values = jax.grad(kept_values, has_aux=True)(zero, batch)
+    except ValueError:  # a while loop or a callback has no gradient, so assume the worst
+        slope, values = jnp.nan, kept_values(zero, batch)[1]
     for keys in rounds:
         filled = fill_masked(batch, mask, keys=keys)
         is_unread = jnp.allclose(kept_values(zero, filled)[1], values, rtol=1e-6, atol=0)

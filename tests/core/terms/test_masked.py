@@ -379,6 +379,17 @@ def test_a_padding_whose_value_the_term_hides_spoils_no_shared_parameter():
     s.assert_close(s.fit(trainer, data | {"mask": mask}, epochs=1).model.params, 1 - 2 * np.log(6))
 
 
+def test_a_masked_term_may_run_a_while_loop_on_a_let_of_the_data():
+    def halved(ctx):
+        goal = jax.lax.while_loop(lambda a: a.max() > 3, lambda a: a / 2, ctx.features["goal"])
+        return (ctx.output - goal) ** 2
+
+    objective = jt.Objective(jt.masked(halved, "mask")).let("goal", lambda ctx: ctx.batch["y"])
+    trainer = jt.Trainer(jt.from_function(jnp.multiply, 0.0), objective, optax.sgd(0.5))
+    data = {"x": np.ones(2), "y": np.array([8.0, 0]), "mask": np.array([True, False])}
+    assert s.fit(trainer, data, epochs=1).model.params == 2
+
+
 @pytest.mark.parametrize("key", ["y", "reward"])
 def test_a_padding_that_only_the_gradient_reads_stays_as_it_is(key):
     def surrogate(ctx):
