@@ -3,7 +3,7 @@
 A rule keeps a factor for every training row, which multiplies that row's weight. The factors start
 at 1, and are updated after each epoch, or in boosting after each round. They are not updated in the
 first ``after_epoch`` epochs. Your arrays and the validation weights are never changed.
-The built-in rules read the task's target, and keep the factor of a row that its mask leaves out.
+The built-in rules follow the task's head, and keep the factor of a row that its mask leaves out.
 """
 
 import dataclasses
@@ -87,6 +87,7 @@ def _probability(scale: float, power: float) -> FactorsFn:
 def _label(increment: float) -> FactorsFn:
     def factors(ctx: Context, old: jax.Array) -> jax.Array:
         y, is_kept = _targets(ctx)
+        y = ctx.batch["y"] if hasattr(ctx.batch.get("y"), "shape") else y  # before any transform
         return jnp.where(is_kept, old + increment * _one_a_row(y, "'y'"), old)
 
     return factors
