@@ -54,6 +54,7 @@ class TermChecks:
     trained_on: PyTree = None  # the shapes of the training rows' ``x``, if these are other rows
     show: Callable[[Batch], Batch] = dict  # makes the batch that a check is given
     _outputs: dict[Any, PyTree] = dataclasses.field(default_factory=dict, init=False, repr=False)
+    _passed: set[Any] = dataclasses.field(default_factory=set, init=False, repr=False)
     _unchanged: set[Any] = dataclasses.field(default_factory=set, init=False, repr=False)
 
     def after(self, training_rows: Batch) -> Self:
@@ -82,9 +83,13 @@ class TermChecks:
         if holds_whole(batch) and row_count(batch) > 1:  # several batches of a stream
             # They have the same shapes, so the first stands for all unless their values matter.
             count = None if any(map(_checks_values, self.scorers.on(source).values())) else 1
+            shapes = jax.tree.flatten(shapes_of(batch, 1))
+            if (layout := (source, shapes[1], *shapes[0])) in self._passed:
+                return batch
             for number, each in enumerate(itertools.islice(separated(batch), count)):
                 with in_whole_batch(number):
                     self.rows(each, title, source)
+            self._passed.update([layout] if count else [])
             return batch
         if self.prepare and source is None and "y" in batch:  # a sample could miss a bad target
             count, size = row_count(batch), sample_size(batch)
