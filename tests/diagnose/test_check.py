@@ -199,10 +199,10 @@ def script(monkeypatch):
 
 
 @pytest.mark.usefixtures("standard_dtypes", "standard_ranks")
-def test_nothing_fires_on_the_quickstart(script):
-    """`scripts/tools/check_examples.py` does this for the other examples, on their real data."""
-    _, (trainer, data, options) = next(script("check_examples").without_files())
-    assert kinds(jt.check(trainer, data, **options)) == []
+def test_nothing_fires_on_the_examples(script):
+    """`scripts/tools/check_examples.py` does this for all of them, on their real data."""
+    for name, (trainer, data, options) in script("check_examples").without_files():
+        assert kinds(jt.check(trainer, data, **options)) == [], name
 
 
 def test_a_model_that_refuses_altered_rows_is_still_checked():

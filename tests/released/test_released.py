@@ -65,8 +65,11 @@ def test_a_finished_run_is_returned_to_the_same_call_and_no_other(sample, call, 
     s.assert_same(result.model.params[name], stored.params[name])
 
 
-def test_a_finished_run_that_a_callback_steered_is_returned_if_it_repeats(tmp_path, monkeypatch):
-    run_dir = shutil.copytree(HERE / "format2", tmp_path / "run")
+@pytest.mark.parametrize("sample", ["format1", "format2"])
+def test_a_finished_run_that_a_callback_steered_is_returned_if_it_repeats(
+    sample, tmp_path, monkeypatch
+):
+    run_dir = shutil.copytree(HERE / sample, tmp_path / "run")
     stored, options = jt.load(run_dir), {"run_dir": run_dir, "max_steps": runs.MID_EPOCH}
     with pytest.raises(jt.RunDirectoryError, match=r"cannot be shown.*allow_changes=True"):
         runs.images(**options)  # the samples drew a source's dropout anew in each microbatch
