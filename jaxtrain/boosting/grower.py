@@ -13,6 +13,7 @@ from jaxtrain.boosting.table import Schema
 from jaxtrain.boosting.trees import Trees
 from jaxtrain.core.arguments import MAX_COUNT
 from jaxtrain.core.batch.checks import require_rows
+from jaxtrain.core.terms.objective import losses_of
 from jaxtrain.data.arrays import ArrayFeed
 from jaxtrain.data.position import Position
 from jaxtrain.driver.extensions.base import Extension, Saved
@@ -92,8 +93,7 @@ class Grower(Extension):
 
     def _limit_moves(self, now: Boundary, rate: float) -> None:
         """Under a log link, a leaf that holds one rare event has a Newton step of hundreds."""
-        trees, terms = self._trees, now.programs.trainer.objective.terms
-        losses = [term for name, term in terms.items() if name == "task" or term.expected]
+        trees, losses = self._trees, losses_of(now.programs.trainer.objective).values()
         is_free = "max_delta_step" in trees.params or trees.params.get("min_child_weight") == 0
         if trees.rescale and not is_free and all(loss.uses_exposure for loss in losses):
             move = rate * float(now.programs.compiled(steepest, columns=trees.columns)(now.state))

@@ -216,7 +216,7 @@ def without_unread_targets(ctx: Context) -> Context:
             lambda a: a + shift.astype(a.dtype) if jnp.issubdtype(a.dtype, jnp.inexact) else a,
             jax.lax.stop_gradient(inputs),
         )
-        values = rows_or_scalar(name, scorer.value, _showing(ctx.replace(**moved), batch))
+        values = rows_or_scalar(name, scorer.value, with_same_lets(ctx, batch=batch, **moved))
         values = jnp.where(ctx.weighting.counts > 0, values, 0)  # type: ignore[operator]
         return values.sum(), jax.lax.stop_gradient(values)
 
@@ -229,11 +229,13 @@ def without_unread_targets(ctx: Context) -> Context:
         filled = fill_masked(batch, mask, keys=keys)
         is_unread = jnp.allclose(kept_values(zero, filled)[1], values, rtol=1e-6, atol=0)
         batch = select(is_unread & ~jnp.isfinite(slope), filled, batch)
-    return _showing(ctx, batch)
+    return with_same_lets(ctx, batch=batch)
 
 
-def _showing(ctx: Context, batch: Batch) -> Context:
-    return ctx.replace(batch=batch, scope=ctx.scope._replace(shown=(ctx.output, batch)))
+def with_same_lets(ctx: Context, **changes: PyTree) -> Context:
+    """Replace fields by values for which the lets need not be computed again."""
+    ctx = ctx.replace(**changes)
+    return ctx.replace(scope=ctx.scope._replace(shown=(ctx.output, ctx.batch)))
 
 
 def _joined(own: Context, other: Context) -> Context:

@@ -9,6 +9,7 @@ from jaxtrain.core.jaxprs import gives_probabilities
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.lookups import Lookups
+from jaxtrain.core.terms.objective import losses_of
 from jaxtrain.core.terms.term import call_scorer
 
 
@@ -26,8 +27,8 @@ def require_masks(contexts: Contexts) -> None:
     own = contexts.passes[None]
     if (feature := own.model_call.model.rules.mask) is None or feature not in own.features:
         return
-    for name, term in contexts.scorers.objective.terms.items():
-        if not (name == "task" or term.expected) or term.view.is_masked:
+    for name, term in losses_of(contexts.scorers.objective).items():
+        if term.view.is_masked:
             continue
         try:
             is_padded = bool(jax.tree.leaves(term.view.of_output(own.features[feature])))

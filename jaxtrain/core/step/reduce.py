@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxtrain.core.promotion import standard_promotion, users_call
 from jaxtrain.core.pytrees import PyTree, Scalar, conform
-from jaxtrain.core.step.contexts import Contexts, without_unread_targets
+from jaxtrain.core.step.contexts import Contexts, with_same_lets, without_unread_targets
 from jaxtrain.core.step.model_rules import own_loss
 from jaxtrain.core.terms.context import Context, over_entries, reweighted, weighted_sum
 from jaxtrain.core.terms.scorers import Scorers
@@ -209,8 +209,7 @@ def cut_at_zero_weight(ctx: Context, mu: Scalar) -> Context:
         lambda a: jnp.where(mu != 0, a, jax.lax.stop_gradient(a)),
         (ctx.output, ctx.params, ctx.features),
     )
-    scope = ctx.scope._replace(shown=(output, ctx.batch))
-    return ctx.replace(output=output, params=params, features=features, scope=scope)
+    return with_same_lets(ctx, output=output, params=params, features=features)
 
 
 def _times(factor: Scalar, value: jax.Array) -> jax.Array:

@@ -123,6 +123,11 @@ def _on(term: Term, source: str | None) -> Term:
     return dataclasses.replace(term, view=dataclasses.replace(term.view, source=source))
 
 
+def losses_of(objective: Objective) -> dict[str, Term]:
+    """Return the task, and each other term that predicts a mean and so is the loss of a head."""
+    return {name: term for name, term in objective.terms.items() if name == "task" or term.expected}
+
+
 def teachers_of(objective: Objective) -> dict[str, Teacher]:
     """Return the objective's teachers, by their names in ``state.terms``."""
     return {

@@ -12,7 +12,7 @@ from jaxtrain.core.batch.rows import Batch, row_count
 from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.terms.context import kept_rows
-from jaxtrain.core.terms.objective import Objective, teachers_of
+from jaxtrain.core.terms.objective import Objective, losses_of, teachers_of
 from jaxtrain.core.terms.term import Metric, Scorer, Term, blaming
 from jaxtrain.core.terms.view import View, joint_mask, row_totals
 
@@ -65,8 +65,8 @@ class Scorers:
     def task_of(self, name: str) -> str | None:
         """The term that ``ctx.task()`` means: the task, or the first loss on the same head."""
         path = self[name].view.outputs
-        for other, term in self.objective.terms.items():
-            if (other == "task" or term.expected) and term.view.outputs[: len(path)] == path:
+        for other, term in losses_of(self.objective).items():
+            if term.view.outputs[: len(path)] == path:
                 return other
         return None
 
