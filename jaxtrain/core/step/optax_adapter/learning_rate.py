@@ -105,8 +105,6 @@ def _rescaled(update: Update, scale: _Scale, takes_sign: bool) -> Update | None:
     maker, held = _opened(update)
     if maker in _RATES or (maker == "scale" and (takes_sign or not _is_sign(held["step_size"]))):
         return _times(update, scale)
-    if [_opened(_bare(each))[0] for each in _chained(update)[::2]] == _FROMAGE:
-        return _times(update, scale)
     if maker == "inject_hyperparams":
         make = held["inner_factory"]
         return _closing_over(update, inner_factory=lambda **given: _scaled(make(**given), scale))
@@ -116,25 +114,35 @@ def _rescaled(update: Update, scale: _Scale, takes_sign: bool) -> Update | None:
             transforms={k: _scaled(v, scale) for k, v in held["transforms"].items()},
         )
     if maker in ("chain", "named_chain"):
-        name = "update_fns" if maker == "chain" else "transforms"
-        stages, changes = list(held[name]), 0
-        for at, own in reversed(list(enumerate(_chained(update)))):
-            if (
-                _opened(_bare(own))[0] == "_weight_decay"
-            ):  # it follows the rate, and is in its units
-                stages[at] = functools.partial(_of_scaled_params, own, scale)
-            elif new := _rescaled(own, scale, takes_sign or bool(scale.done)):
-                stages[at] = (
-                    new if maker == "chain" else (stages[at][0], _with_update(stages[at][1], new))
-                )
-                changes += 1
-                if not (masks := _masks_of(own, scale)):
-                    break
-                scale = scale.after(masks)
-        return _closing_over(update, **{name: stages}) if changes else None
+        return _rescaled_chain(update, scale, takes_sign)
     wrapped = {k: v for k, v in held.items() if _is_optimizer(v) and k != "adv_optimizer"}
     changed = {name: inner(each) for name, each in wrapped.items()}
     return _closing_over(update, **changed) if len(changed) == 1 and all(changed.values()) else None
+
+
+def _rescaled_chain(update: Update, scale: _Scale, takes_sign: bool) -> Update | None:
+    """Go back from the last stage, until each array has had one rate scaled."""
+    stages, has_rate = _chained(update), False
+    makers = [_opened(_bare(stage))[0] for stage in stages]
+    if makers[::2] == _FROMAGE:
+        return _times(update, scale)
+    for at, stage in reversed(list(enumerate(stages))):
+        if makers[at] == "_weight_decay":  # it follows the rate, and is in its units
+            stages[at] = functools.partial(_of_scaled_params, stage, scale)
+        elif new := _rescaled(stage, scale, takes_sign or bool(scale.done)):
+            stages[at], has_rate = new, True
+            if not (masks := _masks_of(stage, scale)):
+                break
+            scale = scale.after(masks)
+    return _with_stages(update, stages) if has_rate else None
+
+
+def _with_stages(chain: Update, stages: list[Update]) -> Update:
+    maker, held = _opened(chain)
+    if maker == "chain":
+        return _closing_over(chain, update_fns=stages)
+    pairs = zip(held["transforms"], stages, strict=True)
+    return _closing_over(chain, transforms=[(n, _with_update(tx, new)) for (n, tx), new in pairs])
 
 
 def _bare(update: Update) -> Update:
