@@ -233,9 +233,10 @@ def _needs_exact_input(layer: Any) -> bool:
     """Whether it is a model, or is or holds a layer that centres its input or looks it up."""
     from keras import layers
 
+    if hasattr(layer, "layers"):
+        return True
     kinds = layers.Normalization, layers.BatchNormalization, layers.Rescaling, layers.Embedding
-    held = keras_copies.layers_of(layer)
-    return hasattr(layer, "layers") or any(isinstance(each, kinds) for each in held)
+    return any(isinstance(each, kinds) for each in keras_copies.layers_of(layer))
 
 
 def _mask_of(output: PyTree) -> Features:

@@ -34,9 +34,10 @@ def rmse() -> Metric:
 
     >>> metrics = {"rmse": jt.metrics.rmse()}
     """
+    squared_error = losses.squared_error().value
 
     def value(ctx: Context) -> jax.Array:
-        return losses.squared_error().value(_in_units_of_y(ctx))
+        return squared_error(_in_units_of_y(ctx))
 
     return Metric(value, finish=lambda mean: mean**0.5, check=labels.check_paired)
 

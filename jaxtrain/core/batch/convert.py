@@ -30,6 +30,8 @@ from jaxtrain.core.batch.rows import ONE_PER_ROW, Batch, row_count
 from jaxtrain.core.pytrees import PyTree, path_name
 from jaxtrain.core.sampler import Sampler
 
+_NUMBERS = numbers.Real, Decimal, np.bool_
+
 
 def as_mapping(data: Any) -> dict[str, Any]:
     """Accept a mapping or ``(x, y)``, and leave the values as they are."""
@@ -61,13 +63,13 @@ def as_batch(data: Any, sources: Collection[str] = ()) -> Batch:
     own = {key: value for key, value in data.items() if key not in sources and value is not None}
     batch = own if is_plain(own) and "group" not in own else _converted(own)
     _check_lengths(batch)
-    for key in ONE_PER_ROW:
-        if not hasattr(batch.get(key, np.zeros(0)), "shape"):
+    for key in [key for key in ONE_PER_ROW if key in batch]:
+        if not hasattr(batch[key], "shape"):
             raise TypeError(
                 f"{key!r} holds several arrays, but is one number for each row, which all heads "
                 f"share. For one head, use its entry of 'offset', or weight it by jt.masked."
             )
-        if key in batch and batch[key].ndim != 1:
+        if batch[key].ndim != 1:
             if math.prod(batch[key].shape[1:]) != 1:
                 raise ValueError(
                     f"{key!r} has shape {batch[key].shape}. Give one number for each row."
@@ -142,9 +144,7 @@ def _from_objects(array: np.ndarray, key: str) -> np.ndarray:
         gaps = [item is None or type(item).__name__ == "NAType" for item in array.flat]
         array = np.where(np.reshape(gaps, array.shape), np.nan, array) if any(gaps) else array
     for index, item in np.ndenumerate(array):
-        if not isinstance(item, numbers.Real | Decimal | np.bool_) or isinstance(
-            item, np.timedelta64
-        ):
+        if not isinstance(item, _NUMBERS) or isinstance(item, np.timedelta64):
             repair = (
                 "is not a number. Fill in missing values, encode text or dates as numbers, or drop "
                 "the key. To number labels, use numpy.unique(values, return_inverse=True)."
