@@ -89,7 +89,8 @@ class TermChecks:
             for number, each in enumerate(itertools.islice(separated(batch), count)):
                 with in_whole_batch(number):
                     self.rows(each, title, source)
-            self._passed.update([layout] if count else [])
+            if count:
+                self._passed.add(layout)
             return batch
         if self.prepare and source is None and "y" in batch:  # a sample could miss a bad target
             count, size = row_count(batch), sample_size(batch)
@@ -104,23 +105,27 @@ class TermChecks:
         checked = {name: s for name, s in scorers.items() if s.check or s.view.is_masked}
         outputs = self._outputs_of(checked, batch, title) if checked else {}
         for name, own in outputs.items():
-            view = checked[name].view
             for start, chunk in [(0, batch)] if is_whole(batch) else chunks(batch):
                 shapes = shapes_of(own, None if is_whole(chunk) else row_count(chunk))
                 try:
                     with located(title, start), jax.ensure_compile_time_eval():
                         self._check(name, chunk, shapes)
                 except KeyError as error:
-                    hint = NO_TARGET if view.heads and error.args == ("y",) else ""
-                    key = view.target_key if hint and view.target_key[:2] == "y/" else error.args[0]
-                    if name in self.scorers.metrics:
-                        hint += " To measure it on other rows, use jt.metrics.on."
-                    raise ValueError(
-                        f"{name!r} needs the key {key!r}, but {title} has only "
-                        f"{sorted(named_leaves(batch) if key != error.args[0] else batch)}. "
-                        f"Add that key to the data.{hint}"
-                    ) from None
+                    raise self._missing_key(name, error.args[0], batch, title) from None
         return batch
+
+    def _missing_key(self, name: str, key: str, batch: Batch, title: str) -> ValueError:
+        view, known, hint = self.scorers[name].view, sorted(batch), ""
+        if view.heads and key == "y":
+            hint = NO_TARGET
+            if view.target_key.startswith("y/"):
+                key, known = view.target_key, sorted(named_leaves(batch))
+        if name in self.scorers.metrics:
+            hint += " To measure it on other rows, use jt.metrics.on."
+        return ValueError(
+            f"{name!r} needs the key {key!r}, but {title} has only {known}. Add that key to the "
+            f"data.{hint}"
+        )
 
     def _outputs_of(self, scorers: Mapping[str, Scorer], batch: Batch, title: str) -> PyTree:
         """Return the shapes of the output that each scorer sees. Each shape is traced once."""

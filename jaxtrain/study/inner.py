@@ -39,10 +39,8 @@ def with_inner_rows(
         if units is not None and any(cuts_a_group(split, units) for split in splits):
             units = None
         if units is None and inner is None and not (in_blocks or hasattr(folds, "random_state")):
-            units, is_guessed = (
-                _never_parted(splits),
-                True,
-            )  # they may be groups that the data lacks
+            # The pairs may follow groups that the data lacks.
+            units, is_guessed = _never_parted(splits), True
     is_whole = isinstance(y := rows.get("y"), np.ndarray) and np.array_equal(y, np.round(y + 0))
     classes = first_rows(y) if is_whole else None
     divided = []

@@ -115,7 +115,9 @@ def resumed(
     changes = [*saved.record["changes"], *rows]
     if not applied:
         is_other = not is_over and any(each.kind in ("code", "functions") for each in unsure)
-        return Resumed(state, record, changes, False, is_over and bool(diffs), True, is_other)
+        return Resumed(
+            state, record, changes, only_reads=is_over and bool(diffs), may_score_otherwise=is_other
+        )
     has_new_weights = any(each.text == f"'weight' in {data.train.title}" for each in applied)
     if has_new_weights and options.mean_weight is None and not data.train.reads_whole:
         repair = "A resumed stream is not read again for its mean row weight, so pass mean_weight=."
