@@ -158,7 +158,7 @@ class Trainer(TrainerFields):
         with runtime.placement.active(), contextlib.ExitStack() as stack:
             datasets = open_data(programs, train, options, runtime, stack)
             state, _, drawn, _ = build_state(programs, datasets, options)
-            batch = datasets.example | {name: each.whole() for name, each in drawn.items()}
+            batch = datasets.example | {name: each.checked_rows() for name, each in drawn.items()}
             programs.compiled(Stages.preview).eval_shape(state, batch)  # to find a faulty term now
         return runtime.placement.returned(state, runtime.placement.home)
 

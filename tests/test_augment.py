@@ -223,3 +223,12 @@ def test_a_perfect_model_of_a_label_map_is_never_scored_against_an_unflipped_one
         s.fit(trainer.replace(augment=jt.augment.flip()), data)
     result = s.fit(trainer.replace(augment=jt.augment.flip(maps={"y": 0})), data)
     s.assert_close(result.history["train/task"], 2 * [np.log1p(np.exp(-3))])
+
+
+def test_mixup_blends_a_map_of_class_numbers_as_it_does_the_input_and_asks_what_integers_are():
+    y = np.random.default_rng(0).integers(3, size=(6, 4, 5))
+    mixed = jt.augment.mixup(classes=3)(s.KEY, {"x": np.eye(3, dtype=np.float32)[y], "y": y})
+    s.assert_close(mixed["y"], mixed["x"])
+    assert s.differ(mixed["y"], np.eye(3)[y])
+    with pytest.raises(ValueError, match="cannot tell whether the integers"):
+        jt.augment.mixup()(s.KEY, {"x": np.zeros(6), "y": y[:, 0, 0]})

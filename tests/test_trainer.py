@@ -32,7 +32,7 @@ def test_a_used_trainer_has_only_its_fields_and_can_be_copied():
 
 def test_programs_live_as_long_as_their_trainer_or_their_handle():
     def scaled(stages, x, factor):
-        return factor * stages.loss.parts * x
+        return factor * stages.loss.microbatches * x
 
     trainer = s.regressor(accumulate=3)
     s.fit(trainer, DATA)

@@ -7,7 +7,7 @@ from typing import Any, Self
 from jaxtrain.core.model import Features
 from jaxtrain.core.pytrees import PyTree
 
-_TRUE_IN_TRAINING = ("train", "training", "is_training")
+_TRUE_IN_TRAINING = ("train", "training", "is_training", "is_train", "enable_dropout")
 _TRUE_IN_EVALUATION = ("deterministic", "use_running_average", "inference")
 
 

@@ -16,7 +16,7 @@ from jaxtrain.adapters.conventions import (
     split_features,
 )
 from jaxtrain.adapters.modes import Modes, Switch, hold, modes_of
-from jaxtrain.core.model import Features, Model, Rules, frozen_parts, is_frozen
+from jaxtrain.core.model import Features, Model, Rules, frozen_paths, is_frozen
 from jaxtrain.core.pytrees import PyTree, copied, is_float, is_key, merged, path_name
 
 if TYPE_CHECKING:
@@ -66,13 +66,13 @@ def from_equinox(
     adapter = _Equinox(
         static=static,
         names=parameters(module.__call__)[1:],  # type: ignore[operator]
-        unsaid=optional_flags(module.__call__) if modes.keep else [],  # type: ignore[operator]
+        omitted_flags=optional_flags(module.__call__) if modes.keep else [],  # type: ignore[operator]
         modes=modes,
         axis_name=_batch_axis_name([layer.axis_name for _, layer in norms]),
         has_features=features,
         batched=batched,
     )
-    rules = Rules(holds_norms=True)
+    rules = Rules(freezes_statistics=True)
     return Model(adapter.apply, params, own, unwrap_fn=adapter.unwrap, rules=rules)
 
 
@@ -87,7 +87,7 @@ class _State(NamedTuple):
 class _Equinox(Adapter):
     static: PyTree
     names: list[str]
-    unsaid: list[str]  # flags that would override a frozen layer's own
+    omitted_flags: list[str]  # flags that would override a frozen layer's own
     modes: Modes
     axis_name: Any
     has_features: bool
@@ -105,8 +105,8 @@ class _Equinox(Adapter):
         if not (train and self.modes.keep):
             net = eqx.nn.inference_mode(net, not train)
         if train:
-            _prepare_norms(net, frozen_parts(params), _narrowest(params) < _narrowest(state))
-        flags = mode_flags(set(self.names) - set(self.unsaid if train else ()), train)
+            _prepare_norms(net, frozen_paths(params), _narrowest(params) < _narrowest(state))
+        flags = mode_flags(set(self.names) - set(self.omitted_flags if train else ()), train)
 
         def one(x: PyTree, state: PyTree, key: jax.Array) -> tuple[PyTree, PyTree]:
             options = flags | ({"key": key} if "key" in self.names else {})
@@ -140,12 +140,12 @@ def _layers(module: PyTree, kind: type) -> list[tuple[str, Any]]:
     return [(path_name(path), layer) for path, layer in nodes if isinstance(layer, kind)]
 
 
-def _prepare_norms(net: PyTree, parts: dict[str, bool], half: bool) -> None:
+def _prepare_norms(net: PyTree, frozen: dict[str, bool], half: bool) -> None:
     """Hold the frozen batch norms of a pass's own copy, and check that the others can train."""
     import equinox as eqx
 
     for path, norm in _layers(net, eqx.nn.BatchNorm):
-        if is_frozen(path, parts):
+        if is_frozen(path, frozen):
             hold(norm, eqx.nn.BatchNorm, "inference")
         elif half and norm.mode == "ema" and not norm.inference:
             raise ValueError("BatchNorm(mode='ema') cannot train in bfloat16. Use mode='batch'.")

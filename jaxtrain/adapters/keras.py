@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtrain.adapters import keras_copies
 from jaxtrain.adapters.conventions import Adapter, refuse_float8
 from jaxtrain.core.keys import derive
-from jaxtrain.core.model import Features, Model, Rules, frozen_parts
+from jaxtrain.core.model import Features, Model, Rules, frozen_paths
 from jaxtrain.core.pytrees import PyTree, checksum, is_traced, widen
 
 _IN_USE = threading.RLock()  # layers note their losses on themselves, and a sweep has threads
@@ -51,8 +51,8 @@ def from_keras(model: Any) -> Model:
         constrain=adapter.constrain,
         loss="losses",
         mask="mask",
-        holds_norms=True,
-        may_squash=True,
+        freezes_statistics=True,
+        may_give_probabilities=True,
         trainable="".join("01"[weight.trainable] for weight in model.weights),
     )
     return Model(adapter.apply, params, state, unwrap_fn=adapter.unwrap, rules=rules)
@@ -128,9 +128,9 @@ class _Keras(Adapter):
 
     def _frozen(self, params: PyTree) -> set[int]:
         """The ids of the variables and layers that ``freeze`` has made ``trainable=False``."""
-        if not (parts := frozen_parts(params)):
+        if not (paths := frozen_paths(params)):
             return set()
-        frozen = {id(self.variables[n]): parts[str(n)] for n in range(len(params))}
+        frozen = {id(self.variables[n]): paths[str(n)] for n in range(len(params))}
         held = {number for number in frozen if frozen[number]}
         for layer in self.layers:
             own = [frozen[id(variable)] for variable in layer.variables if id(variable) in frozen]

@@ -19,7 +19,7 @@ from jaxtrain.adapters.conventions import (
 )
 from jaxtrain.adapters.linen_streams import Streams
 from jaxtrain.adapters.modes import Modes, Switch, modes_of
-from jaxtrain.core.model import Features, Model, Rules, frozen_parts, is_frozen
+from jaxtrain.core.model import Features, Model, Rules, frozen_paths, is_frozen
 from jaxtrain.core.pytrees import PyTree, copied
 
 if TYPE_CHECKING:
@@ -40,9 +40,10 @@ def from_linen(
 
     The result's ``.params`` is ``variables["params"]``, and ``unwrap`` returns the variables. The
     training or evaluation mode is given to any argument of ``__call__``, or field of the module,
-    that is named ``train``, ``training``, ``is_training``, ``deterministic``,
-    ``use_running_average`` or ``inference``. Values sown into ``"intermediates"`` become features.
-    Values sown into other collections do too, under their collection's name.
+    that is named ``train``, ``training``, ``is_training``, ``is_train``, ``deterministic``,
+    ``use_running_average`` or ``inference``, and to an argument ``enable_dropout``. Values sown
+    into ``"intermediates"`` become features. Values sown into other collections do too, under their
+    collection's name.
 
     Args:
         call: A function ``call(bound_module, x, train)`` that returns the output, for a module that
@@ -62,7 +63,8 @@ def from_linen(
 
     if not isinstance(variables, Mapping) or "params" not in variables:
         raise ValueError("from_linen needs all that module.init returned, with its 'params' key.")
-    fields = [field.name for field in dataclasses.fields(module)]
+    # As a field, enable_dropout is a setting of the model, and no mode.
+    fields = [each.name for each in dataclasses.fields(module) if each.name != "enable_dropout"]
     names = [] if call else parameters(module.__call__)[1:]
     modes = modes_of(_switches(module, fields, names), keep_modes)
     adapter = _Linen(module, call, layer_outputs, fields, names, modes, Streams())
@@ -74,7 +76,9 @@ def from_linen(
     kept = variables.keys() - {"params", "intermediates"}
     state = {name: variables[name] for name in kept if not is_sown(variables[name])}
     params, state = copied((variables["params"], unfreeze(state)))
-    return Model(adapter.apply, params, state, unwrap_fn=_variables, rules=Rules(holds_norms=True))
+    return Model(
+        adapter.apply, params, state, unwrap_fn=_variables, rules=Rules(freezes_statistics=True)
+    )
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -108,10 +112,10 @@ class _Linen(Adapter):
         # Perturbations are zeros for finding gradients by hand, in the shape of init's batch.
         variables = {k: v for k, v in _variables(params, state).items() if k != "perturbations"}
         fixed = ["params", "perturbations", *([] if train else ["batch_stats"])]
-        parts = frozen_parts(params) if train else {}
-        if parts:  # no collection has this name, but it makes linen.jit trace each choice anew
-            fixed.append(f"frozen: {sorted(path for path in parts if parts[path])}")
-        with linen.intercept_methods(functools.partial(_holding_norms, parts)):
+        frozen = frozen_paths(params) if train else {}
+        if frozen:  # no collection has this name, but it makes linen.jit trace each choice anew
+            fixed.append(f"frozen: {sorted(path for path in frozen if frozen[path])}")
+        with linen.intercept_methods(functools.partial(_holding_norms, frozen)):
             output, changed = self.streams.run(
                 lambda rngs, method: module.apply(
                     variables,
@@ -131,14 +135,14 @@ class _Linen(Adapter):
 
 
 def _holding_norms(
-    parts: dict[str, bool], method: Any, arguments: Any, keywords: Any, context: Any
+    frozen: dict[str, bool], method: Any, arguments: Any, keywords: Any, context: Any
 ) -> Any:
     """Give a frozen batch norm its flag as it already gets it: as a field or as an argument."""
     from flax import linen
 
     norm = context.module
     is_norm = isinstance(norm, linen.BatchNorm) and context.method_name == "__call__"
-    if not (parts and is_norm and is_frozen("/".join(norm.path), parts)):
+    if not (frozen and is_norm and is_frozen("/".join(norm.path), frozen)):
         return method(*arguments, **keywords)
     if (field := norm.use_running_average) is None:
         bound = inspect.signature(context.orig_method).bind(*arguments, **keywords)

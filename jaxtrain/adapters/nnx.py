@@ -18,7 +18,7 @@ from jaxtrain.adapters.conventions import (
 from jaxtrain.adapters.modes import Modes, Switch, hold, modes_of
 from jaxtrain.core.jaxprs import is_computed
 from jaxtrain.core.keys import derive
-from jaxtrain.core.model import Features, Model, Rules, frozen_parts, is_frozen
+from jaxtrain.core.model import Features, Model, Rules, frozen_paths, is_frozen
 from jaxtrain.core.pytrees import PyTree, named_leaves
 
 if TYPE_CHECKING:
@@ -69,9 +69,11 @@ def from_nnx(
     ]
     modes = modes_of(switches, keep_modes)
     names = [] if call else parameters(module.__call__)[1:]
-    unsaid = optional_flags(module.__call__) if names and modes.keep else []
-    adapter = _Nnx(graph, streams, call, layer_outputs, names, unsaid, modes)
-    rules = Rules(holds_norms=True, optimizer_specs=_optimizer_specs(params), ties=_ties(plain))
+    omitted_flags = optional_flags(module.__call__) if names and modes.keep else []
+    adapter = _Nnx(graph, streams, call, layer_outputs, names, omitted_flags, modes)
+    rules = Rules(
+        freezes_statistics=True, optimizer_specs=_optimizer_specs(params), ties=_ties(plain)
+    )
     return Model(
         adapter.apply, _values(params), _values(rest), unwrap_fn=adapter.rebuild, rules=rules
     )
@@ -84,7 +86,7 @@ class _Nnx(Adapter):
     call: Callable[[Any, PyTree, bool], PyTree] | None
     layer_outputs: bool
     names: list[str]
-    unsaid: list[str]  # flags that would override a frozen layer's own
+    omitted_flags: list[str]  # flags that would override a frozen layer's own
     modes: Modes
     checked_writes: bool = False
 
@@ -115,9 +117,9 @@ class _Nnx(Adapter):
         copy = self.rebuild(params, state)
         _switch(copy, train, keep=train and self.modes.keep)
         if train:
-            _hold_norms(copy, frozen_parts(params))
+            _hold_norms(copy, frozen_paths(params))
         _reseed(copy, key)
-        options = mode_flags(set(self.names) - set(self.unsaid if train else ()), train)
+        options = mode_flags(set(self.names) - set(self.omitted_flags if train else ()), train)
         if "rngs" in self.names:
             options["rngs"] = nnx.Rngs(derive(key, "rngs"))
         before = _own_params(copy)
@@ -212,11 +214,11 @@ def _switch(module: nnx.Module, train: bool, keep: bool) -> None:
         setattr(layer, flag, True)
 
 
-def _hold_norms(module: nnx.Module, parts: dict[str, bool]) -> None:
+def _hold_norms(module: nnx.Module, frozen: dict[str, bool]) -> None:
     from flax import nnx
 
-    for path, layer, flag in _flags(module) if parts else ():
-        if flag == "use_running_average" and is_frozen(_name(path), parts):
+    for path, layer, flag in _flags(module) if frozen else ():
+        if flag == "use_running_average" and is_frozen(_name(path), frozen):
             if isinstance(layer, nnx.BatchNorm):
                 hold(layer, nnx.BatchNorm, flag)
             else:

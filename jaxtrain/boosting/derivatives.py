@@ -96,7 +96,7 @@ def _slopes(
         measured = stages.loss.reduce(
             stages.loss.forward(changed, state, rows, key, train=True), mus
         )
-        return scale * sum(measured.totals.parts[name] for name in names)
+        return scale * sum(measured.totals.weighted[name] for name in names)
 
     def gauss_newton(names: list[str]) -> tuple[jax.Array, jax.Array]:
         """Each row's curvature, and how much more there is where these terms are stiff.

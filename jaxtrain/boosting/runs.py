@@ -20,10 +20,11 @@ from jaxtrain.core.batch.frames import check_pandas_alignment
 from jaxtrain.core.keys import host_generator
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import checksum
+from jaxtrain.core.step.optax_adapter.adapter import as_solver
 from jaxtrain.core.step.stages import model_of
 from jaxtrain.core.terms.scorers import Scorers
+from jaxtrain.data.feeds import is_arrays
 from jaxtrain.data.order import clamp_batch_size
-from jaxtrain.data.stream import is_stream
 from jaxtrain.devices.placement import Placement
 from jaxtrain.devices.runtime import Runtime
 from jaxtrain.driver import interrupts
@@ -35,7 +36,6 @@ from jaxtrain.driver.phases import run_phases
 from jaxtrain.driver.result import Result
 from jaxtrain.driver.resuming.checkpoints import EXTENSIONS
 from jaxtrain.driver.stepping.nonfinite import NonFiniteError
-from jaxtrain.optimizers.players import Alternation
 from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.validation import validation_sets, validation_title
 from jaxtrain.store.directory import RunDirectory
@@ -146,7 +146,7 @@ def _check(trainer: Trainer, trees: Any, options: dict[str, Any]) -> None:
             "The trees read 'x' as it is and the network sees only their output, so preprocess=, "
             "augment=, prepare= and terms with on= do not apply. Leave them out."
         )
-    if trainer.combine or isinstance(trainer.optimizer, Alternation):
+    if trainer.combine or not as_solver(trainer.optimizer).lowers_the_sum:
         raise ValueError(
             "The trees follow the gradient of the summed loss, so combine= or jt.alternate would "
             "apply only to the network. Leave it out."
@@ -162,7 +162,7 @@ def _check(trainer: Trainer, trees: Any, options: dict[str, Any]) -> None:
 
 
 def _as_rows(data: Any) -> dict[str, Any]:
-    if is_stream(data):
+    if not is_arrays(data):
         raise TypeError("Trees need all rows at once. Pass arrays or frames, as (x, y) or a dict.")
     data = as_mapping(data)
     check_pandas_alignment(data)

@@ -37,7 +37,8 @@ class Contents(NamedTuple):
 
     Attributes:
         checksums: One for each function and each of its variables, by a path of names.
-        words: The names and the strings that the functions use.
+        words: The names and the strings that the functions use, and the names of those of
+            jaxtrain's classes that they refer to.
     """
 
     checksums: dict[str, int]
@@ -127,6 +128,7 @@ def _object(value: Any, words: set[str]) -> tuple[Any, _Parts]:
     module, own = getattr(kind, "__module__", kind.__name__), getattr(value, "__dict__", {})
     if wrapped := own.get("__wrapped__"):
         return "wrapper", [("wrapped", wrapped)]
+    words.update([kind.__name__] if module.startswith("jaxtrain.") else [])
     if kind is not value and module.startswith("jaxtrain."):
         return kind.__name__, _unnamed(own.values())
     parts: _Parts = []

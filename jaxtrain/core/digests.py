@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxtrain.core.jaxprs import BY_DEVICE, part_of, programs_among
+from jaxtrain.core.jaxprs import BY_DEVICE, programs_among, scope_of
 from jaxtrain.core.pytrees import checksum, named_leaves
 
 WHOLE = "step"
@@ -26,7 +26,7 @@ class _Value(NamedTuple):
 
 
 def digests(program: Any, input_names: Iterable[str] | None = None) -> dict[str, str]:
-    """Return a digest of a traced program, and one of each ``named_part`` to name what changed.
+    """Return a digest of a traced program, and one of each ``digest_scope`` to name what changed.
 
     Inputs are told apart by their positions, or by ``input_names``.
     """
@@ -56,7 +56,7 @@ def _outputs(
 
     for equation in jaxpr.eqns:
         operands = list(map(read, equation.invars))
-        name = part_of(equation) or within
+        name = scope_of(equation) or within
         if equation.primitive.name in ("sharding_constraint", "reshard", "copy"):
             values[equation.outvars[0]] = operands[0]
             continue
@@ -98,7 +98,7 @@ def _outputs(
 
 
 def _numbered(carry: list[_Value]) -> list[_Value]:
-    """A carry is neither the constant that it starts as, nor another carry that starts alike."""
+    """Hash a loop's carries with their positions, to tell apart those with equal first values."""
     return [_Value(_digest(each)) for each in enumerate(carry)]
 
 

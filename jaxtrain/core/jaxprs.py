@@ -41,13 +41,13 @@ def programs_among(params: Iterable[Any]) -> list[Any]:
     return [each for each in flat if hasattr(each, "eqns")]
 
 
-def named_part(name: str) -> contextlib.AbstractContextManager[Any]:
+def digest_scope(name: str) -> contextlib.AbstractContextManager[Any]:
     """Mark what is traced inside as one part of the step. Profilers show the name too."""
     return jax.named_scope(f"jt[{name}]")
 
 
-def part_of(equation: Any) -> str | None:
-    """The innermost ``named_part`` in which an equation was traced."""
+def scope_of(equation: Any) -> str | None:
+    """The innermost ``digest_scope`` in which an equation was traced."""
     names = re.findall(r"jt\[(.*?)\](?=$|[/)])", str(equation.source_info.name_stack))
     return names[-1] if names else None
 
@@ -105,8 +105,8 @@ def needed_leaves(fn: Callable[[PyTree], PyTree], tree: PyTree) -> list[str]:
     return list(itertools.compress(named_leaves(tree), flags))
 
 
-def gives_probabilities(jaxpr: Any) -> list[bool]:
-    """For each result, whether it comes from a sigmoid or a softmax, at most moved or pooled."""
+def ends_in_activation(jaxpr: Any) -> list[bool]:
+    """For each result, whether it is a sigmoid, a softmax or an exponential, moved or pooled."""
     made = {id(v): (each, n) for each in equations(jaxpr) for n, v in enumerate(each.outvars)}
 
     def comes_from(variable: Any, name: str) -> bool:
@@ -130,4 +130,4 @@ def gives_probabilities(jaxpr: Any) -> list[bool]:
             return comes_from(inputs[0], "probability")
         return kind == ("logistic" if name == "probability" else name)
 
-    return [comes_from(variable, "probability") for variable in jaxpr.outvars]
+    return [comes_from(each, "probability") or comes_from(each, "exp") for each in jaxpr.outvars]

@@ -20,7 +20,7 @@ from jaxtrain.core.batch.frames import (
 )
 from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.half import with_inputs_in
-from jaxtrain.core.jaxprs import named_part
+from jaxtrain.core.jaxprs import digest_scope
 from jaxtrain.core.promotion import users_call
 from jaxtrain.core.pytrees import (
     PyTree,
@@ -81,9 +81,9 @@ class Rules:
         constrain: ``(params, state) -> params``, after each update.
         loss: The feature that is added to the loss, unless a term reads it.
         mask: The feature, if the model gives it, that says which outputs the task should score.
-        holds_norms: Whether ``apply`` sees to frozen layers' statistics, by ``frozen_parts``.
-        may_squash: Whether its losses take probabilities, so that its models often end in a
-            sigmoid or a softmax.
+        freezes_statistics: Whether ``apply`` itself holds the batch statistics of frozen layers.
+        may_give_probabilities: Whether that library's losses take probabilities, so that its
+            models often end in a sigmoid or a softmax.
         optimizer_specs: The paths of parameters whose optimizer state has a layout of its own, each
             with its ``PartitionSpec``.
         trainable: If arrays are known only by their positions, a 1 for each of the library's
@@ -94,15 +94,15 @@ class Rules:
     constrain: Callable[[PyTree, PyTree], PyTree] | None = None
     loss: str | None = None
     mask: str | None = None
-    holds_norms: bool = False
-    may_squash: bool = False
+    freezes_statistics: bool = False
+    may_give_probabilities: bool = False
     optimizer_specs: tuple[tuple[str, jax.sharding.PartitionSpec], ...] = ()
     trainable: str = ""
     ties: tuple[tuple[str, str], ...] = ()
 
-    def other_trainable(self, then: str | None) -> str | None:
-        """Return why arrays that were stored under the flags ``then`` do not fit, if so."""
-        if not then or then == self.trainable or len(then) != len(self.trainable):
+    def trainable_mismatch(self, stored: str | None) -> str | None:
+        """Return an error message if arrays were stored while other layers were trainable."""
+        if not stored or stored == self.trainable or len(stored) != len(self.trainable):
             return None
         return (
             "The model was trained with other layers set to trainable, so its weights would go to "
@@ -221,7 +221,7 @@ class Model:
                 f"least one of the paths {list(arrays)}."
             )
         params = jax.tree.map_with_path(lambda p, a: None if p in chosen else a, self.params)
-        return self.replace(params=params, frozen=left_out(params, all_params(self)))
+        return self.replace(params=params, frozen=complement(params, all_params(self)))
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy in which the given fields, such as ``params``, are replaced."""
@@ -251,7 +251,7 @@ class Model:
         params = params if dtype is None else cast_floats(params, dtype)
         outer = _RUNNING.set(self)
         try:
-            with named_part("model"):
+            with digest_scope("model"):
                 result = with_inputs_in(
                     dtype, lambda x: users_call(self.apply, params, self.state, x, key, train), x
                 )
@@ -264,7 +264,7 @@ class Model:
             )
         output, state, features = result
         state = conform(state, self.state, "The model's state")
-        if self.frozen is not None and not self.rules.holds_norms:
+        if self.frozen is not None and not self.rules.freezes_statistics:
             state = _with_frozen_state(self, state)
         return output, state, dict(features)
 
@@ -297,7 +297,7 @@ def preprocess_batch(model: Model, batch: Batch) -> Batch:
     if model.preprocess_fn is None:
         return batch
     try:
-        with named_part("preprocess"):
+        with digest_scope("preprocess"):
             changed = users_call(model.preprocess_fn, model.statistics, batch.copy())
     except KeyError as error:
         raise (ValueError if model.statistics else UnfittedError)(
@@ -315,13 +315,13 @@ def all_params(holder: Any) -> PyTree:
     return merged(holder.params, holder.frozen)
 
 
-def left_out(params: PyTree, whole: PyTree) -> PyTree:
+def complement(params: PyTree, whole: PyTree) -> PyTree:
     """The arrays of ``whole`` where ``params`` has None, with None for the others."""
     arrays = jax.tree.map(lambda own, a: a if own is None else None, params, whole, is_leaf=is_none)
     return jax.tree.map(jnp.asarray, arrays)
 
 
-def frozen_parts(params: PyTree) -> dict[str, bool]:
+def frozen_paths(params: PyTree) -> dict[str, bool]:
     """For an adapter's ``apply``: whether each parameter and layer, by path, is wholly frozen.
 
     It is empty if nothing is frozen, or if ``params`` is only a part of the running model's.
@@ -330,15 +330,15 @@ def frozen_parts(params: PyTree) -> dict[str, bool]:
     if model is None or model.frozen is None:
         return {}
     is_whole = named_leaves(params).keys() == named_leaves(all_params(model)).keys()
-    return _parts(model) if is_whole else {}
+    return _frozen_paths_of(model) if is_whole else {}
 
 
-def is_frozen(layer: str, parts: Mapping[str, bool]) -> bool:
+def is_frozen(layer: str, paths: Mapping[str, bool]) -> bool:
     """Whether a layer is frozen. One without parameters follows the nearest layer around it."""
-    return next((parts[path] for path in _outwards(layer) if path in parts), False)
+    return next((paths[path] for path in _outwards(layer) if path in paths), False)
 
 
-def _parts(model: Model) -> dict[str, bool]:
+def _frozen_paths_of(model: Model) -> dict[str, bool]:
     return {
         path: frozen
         for frozen, tree in ((True, model.frozen), (False, model.params))
@@ -357,7 +357,11 @@ def _with_frozen_state(model: Model, new: PyTree) -> PyTree:
     """``new``, with the old value of each entry at the path of a wholly frozen layer."""
     # Neither the root nor an array's place in a list says that an entry belongs to it.
     in_lists = {name for name in named_leaves(model.frozen) if name.rpartition("/")[2].isdigit()}
-    layers = {path: is_so for path, is_so in _parts(model).items() if path not in in_lists and path}
+    layers = {
+        path: is_so
+        for path, is_so in _frozen_paths_of(model).items()
+        if path not in in_lists and path
+    }
     return jax.tree.map_with_path(
         lambda path, old, new: old if is_frozen(path_name(path), layers) else new, model.state, new
     )
@@ -378,7 +382,7 @@ def constrained(model: Model, params: PyTree) -> PyTree:
     return jax.tree.map(kept, params, whole, is_leaf=is_none)
 
 
-def blanked(model: Model) -> Model:
+def with_constant_outputs(model: Model) -> Model:
     """Return a model whose results are constants, to trace code without what the model does."""
 
     def blank(params: PyTree, state: PyTree, x: PyTree, key: jax.Array, train: bool) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 
-from jaxtrain.core.batch.checks import TRAINING, check_data, located
+from jaxtrain.core.batch.checks import check_data, located
 from jaxtrain.core.batch.convert import as_batch
 from jaxtrain.core.batch.frames import (
     check_categories,
@@ -18,7 +18,7 @@ from jaxtrain.core.batch.frames import (
     naming_columns,
     without_rows,
 )
-from jaxtrain.core.batch.rows import Batch, row_count, scattered, take
+from jaxtrain.core.batch.rows import Batch, random_subset, row_count, take
 from jaxtrain.core.batch.whole import holds_whole
 from jaxtrain.core.pytrees import total_bytes
 from jaxtrain.data.block import Block, CheckFn
@@ -57,9 +57,9 @@ class ArrayFeed(Feed):
             {f"the columns of {title}": self.columns}, "Put them in one order."
         )
         rows, self.own_rows = runtime.hosts.pool(rows, title)
-        self.data = rows if request.max_rows is None else scattered(rows, request.max_rows)
+        self.data = rows if request.max_rows is None else random_subset(rows, request.max_rows)
         self._frames, self.rows = without_rows(data), row_count(self.data)
-        if title == TRAINING:
+        if request.is_training:
             check_categories(data)
         with naming_columns(self._frames, title):
             check_data(self.data, title, request.nan_keys)
@@ -73,6 +73,10 @@ class ArrayFeed(Feed):
     @staticmethod
     def accepts(data: Any) -> bool:
         return True  # so that as_batch says what is wrong with anything else
+
+    @staticmethod
+    def can_be_shared(data: Any) -> bool:
+        return True
 
     @contextlib.contextmanager
     def preview(self) -> Iterator[Batches]:
@@ -89,7 +93,7 @@ class ArrayFeed(Feed):
             return
         for block in self._resident_blocks(None if self._is_one_batch else self.order(step)):
             if done < block.stop:
-                index = self.runtime.placement.whole(block.index)
+                index = self.runtime.placement.replicated(block.index)
                 yield dataclasses.replace(block, index=index, start=done)
             done = 0
 
@@ -102,6 +106,9 @@ class ArrayFeed(Feed):
     def order(self, step: int) -> np.ndarray:
         """The row numbers of the pass that began at ``step``."""
         return row_order(self.data, self.batch_size, self._key, step, self._balanced)
+
+    def splits_rows(self) -> bool:
+        return not self._is_one_batch
 
     def row_numbers(self, at: Position) -> np.ndarray:
         return self.order(at.order_step)[at.batches * self.batch_size :]
@@ -152,7 +159,7 @@ class ArrayFeed(Feed):
 
     def _put(self, rows: Batch) -> Batch:
         placement = self.runtime.placement
-        return placement.rows(rows) if self._is_one_batch else placement.whole(rows)
+        return placement.rows(rows) if self._is_one_batch else placement.replicated(rows)
 
     def _from_host(self, order: np.ndarray, done: int, closed: threading.Event) -> Iterator[Block]:
         size, data = self.batch_size, jax.tree.map(np.asarray, self.data)

@@ -10,7 +10,7 @@ from jaxtrain.core.arguments import call_with_optional, wants
 from jaxtrain.core.batch.convert import as_batch
 from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.digests import digest_of
-from jaxtrain.core.model import STATIC, Model, blanked
+from jaxtrain.core.model import STATIC, Model, with_constant_outputs
 from jaxtrain.core.pytrees import as_arrays
 from jaxtrain.core.sampler import Sampler
 
@@ -75,7 +75,7 @@ def draw_digest(draw: Draw, model: Model) -> int:
     """Return a digest of the function as it would be traced now, without the model's own code."""
     is_jitted = hasattr(draw.fn, "lower") and hasattr(draw.fn, "__wrapped__")
     uncached = dataclasses.replace(draw, fn=draw.fn.__wrapped__) if is_jitted else draw  # type: ignore[attr-defined]
-    stand_in = jax.eval_shape(as_arrays, blanked(model)) if draw.takes_model else None
+    stand_in = jax.eval_shape(as_arrays, with_constant_outputs(model)) if draw.takes_model else None
     try:
         return int(digest_of(lambda own: uncached(jax.random.key(0), own), stand_in), 16) % 2**31
     except Exception:  # it recurs where the function is used

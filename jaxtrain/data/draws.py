@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain.core.batch.rows import Batch
-from jaxtrain.core.jaxprs import named_part
+from jaxtrain.core.jaxprs import digest_scope
 from jaxtrain.core.keys import derive
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import as_arrays, same_layout
@@ -42,14 +42,14 @@ class Draws:
         """
         model, rows, kept = live_model(model, state), {}, {}
         for stream, draw in self.samplers.items():
-            with named_part("sampler" if stream == _OWN else "source"):
+            with digest_scope("sampler" if stream == _OWN else "source"):
                 if draw.every == 1:
                     rows[stream] = draw(derive(state.key, stream, state.step), model)
                 else:
                     kept[stream] = _kept(draw, stream, model, state, due)
                     rows[stream] = kept[stream].rows
         batch = dict(rows.get(_OWN, {}))
-        with named_part("source"):
+        with digest_scope("source"):
             for name, source in self.sources.items():
                 stream = f"source/{name}"
                 key = derive(state.key, stream)
@@ -67,7 +67,10 @@ class Draws:
         }
 
     def first_kept(self, example: Batch, previous: TrainState | None) -> dict[str, Drawn] | None:
-        """Room for the batches that are kept. Their labels make the first step draw them."""
+        """Return placeholders for the draws that serve several steps, or those of ``previous``.
+
+        A placeholder's label matches no step, so the first step replaces it.
+        """
         examples = {_OWN: example} | {f"source/{n}": s.rows for n, s in self.sources.items()}
         before = (previous and previous.drawn) or {}
         kept = {}

@@ -43,6 +43,7 @@ class FeedRequest:
 
     Attributes:
         title: What messages call the data set, such as ``"the training data"``.
+        is_training: Whether it is the training data.
         columns: The column names that its data frames must have.
         nan_keys: The keys that may hold NaN.
         key: The key that shuffles the rows, or None to keep their order.
@@ -67,6 +68,7 @@ class FeedRequest:
     most_batches: int = MAX_UNSIZED_BATCHES
     drawer: Drawer | None = None
     name: str | None = None
+    is_training: bool = False
 
 
 class Feed(abc.ABC):
@@ -80,6 +82,7 @@ class Feed(abc.ABC):
         steps: The number of batches in a pass, once that is known.
         draw: The function with which each step draws its own rows, if it does.
         shuffles: Whether any rows can meet in a batch.
+        previews_start: Whether ``preview`` shows only the first batches, which may not be typical.
         reads_whole: Whether ``read_once`` covers all rows. It need not when a run is resumed.
         own_rows: Which of the rows this process brought.
         pause: What all processes call now and then while they wait for a loader. It may raise.
@@ -98,6 +101,7 @@ class Feed(abc.ABC):
     steps: int | None = None
     draw: Draw | None = None
     shuffles = False
+    previews_start = False
     reads_whole = True
     own_rows = slice(None)
     pause: Callable[[], Any] | None = None
@@ -110,6 +114,11 @@ class Feed(abc.ABC):
     @abc.abstractmethod
     def accepts(data: Any) -> bool:
         """Whether this kind of feed reads what a user has passed."""
+
+    @staticmethod
+    def can_be_shared(data: Any) -> bool:
+        """Whether several runs can read the data at once. A loader has only one position."""
+        return False
 
     @classmethod
     def open(cls, data: Any, request: FeedRequest) -> "Feed":
@@ -160,8 +169,8 @@ class Feed(abc.ABC):
         """Return JSON values that sum up what has been read, if the fingerprint covers less."""
         return None
 
-    def gives_again(self, stored: Sequence[Any]) -> bool:
-        """Whether a stored ``pass_sum`` fits this data. It uses up a pass."""
+    def matches_pass_sum(self, stored: Sequence[Any]) -> bool:
+        """Read one pass, and return whether it has the stored ``pass_sum``."""
         return True
 
     def in_order(self) -> Self:

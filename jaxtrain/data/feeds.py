@@ -17,6 +17,11 @@ def feed_kind(data: Any) -> type[Feed]:
     return next(kind for kind in KINDS if kind.accepts(data))
 
 
+def is_arrays(data: Any) -> bool:
+    """Whether a data set is a fixed set of rows, which can be counted and divided."""
+    return feed_kind(data) is ArrayFeed
+
+
 def open_feed(data: Any, request: FeedRequest) -> contextlib.AbstractContextManager[Feed]:
     """Open a data set and check its values, as far as that needs no model."""
     kind = feed_kind(data)

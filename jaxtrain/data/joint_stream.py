@@ -83,7 +83,7 @@ class JointStreamFeed(StreamFeed):
             shape = (len(own), size * packed.batch_size, *own.shape[2:])
             return jax.make_array_from_process_local_data(sharding, own, shape)
 
-        rows, index = jax.tree.map(join, packed.batches), placement.whole(packed.index)
+        rows, index = jax.tree.map(join, packed.batches), placement.replicated(packed.index)
         return Block(rows, index, 0, packed.count, packs.last, bookmark)
 
 

@@ -77,7 +77,7 @@ class Pack:
         self.numbers.append(number)
 
     def to_device(self, placement: Placement) -> Block:
-        rows, index = placement.rows(self.batches, axis=1), placement.whole(self.index)
+        rows, index = placement.rows(self.batches, axis=1), placement.replicated(self.index)
         return Block(rows, index, 0, self.count, last=False)
 
 

@@ -56,11 +56,13 @@ class SamplerFeed(Feed):
             ) from None
         check_data(rows, self.title, request.nan_keys)
         self._example, self.batch_size = Batches(rows, row_count(rows)), row_count(rows)
-        self._index = self.runtime.placement.whole(np.arange(_BLOCK_STEPS, dtype=np.int32))
+        self._index = self.runtime.placement.replicated(np.arange(_BLOCK_STEPS, dtype=np.int32))
 
     @staticmethod
     def accepts(data: Any) -> bool:
         return isinstance(data, Sampler)
+
+    can_be_shared = staticmethod(ArrayFeed.can_be_shared)
 
     @classmethod
     def open(cls, data: Sampler, request: FeedRequest) -> Feed:

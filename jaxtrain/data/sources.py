@@ -18,7 +18,7 @@ from jaxtrain.core.batch.frames import (
     matching_columns,
     naming_columns,
 )
-from jaxtrain.core.batch.rows import Batch, row_count, scattered, take
+from jaxtrain.core.batch.rows import Batch, random_subset, row_count, take
 from jaxtrain.core.keys import derive, host_generator
 from jaxtrain.core.promotion import as_float
 from jaxtrain.core.sampler import Sampler
@@ -77,12 +77,12 @@ class SourceFeed:
     sampler: Draw | None = None
     prepare: Augment | None = dataclasses.field(default=None, metadata={"static": True})
 
-    def whole(self) -> Batch:
+    def checked_rows(self) -> Batch:
         """Return the rows that are checked: all of them, or under ``prepare`` a prepared sample."""
         rows = as_batch(self.rows)
         if self.prepare is None:
             return rows
-        rows = scattered(rows, _EVALUATED_ROWS) if self.batch_size else rows
+        rows = random_subset(rows, _EVALUATED_ROWS) if self.batch_size else rows
         bare = dataclasses.replace(self, rows=None)  # run eagerly, each operation would be compiled
         return jax.jit(SourceFeed.prepared)(bare, _fixed_key(self.name), rows)
 
@@ -111,8 +111,8 @@ class SourceFeed:
 
     def for_evaluation(self, least: int) -> Batch:
         """Return the one batch that is evaluated: all rows, or a sample of a batched source."""
-        rows = self.whole()
-        return scattered(rows, max(self.batch_size, least)) if self.batch_size else rows
+        rows = self.checked_rows()
+        return random_subset(rows, max(self.batch_size, least)) if self.batch_size else rows
 
     def batch(self, key: jax.Array, step: jax.Array) -> Batch:
         """Return the rows of one step, for a source that has no sampler."""
@@ -131,7 +131,7 @@ class SourceFeed:
         rows = None if self.sampler else self.rows
         if rows is not None and self.batch_size is not None:
             rows = take(rows, host_generator(key, f"source/{name}", 0).permutation(row_count(rows)))
-        return dataclasses.replace(self, rows=runtime.placement.whole(rows))
+        return dataclasses.replace(self, rows=runtime.placement.replicated(rows))
 
 
 OpenSource: TypeAlias = SourceFeed | Sampler

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxtrain.core.arguments import MAX_COUNT
-from jaxtrain.core.batch.checks import TRAINING, DataError, check_data, relocated
+from jaxtrain.core.batch.checks import DataError, check_data, relocated
 from jaxtrain.core.batch.convert import as_batch
 from jaxtrain.core.batch.frames import (
     check_categories,
@@ -57,10 +57,12 @@ def is_stream(data: Any) -> bool:
 class StreamFeed(Feed):
     """Reads, checks and packs batches in the background, once for each pass."""
 
+    previews_start = True
+
     def __init__(self, data: Iterable[Any], request: FeedRequest) -> None:
         super().__init__(data, request)
         self._is_list = isinstance(data, list)
-        self._is_used_up = isinstance(data, Iterator) and not isinstance(data, Sized)  # by a pass
+        self._is_single_use = isinstance(data, Iterator) and not isinstance(data, Sized)
         self._is_resumed = bool(request.position.steps)
         self.reads_whole = not self._is_resumed or (self._is_list and self.runtime.hosts.size == 1)
         self._frames: Any = {}  # of the first batch, without their rows
@@ -73,14 +75,18 @@ class StreamFeed(Feed):
         self._ahead: list[Item] = []  # the start of the next pass, which has been read already
         self._rest: Generator[Item, None, None] | None = None  # the rest of that pass
         self._loader = Loader(
-            data, self.title == TRAINING and not self._is_resumed, request.first_epoch
+            data, self.request.is_training and not self._is_resumed, request.first_epoch
         )
         self._repeats = True  # whether its first epoch is the same in each pass
-        if self._is_resumed and not (self._is_list or self._is_used_up):  # before it is moved on
+        if self._is_resumed and not (self._is_list or self._is_single_use):  # before it is moved on
             self._head, again = (StreamHead.of(self._first_epoch()) for _ in range(2))
             self._repeats = again.batches == self._head.batches and not self._loader.has_hooks
 
     accepts = staticmethod(is_stream)
+
+    @staticmethod
+    def can_be_shared(data: Any) -> bool:
+        return isinstance(data, list)
 
     @contextlib.contextmanager
     def preview(self) -> Iterator[Batches]:
@@ -140,14 +146,14 @@ class StreamFeed(Feed):
     def pass_sum(self) -> PassSum | None:
         return self._widest if self._widest.batches else None
 
-    def gives_again(self, stored: Sequence[Any]) -> bool:
+    def matches_pass_sum(self, stored: Sequence[Any]) -> bool:
         then = PassSum(*stored)
-        if self._is_used_up and self.title != TRAINING:
+        if self._is_single_use and not self.request.is_training:
             return True  # its one pass may be needed yet
         if (now := self._summed_like(then)) == then:
             return True
         # One that drops other rows in each pass can be known only by its length and its first rows.
-        return now[:3] == then[:3] and not self._is_used_up and self._summed_like(then) != now
+        return now[:3] == then[:3] and not self._is_single_use and self._summed_like(then) != now
 
     def _own_fingerprint(self) -> Fingerprint:
         """A list is known by all of its batches, and any other stream by its first."""
@@ -155,7 +161,7 @@ class StreamFeed(Feed):
             batches = [part.rows for part in self._listed()]
             shapes = [size for leaf in jax.tree.leaves(batches) for size in leaf.shape]
             return {"checksums": checksums_by_key(batches), "shapes": checksum(np.array(shapes))}
-        if self._is_used_up or not self._is_resumed:
+        if self._is_single_use or not self._is_resumed:
             self._read_ahead(self.request.position)
         return self._head.as_json()
 
@@ -164,9 +170,9 @@ class StreamFeed(Feed):
             then = stored.get("checksums")
             return then and differing_keys(then, self._own_fingerprint()["checksums"])
         changed = changes_in_head(stored, head := self._own_fingerprint())
-        if changed and not (self._is_resumed or self._is_used_up):  # as for validation data
+        if changed and not (self._is_resumed or self._is_single_use):  # as for validation data
             self._repeats = not changes_in_head(head, StreamHead.of(self._first_epoch()).as_json())
-        if not changed or self._is_used_up or self._repeats:
+        if not changed or self._is_single_use or self._repeats:
             return changed
         # It shuffles anew in each pass, so the stored rows may be anywhere.
         return changes_in_any_order(
@@ -180,7 +186,7 @@ class StreamFeed(Feed):
 
     def _summed_like(self, then: PassSum) -> PassSum:
         """Read the same pass as far as ``then`` did, and return its sum."""
-        if not self._is_used_up:
+        if not self._is_single_use:
             self.close()
             self._sums.clear()
         self._widest, at = PassSum(), Position(epoch=then.epoch)
@@ -210,7 +216,7 @@ class StreamFeed(Feed):
 
     def _require_end(self, batches: int, is_large: bool) -> None:
         length = operator.length_hint(self.data) if isinstance(self.data, Sized) else 0
-        if self._is_used_up and (is_large or batches > _HELD_BATCHES):
+        if self._is_single_use and (is_large or batches > _HELD_BATCHES):
             cause = "can be read only once, and is too long to be held in memory"
         elif length > MAX_COUNT or batches > max(length, self.request.most_batches):
             cause = f"has not ended after {batches} batches, and has no __len__ that says it will"
@@ -296,7 +302,9 @@ class StreamFeed(Feed):
                 self._length = operator.length_hint(self.data)
             while not closed.is_set():
                 is_marked = number % _MARK_EVERY == 0
-                position = self._loader.position() if is_marked and self.title == TRAINING else None
+                position = (
+                    self._loader.position() if is_marked and self.request.is_training else None
+                )
                 batch = self._next(iterator, number)
                 if summed and self._takes_sums:
                     summed = summed.after(batch) if batch else summed._replace(has_ended=True)
@@ -304,7 +312,7 @@ class StreamFeed(Feed):
                     self._sums.append(summed)
                 if batch is None:
                     break
-                if epoch == 0 or self._is_used_up:
+                if epoch == 0 or self._is_single_use:
                     self._head.note(number, batch)
                 if bookmark and number == bookmark["batch"] and not _is_at(bookmark, batch):
                     self._reordered = self._batch_title(number)
@@ -358,7 +366,7 @@ class StreamFeed(Feed):
         if self._keys is None:
             self._keys = sorted(batch)
             self._frames = without_rows(item)
-            if self.title == TRAINING:
+            if self.request.is_training:
                 check_categories(item)
         if sorted(batch) != self._keys:
             raise ValueError(

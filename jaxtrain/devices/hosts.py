@@ -62,7 +62,7 @@ class Hosts(NamedTuple):
                 raise PeerError(f"Process {rank} failed with {message['error']}")
         return [message["value"] for message in messages]
 
-    def decided(self, decide: Callable[[], T]) -> T:
+    def from_first(self, decide: Callable[[], T]) -> T:
         """Return the JSON value of ``decide``, which only the first process calls.
 
         Shared folders cache what they have seen, so processes that each looked could disagree.

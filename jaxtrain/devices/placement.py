@@ -19,7 +19,7 @@ Devices: TypeAlias = Any  # a device, a sequence of them, a mesh, a batch's shar
 Layouts: TypeAlias = tuple[tuple[str, tuple[int, ...], PartitionSpec], ...]  # path, shape, layout
 T = TypeVar("T")
 
-_WHOLE = PartitionSpec()
+_REPLICATED = PartitionSpec()
 _ROW_AXES = ("replica", "data", "batch", "dp", "fsdp")
 
 
@@ -65,7 +65,7 @@ class Placement:
         ambient, home = (each if _is_form_of(mesh, each) else None for each in (current, own))
         models = filter(_is_model, jax.tree.leaves(given, is_leaf=_is_model))
         split = shard_params or any(model.rules.optimizer_specs for model in models)
-        split |= any(_own_spec(leaf, mesh) != _WHOLE for leaf in leaves)
+        split |= any(_own_spec(leaf, mesh) != _REPLICATED for leaf in leaves)
         axes = _row_axes(devices, names)
         return cls(mesh, axes, theirs.explicit_axes, shard_params, split, ambient, ambient or home)
 
@@ -98,17 +98,17 @@ class Placement:
         """Leave the run's mesh for a user's code, whose arrays are on ``mesh`` or on any device."""
         return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(mesh)
 
-    def whole(self, tree: PyTree) -> PyTree:
+    def replicated(self, tree: PyTree) -> PyTree:
         """A full copy on every device."""
-        return jax.tree.map(lambda leaf: self.put(leaf, _WHOLE), tree)
+        return jax.tree.map(lambda leaf: self.put(leaf, _REPLICATED), tree)
 
     def arguments(self, tree: T) -> T:
         """Replicate a program's arguments on the mesh. Without one, ``jit`` moves them itself."""
-        return tree if self.mesh is None else self.whole(tree)
+        return tree if self.mesh is None else self.replicated(tree)
 
     def readable(self, tree: T) -> T:
         """Replicate results that the host will read, if other processes hold some of the shards."""
-        return self.whole(tree) if self.mesh and self.mesh.is_multi_process else tree
+        return self.replicated(tree) if self.mesh and self.mesh.is_multi_process else tree
 
     def rows(self, tree: PyTree, axis: int = 0) -> PyTree:
         """Divided along ``axis``, over as many of ``axes`` as divide it evenly."""
@@ -130,7 +130,7 @@ class Placement:
             return tree
 
         def leaf(array: Any, spec: PartitionSpec) -> jax.Array:
-            spec = spec if (own := _own_spec(array, mesh)) == _WHOLE else own
+            spec = spec if (own := _own_spec(array, mesh)) == _REPLICATED else own
             if not isinstance(array, jax.Array):
                 return self.put(array, spec)
             if (copy := moved.get((id(array), spec))) is None:
@@ -140,19 +140,23 @@ class Placement:
         def node(each: Any) -> Any:
             if not _is_model(each):
                 is_worth = isinstance(each, jax.Array) and is_large(each)
-                return leaf(each, self._sharded(each) if is_worth else _WHOLE)
+                return leaf(each, self._sharded(each) if is_worth else _REPLICATED)
             params, frozen = jax.tree.map(
                 lambda array: leaf(array, self._sharded(array)), (each.params, each.frozen)
             )
-            rest = jax.tree.map(lambda a: leaf(a, _WHOLE), each.replace(params=None, frozen=None))
-            return rest.replace(apply=self.typed(each).apply, params=params, frozen=frozen)
+            rest = jax.tree.map(
+                lambda a: leaf(a, _REPLICATED), each.replace(params=None, frozen=None)
+            )
+            return rest.replace(
+                apply=self.with_mesh_apply(each).apply, params=params, frozen=frozen
+            )
 
         if like is None:
             return jax.tree.map(node, tree, is_leaf=_is_model)
         specs = self.specs(jax.tree.leaves(like))
         return jax.tree.unflatten(jax.tree.structure(like), map(leaf, jax.tree.leaves(tree), specs))
 
-    def typed(self, model: Model) -> Model:
+    def with_mesh_apply(self, model: Model) -> Model:
         """Let the model see the mesh that it was written for."""
         mesh = self.mesh
         if not (mesh and (mesh.size > 1 or self.explicit)) or isinstance(model.apply, MeshApply):
@@ -163,7 +167,7 @@ class Placement:
         return model.replace(apply=apply)
 
     def returned(self, tree: T, mesh: Mesh | None) -> T:
-        """Move results to the caller's ``mesh``, if any, and undo ``typed`` on their models."""
+        """Move results to the caller's ``mesh``, if any, and undo ``with_mesh_apply``."""
 
         def leaf(array: Any) -> Any:
             if mesh is None or not _sharding(array) or array.is_deleted():
@@ -178,7 +182,7 @@ class Placement:
             tree = jax.tree.map(untyped, tree, is_leaf=_is_model)
         return jax.tree.map(leaf, tree)
 
-    def shown(self, tree: T) -> T:
+    def for_callback(self, tree: T) -> T:
         """Move arrays to the mesh that was current when ``fit`` was called, for a callback."""
         return self.returned(tree, self.ambient) if self.ambient and self.explicit else tree
 
@@ -187,11 +191,13 @@ class Placement:
         return tuple(_own_spec(array, self.mesh) for array in arrays)
 
     def layouts(self, model: Model) -> Layouts:
-        """Return the path, shape and layout of each of a model's arrays, for ``following``."""
+        """Return the path, shape and layout of a model's arrays, for ``shard_like_params``."""
         leaves = named_leaves(model.state) | named_leaves(all_params(model)) if self.mesh else {}
         return tuple((p, jnp.shape(a), _own_spec(a, self.mesh)) for p, a in leaves.items())
 
-    def following(self, tree: T, layouts: Layouts, chosen: Iterable[tuple[str, Any]] = ()) -> T:
+    def shard_like_params(
+        self, tree: T, layouts: Layouts, chosen: Iterable[tuple[str, Any]] = ()
+    ) -> T:
         """Shard each subtree that mirrors the parameters, such as Adam's moments, as they are.
 
         ``chosen`` gives other layouts for some paths. What follows no parameter is whole.
@@ -204,11 +210,13 @@ class Placement:
             return named_leaves(node).keys() <= known.keys()
 
         def leaf(path: jax.tree_util.KeyPath, array: Any) -> jax.Array:
-            shape, spec = known.get(name := path_name(path), ((), _WHOLE))
+            shape, spec = known.get(name := path_name(path), ((), _REPLICATED))
             spec = other[name] if name in other and _fits(other[name], shape, mesh) else spec
             stacked = array.ndim - len(shape)  # as in the memory of L-BFGS
-            is_alike = spec != _WHOLE and array.shape[stacked:] == shape
-            return self.put(array, PartitionSpec(*[None] * stacked, *spec) if is_alike else _WHOLE)
+            is_alike = spec != _REPLICATED and array.shape[stacked:] == shape
+            return self.put(
+                array, PartitionSpec(*[None] * stacked, *spec) if is_alike else _REPLICATED
+            )
 
         return jax.tree.map(lambda node: jax.tree.map_with_path(leaf, node), tree, is_leaf=follows)
 
@@ -226,7 +234,7 @@ class Placement:
         """Return the layout under ``shard_params``: along the longest axis that divides best."""
         shape = jnp.shape(array)
         if self.mesh is None or not self.shard_params or len(shape) < 2:
-            return _WHOLE
+            return _REPLICATED
         axes = tuple(name for name in self.axes if name != "replica") or self.axes
         longest = sorted(range(len(shape)), key=lambda dimension: -shape[dimension])
         specs = [self._along(dimension, shape, axes) for dimension in longest]
@@ -236,7 +244,7 @@ class Placement:
         used: list[str] = []
         for name in axes:
             used += [name] * (shape[dimension] % _size(self.mesh, [*used, name]) == 0)
-        return PartitionSpec(*[None] * dimension, tuple(used)) if used else _WHOLE
+        return PartitionSpec(*[None] * dimension, tuple(used)) if used else _REPLICATED
 
 
 def _moved(array: Any, sharding: NamedSharding) -> jax.Array:
@@ -269,8 +277,8 @@ def _sharding(array: Any) -> Any:
 
 def _own_spec(array: Any, mesh: Mesh | None) -> PartitionSpec:
     """Return an array's layout if it is divided, and can be so on this mesh."""
-    spec = own.spec if (own := _sharding(array)) else _WHOLE
-    return spec if mesh and any(spec) and _fits(spec, array.shape, mesh) else _WHOLE
+    spec = own.spec if (own := _sharding(array)) else _REPLICATED
+    return spec if mesh and any(spec) and _fits(spec, array.shape, mesh) else _REPLICATED
 
 
 def _fits(spec: PartitionSpec, shape: tuple[int, ...], mesh: Mesh) -> bool:

@@ -62,7 +62,7 @@ class Runtime:
 
         def whole(array: Any) -> Any:  # one at a time, so that no device holds them all
             is_whole = getattr(array, "is_fully_replicated", True)
-            return array if is_whole else np.asarray(self.placement.whole(array))
+            return array if is_whole else np.asarray(self.placement.replicated(array))
 
         if self.splits_among_hosts:
             self.hosts.exchange()

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxtrain.core.arguments import check_choice
-from jaxtrain.core.batch.rows import Batch, row_count, sample, scattered, take
+from jaxtrain.core.batch.rows import Batch, random_subset, row_count, sample, take
 from jaxtrain.core.keys import as_key
 from jaxtrain.core.state import TrainState
 from jaxtrain.data.feed import Feed
@@ -121,6 +121,7 @@ def check(
             *_tried("whether rows affect each other", lambda: behaviour.rows_and_keys(trial)),
             *_tried("how 'group' is read", lambda: behaviour.group_codes(trial)),
             *datasets.unread_arrays(trial, plan.start.checks, options.reweight),
+            *datasets.metrics_unlike_the_loss(trial, plan.start.checks),
             *_tried("the model's output", lambda: behaviour.squashed_output(trial)),
             *paths.ignored_conditions(trial, options.stop),
             *paths.slow_pooling(backward),
@@ -153,9 +154,9 @@ def _trial_batch(sets: Datasets, start: Start) -> Batch:
         order = _order(sets.train, rows)
     if "weight" in rows and (weighted := order[np.asarray(rows["weight"])[order] > 0]).size:
         order = weighted
-    batch = take(rows, scattered({"x": order[:size]}, _ROWS)["x"])
+    batch = take(rows, random_subset({"x": order[:size]}, _ROWS)["x"])
     return sample(batch) | {
-        name: scattered(sample(s.whole()), _ROWS) for name, s in start.sources.items()
+        name: random_subset(sample(s.checked_rows()), _ROWS) for name, s in start.sources.items()
     }
 
 

@@ -10,10 +10,12 @@ import numpy as np
 
 from jaxtrain.core.batch.rows import KNOWN_KEYS, Batch, chunks
 from jaxtrain.core.pytrees import PyTree, named_leaves
+from jaxtrain.core.step.stages import with_objective
 from jaxtrain.core.terms.objective import Objective
 from jaxtrain.diagnose.findings import Finding
 from jaxtrain.diagnose.trial import Trial
 from jaxtrain.reweighting import Reweighting
+from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.term_checks import TermChecks
 from jaxtrain.setup.unread import Readers
 
@@ -105,6 +107,25 @@ def single_columns(train: Batch, valid: Batch, title: str) -> Iterator[Finding]:
                 f"{widths[name]}. The model probably broadcasts that number to all columns. Give "
                 f"both the same columns.",
             )
+
+
+def metrics_unlike_the_loss(trial: Trial, checks: TermChecks) -> Iterator[Finding]:
+    """Report a mask that only the loss has, and an exposure or offset that only metrics read."""
+    trainer, scorers = trial.programs.trainer, trial.programs.scorers
+    for name in scorers.metrics:
+        if any(each.mask is not None for each in scorers.masks_passed_over(name)):
+            message = (
+                f"The metric {name!r} scores the entries that the loss's mask leaves out. If those "
+                f"are padding, wrap it in jt.masked with the same mask."
+            )
+            yield Finding("warning", "unmasked_metric", name, message)
+    keys = sorted(trial.batch.keys() & {"exposure", "offset"}) if scorers.metrics else []
+    programs = Programs(with_objective(trainer, trainer.objective), trial.programs.placement)
+    read = Readers(programs, checks, trial.state, trial.batch).read_paths() if keys else []
+    for key in keys:
+        if not any(path.partition("/")[0] == key for path in read):
+            message = f"No term reads {key!r}, so it has no effect on training. Use it in the loss."
+            yield Finding("warning", "unread", None, message)
 
 
 def unread_arrays(

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain.core.batch.rows import scattered, split_sources
+from jaxtrain.core.batch.rows import random_subset, split_sources
 from jaxtrain.core.pytrees import PyTree, is_float, named_leaves
 from jaxtrain.core.step.stages import TrainerFields
 from jaxtrain.core.terms.objective import with_parts
@@ -49,7 +49,9 @@ def _compare(trial: Trial, reached: Reach, dtype: type) -> Iterator[Finding]:
     terms = trial.objective.terms
     programs = Programs(_plain(trial.programs.trainer), trial.programs.placement)
     own, sources = split_sources(trial.batch, trial.programs.scorers.sources)
-    batch = scattered(own, _ROWS) | {name: scattered(rows, _ROWS) for name, rows in sources.items()}
+    batch = random_subset(own, _ROWS) | {
+        name: random_subset(rows, _ROWS) for name, rows in sources.items()
+    }
     state, batch = jax.tree.map(
         lambda a: jnp.asarray(np.asarray(a, dtype)) if is_float(a) else a, (trial.nudged, batch)
     )

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxtrain.core.batch.rows import Batch
-from jaxtrain.core.jaxprs import equations, needed_inputs, part_of, uses
+from jaxtrain.core.jaxprs import equations, needed_inputs, scope_of, uses
 from jaxtrain.core.pytrees import PyTree, conform, named_leaves
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.stages import Stages
@@ -141,7 +141,7 @@ def ignored_conditions(trial: Trial, stop: EarlyStopping | None) -> Iterator[Fin
     for name in (name for name in trial.active if name != "task"):
         program = jax.make_jaxpr(functools.partial(_value, trial, name))(trial.batch["x"]).jaxpr
         calls_model = any(
-            part_of(each) == "model" and f"[term/{name}]" in str(each.source_info.name_stack)
+            scope_of(each) == "model" and f"[term/{name}]" in str(each.source_info.name_stack)
             for each in equations(program)
         )
         if calls_model and not ("y" in trial.batch and any(needed_inputs(program))):

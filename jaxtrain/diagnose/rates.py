@@ -14,8 +14,7 @@ from jaxtrain.core.batch.convert import as_batch
 from jaxtrain.core.batch.rows import Batch, row_count, sample
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.stages import Stages
-from jaxtrain.data.arrays import ArrayFeed
-from jaxtrain.data.feeds import feed_kind
+from jaxtrain.data.feeds import is_arrays
 from jaxtrain.data.order import clamp_batch_size
 from jaxtrain.driver.callbacks.events import Callback, Event, Stop
 from jaxtrain.driver.fit import fit
@@ -101,7 +100,7 @@ def find_rate(
         )
     check_number("least", least, least=1e-30)
     check_number("most", most, least=10 * least)
-    arrays = as_batch(data) if feed_kind(data) is ArrayFeed else None
+    arrays = as_batch(data) if is_arrays(data) else None
     if steps is None:
         rows = 1 if arrays is None else row_count(arrays)
         steps = int(np.clip(-(-rows // clamp_batch_size(batch_size, rows)), *_STEPS))

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxtrain.core.batch.frames import as_columns
 from jaxtrain.core.batch.rows import Batch
-from jaxtrain.core.model import Model, Preprocess, all_params, left_out
+from jaxtrain.core.model import Model, Preprocess, all_params, complement
 from jaxtrain.core.pytrees import PyTree, as_arrays, cast_like, named_leaves, require_values, widen
 from jaxtrain.core.step.stages import model_of
 from jaxtrain.devices.hosts import ALONE, Hosts
@@ -208,7 +208,7 @@ def _stored_model(
             f"The saved model's preprocessing had fitted {sorted(statistics)}, which a plain "
             f"function would not use. Pass the same preprocess= as in training."
         )
-    if problem := model.rules.other_trainable(facts.get("trainable")):
+    if problem := model.rules.trainable_mismatch(facts.get("trainable")):
         raise RunDirectoryError(problem)
     frozen = saved.names(paths[3])
     if frozen or model.frozen is not None:  # as the run had it, whatever ``like`` freezes
@@ -229,8 +229,8 @@ def _stored_model(
 def _placed(stored: Model, like: Trainer | Model) -> Model:
     """Give a stored model the types, the devices and the layouts of ``like``."""
     model, whole = _model_of(like), all_params(_model_of(like))
-    trained = whole if stored.frozen is None else left_out(stored.frozen, whole)
-    frozen = None if stored.frozen is None else left_out(stored.params, whole)
+    trained = whole if stored.frozen is None else complement(stored.frozen, whole)
+    frozen = None if stored.frozen is None else complement(stored.params, whole)
     placement = Placement.of(None, model)
     if placement.mesh:
         like = stored.replace(params=trained, frozen=frozen, state=model.state)

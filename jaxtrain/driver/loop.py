@@ -110,9 +110,9 @@ def _request(run: Run, now: Boundary) -> Request:
         *(every - now.step % every for every in periods if every),
         *(extension.steps_until_due(now.position) for extension in run.extensions),
     )
-    looks_back = any(each.looks_back(now.position) for each in run.extensions)
-    if looks_back or run.callbacks.looks_back(now.step):
-        now.shared(now.state)
+    needs_previous_state = any(each.needs_previous_state(now.position) for each in run.extensions)
+    if needs_previous_state or run.callbacks.needs_previous_state(now.step):
+        now.protected(now.state)
     return Request(now.state, now.position, int(most), augment=not run.stopper.in_extra_epochs)
 
 

@@ -19,7 +19,6 @@ from jaxtrain.driver import loop
 from jaxtrain.driver.callbacks.dispatch import Callbacks
 from jaxtrain.driver.callbacks.events import by_name, may_steer
 from jaxtrain.driver.evaluation.stopper import Stopper
-from jaxtrain.driver.evaluation.validation import Validator
 from jaxtrain.driver.extensions.base import Extension, Saved
 from jaxtrain.driver.extensions.gradient_log import GradientLog
 from jaxtrain.driver.extensions.pass_metrics import PassMetrics
@@ -75,9 +74,7 @@ def run_phases(
 
         # 2. Build the state, and trace the steps that will run.
         plan = plan_run(programs, data, options, stopper, extensions)
-        start, training = plan.start, plan.training
-        last_epoch = options.last_epoch(data.train.steps) if options.validates_last_epoch else None
-        validator = Validator(options.valid, data, programs, start, last_epoch)
+        start, training, validator = plan.start, plan.training, plan.validator
         setup |= data_setup(data, start)
 
         # 3. Resume, if the run directory holds this experiment.
@@ -93,7 +90,7 @@ def run_phases(
         if begin.state.schedule_starts.keys() != start.state.schedule_starts.keys():
             training = Training.of(programs, data, start._replace(state=begin.state), options)
         _begin_extensions(plan, saved)
-        if stopper.best and (begin.applies_changes or begin.may_score_otherwise):
+        if stopper.best and (begin.applies_changes or begin.must_revalidate_best):
             stopper.rescore(validator.measure(stopper.best, begin.state), begin.keeps_scores)
 
         # 4. Run.

@@ -6,17 +6,18 @@ from typing import NamedTuple
 from jaxtrain.driver.callbacks.events import by_name
 from jaxtrain.driver.evaluation.evaluator import measured_columns
 from jaxtrain.driver.evaluation.stopper import Stopper
+from jaxtrain.driver.evaluation.validation import Validator
 from jaxtrain.driver.extensions.base import Extension
 from jaxtrain.driver.history import TableColumns
 from jaxtrain.driver.options import Options
 from jaxtrain.driver.stepping.training import Training, can_skip
 from jaxtrain.setup.datasets import Datasets
 from jaxtrain.setup.programs import Programs
-from jaxtrain.setup.start import Start, build_state, refuse_unfit_run
+from jaxtrain.setup.start import Start, build_state, check_training_run
 
 
 class Plan(NamedTuple):
-    """A call whose data is open, whose first state is built, and whose step is traced."""
+    """A call whose data is open, whose first state is built, and whose steps are traced."""
 
     options: Options
     data: Datasets
@@ -25,6 +26,7 @@ class Plan(NamedTuple):
     stopper: Stopper
     extensions: Sequence[Extension]
     columns: TableColumns
+    validator: Validator
 
 
 def plan_run(
@@ -38,7 +40,7 @@ def plan_run(
     start = build_state(programs, data, options)
     watched = [each.traits.monitor for each in by_name(options.callbacks).values()]
     monitors = [stopper.monitor, options.stop.monitor if options.stop else None, *watched]
-    refuse_unfit_run(programs, data, start, monitors)
+    check_training_run(programs, data, start, monitors)
     training = Training.of(programs, data, start, options)
     feeds = [*data.valid.values(), data.train]
     scores = measured_columns(programs, training.layout, start.state, feeds)
@@ -60,4 +62,6 @@ def plan_run(
         )
     stopper.check(history)
     columns = {"history": history, "validations": ("epoch", "step", *valid, *stopper.columns)}
-    return Plan(options, data, start, training, stopper, extensions, columns)
+    last_epoch = options.last_epoch(data.train.steps) if options.validates_last_epoch else None
+    validator = Validator(options.valid, data, programs, start, last_epoch)
+    return Plan(options, data, start, training, stopper, extensions, columns, validator)

@@ -76,6 +76,7 @@ def tweedie(power: Scalar = 1.5) -> Term:
     check_number("power (for 1 use poisson, for 2 gamma)", power, 1.001, 1.999)
 
     def value(ctx: Context) -> jax.Array:
+        labels.require_logits(ctx)
         log_rate, y = labels.paired(ctx)
         exposure = labels.exposure(ctx)
         rate, q = y / exposure, 2 - power
@@ -103,7 +104,6 @@ def bernoulli() -> Term:
     """
 
     def value(ctx: Context) -> jax.Array:
-        labels.require_logits(ctx)
         logits, y = labels.exposed(ctx), labels.paired(ctx)[1]
         return labels.row_mean(ctx, optax.losses.sigmoid_binary_cross_entropy(logits, y))
 

@@ -57,10 +57,10 @@ def prediction(ctx: Context) -> jax.Array:
 def require_logits(ctx: Context) -> None:
     if ctx.output is ctx.scope.probabilities:
         raise ValueError(
-            f"The model ends in a sigmoid or a softmax, but {ctx.scope.name!r} takes logits. "
-            f"Remove that last activation; jt.expected then gives the probabilities. To keep the "
-            f"model as it is, undo the activation, as in jt.head(term, output=jnp.log) for a "
-            f"softmax, or output=jax.scipy.special.logit for a sigmoid."
+            f"The model ends in a sigmoid, a softmax or an exponential, but {ctx.scope.name!r} "
+            f"takes logits or log rates. Remove that last activation; jt.expected then gives the "
+            f"probabilities or means. To keep the model as it is, undo the activation, as in "
+            f"jt.head(term, output=jnp.log), or output=jax.scipy.special.logit for a sigmoid."
         )
 
 
@@ -74,6 +74,7 @@ def exposure(ctx: Context) -> jax.Array:
 @standard_promotion()
 def exposed(ctx: Context) -> jax.Array:
     """The prediction plus the logarithm of the exposure, shaped to meet ``paired``."""
+    require_logits(ctx)
     output = _narrow(prediction(ctx))
     return output + jnp.log(exposure(ctx)) if "exposure" in ctx.batch else output
 

@@ -8,6 +8,7 @@ from jaxtrain import losses
 from jaxtrain.core.factories import factory
 from jaxtrain.core.terms.context import Context
 from jaxtrain.core.terms.term import Metric
+from jaxtrain.core.terms.view import View
 from jaxtrain.losses import labels
 
 
@@ -15,8 +16,8 @@ from jaxtrain.losses import labels
 def mae() -> Metric:
     """The mean absolute error of an output against a ``y`` of the same shape.
 
-    Under a task that takes an exposure, such as ``poisson``, the output is not in the units of
-    ``y``. This metric, ``rmse`` and ``r2`` then score the predicted mean.
+    Under a loss that takes logits or log rates, the output is not in the units of ``y``. This
+    metric, ``rmse`` and ``r2`` then score the predicted mean.
 
     >>> metrics = {"mae": jt.metrics.mae()}
     """
@@ -89,7 +90,8 @@ def actual_over_expected() -> Metric:
 
 
 def _in_units_of_y(ctx: Context) -> Context:
-    if not (ctx.uses_exposure and getattr(ctx.scope.loss, "expected", None)):
+    loss, shown = ctx.scope.loss, View(tuple(head for head, _ in ctx.scope.heads))
+    if not (loss and loss.expected and (ctx.uses_exposure or loss.view.shows_same(shown))):
         return ctx
     batch = ctx.batch.copy()
     batch.pop("offset", None)  # the mean includes it

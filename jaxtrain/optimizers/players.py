@@ -3,20 +3,21 @@
 import dataclasses
 import functools
 import zlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxtrain.core.arguments import accepts, check_choice, check_count
+from jaxtrain.core.immutable import cached
 from jaxtrain.core.model import Selector, constrained
 from jaxtrain.core.promotion import standard_promotion
 from jaxtrain.core.pytrees import PyTree, conform, merged, named_leaves, path_name
 from jaxtrain.core.state import TrainState, live_model
-from jaxtrain.core.step.guard import marked
+from jaxtrain.core.step.guard import with_nan_for_bad_gradients
 from jaxtrain.core.step.optax_adapter.adapter import as_solver
-from jaxtrain.core.step.reduce import Measurement, OwnSum, loss_sum
+from jaxtrain.core.step.reduce import Measurement, WeightedSum, loss_sum
 from jaxtrain.core.step.solver import Needs, Proposal, Solver, Step
 from jaxtrain.core.terms.controller import is_held
 from jaxtrain.core.terms.objective import Objective, is_switched_off
@@ -82,6 +83,7 @@ class Alternation(Solver):
     """Its state is a tuple with the state of each player's solver."""
 
     players: tuple[Player, ...]
+    lowers_the_sum = False
 
     def check(self, objective: Objective, params: PyTree) -> None:
         paths = list(named_leaves(params))
@@ -108,10 +110,7 @@ class Alternation(Solver):
                 )
 
     def init(self, params: PyTree) -> PyTree:
-        return tuple(as_solver(p.optimizer).init(_own(p, params)) for p in self.players)
-
-    def step(self, step: Step, grads: PyTree, value: jax.Array) -> tuple[PyTree, PyTree]:
-        return self.propose(step).result()
+        return tuple(solver.init(_own(player, params)) for player, solver, _ in self._each())
 
     def propose(self, step: Step) -> Proposal:
         """Metrics and batch statistics come from the first player that acts in every step."""
@@ -136,10 +135,7 @@ class Alternation(Solver):
         return {f"player {number}": p.every for number, p in enumerate(self.players) if p.every > 1}
 
     def needs(self, opt_state: PyTree) -> Needs:
-        states = opt_state or [None] * len(self.players)
-        each = [
-            as_solver(p.optimizer).needs(own) for p, own in zip(self.players, states, strict=True)
-        ]
+        each = (solver.needs(own) for _, solver, own in self._each(opt_state))
         return next(
             (needs for needs in each if needs.all_rows), Needs("jt.alternate", true_gradient=True)
         )
@@ -150,61 +146,63 @@ class Alternation(Solver):
         return as_solver(own.optimizer).curved_terms(objective, own.terms) if own else ()
 
     def faults(self, step: Step) -> dict[str, jax.Array]:
-        each = [
-            as_solver(p.optimizer).faults(self._step_of(n, step))
-            for n, p in enumerate(self.players)
-        ]
+        each = (solver.faults(self._step_of(n, step)) for n, solver in enumerate(self._solvers))
         return {message: applies for faults in each for message, applies in faults.items()}
 
     def evaluation_params(self, params: PyTree, opt_state: PyTree) -> PyTree:
-        for player, own_state in zip(self.players, opt_state, strict=True):
+        for player, solver, own_state in self._each(opt_state):
             own = _own(player, params)
-            point = as_solver(player.optimizer).evaluation_params(own, own_state)
+            point = solver.evaluation_params(own, own_state)
             params = params if point is own else merged(point, params)
         return params
 
     def columns(self, old: TrainState, new: TrainState) -> dict[str, jax.Array]:
         return {
             f"{name}/{number}": value
-            for number, player in enumerate(self.players)
+            for number, solver in enumerate(self._solvers)
             for states in [(self._state_of(number, old), self._state_of(number, new))]
-            for name, value in as_solver(player.optimizer).columns(*states).items()
+            for name, value in solver.columns(*states).items()
         }
 
-    def remark(self, opt_state: PyTree) -> str | None:
-        each = zip(self.players, opt_state, strict=True)
-        return next(filter(None, (as_solver(p.optimizer).remark(own) for p, own in each)), None)
+    def warning(self, opt_state: PyTree) -> str | None:
+        each = (solver.warning(own) for _, solver, own in self._each(opt_state))
+        return next(filter(None, each), None)
 
     def is_spent(self, state: TrainState) -> bool | jax.Array:
-        each = enumerate(as_solver(player.optimizer) for player in self.players)
+        each = enumerate(self._solvers)
         return jnp.array([solver.is_spent(self._state_of(n, state)) for n, solver in each]).all()
 
     def setting_paths(self, opt_state: PyTree) -> list[str]:
-        paths = [
-            as_solver(p.optimizer).setting_paths(own)
-            for p, own in zip(self.players, opt_state, strict=True)
-        ]
+        paths = (solver.setting_paths(own) for _, solver, own in self._each(opt_state))
         return [f"{number}/{path}" for number, own in enumerate(paths) for path in own]
 
-    def definition(self, params: PyTree, opt_state: PyTree) -> PyTree:
+    def fingerprint(self, params: PyTree, opt_state: PyTree) -> PyTree:
         return [
             (
-                as_solver(p.optimizer).definition(_own(p, params), own),
+                solver.fingerprint(_own(p, params), own),
                 p.every,
                 zlib.crc32(repr(p.terms).encode()) / 2,
             )
-            for p, own in zip(self.players, opt_state, strict=True)
+            for p, solver, own in self._each(opt_state)
         ]
+
+    @property
+    def _solvers(self) -> list[Solver]:
+        return cached(self, "solvers", lambda own: [as_solver(p.optimizer) for p in own.players])
+
+    def _each(self, opt_state: PyTree = None) -> Iterator[tuple[Player, Solver, PyTree]]:
+        states = opt_state or [None] * len(self.players)
+        return zip(self.players, self._solvers, states, strict=True)
 
     def _turn(self, number: int, step: Step, arrays: _Arrays) -> _Outcome:
         """Return the arrays after a player has acted, and what it measured."""
         state = step.state.replace(params=arrays[0], opt_state=arrays[1])
         own = self._step_of(number, step._replace(state=state))
-        grads, measured, result = as_solver(self.players[number].optimizer).propose(own)
+        grads, measured, result = self._solvers[number].propose(own)
         params, opt_state = conform(
             result(), (own.state.params, own.state.opt_state), "A player's state"
         )
-        params = merged(marked(params, grads), state.params)
+        params = merged(with_nan_for_bad_gradients(params, grads), state.params)
         params = constrained(live_model(step.loss.model, state), params)
         if self.players[number].every > 1:  # so that its turn does not compute the metrics
             sums = {name: measured.totals.sums[name] for name in self.players[number].terms}
@@ -258,17 +256,17 @@ class Alternation(Solver):
 
         sums = {
             name: own
-            if self._period(name) == 1 or isinstance(own, OwnSum)
-            else OwnSum(own, sources[name].totals.weight)
+            if self._period(name) == 1 or isinstance(own, WeightedSum)
+            else WeightedSum(own, sources[name].totals.weight)
             for name, own in by_term("sums").items()
         }
-        total = loss_sum(weights, sums, base.totals.weight, base.totals.own)
+        total = loss_sum(weights, sums, base.totals.weight, base.totals.model_losses)
         totals = base.totals._replace(
             values=by_term("values"),
             means=by_term("means"),
-            parts=by_term("parts"),
+            weighted=by_term("weighted"),
             term_grads=by_term("term_grads"),
-            loss=_total([*by_term("parts").values(), *base.totals.own]),
+            loss=_total([*by_term("weighted").values(), *base.totals.model_losses]),
             sums=base.totals.sums | sums | {"loss": total},
             vetoes=sum((each.totals.vetoes for each in measurements), base.totals.vetoes),
         )

@@ -46,7 +46,7 @@ def l1(select: Selector | None = None) -> Term:
 
     Its gradient at 0 is 0. ``select`` chooses the parameters, as it does for ``l2``.
 
-    Reference: Tibshirani (1996), "Regression Shrinkage and Stopper via the Lasso", Journal of the
+    Reference: Tibshirani (1996), "Regression Shrinkage and Selection via the Lasso", Journal of the
     Royal Statistical Society B 58(1).
 
     >>> first_layer = jt.penalties.l1(lambda path, array: path.startswith("layers/0/"))

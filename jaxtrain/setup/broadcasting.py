@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxtrain.core.batch.rows import Batch, row_count
 from jaxtrain.core.jaxprs import equations
-from jaxtrain.core.model import Model, blanked
+from jaxtrain.core.model import Model, with_constant_outputs
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.loss import Loss
 from jaxtrain.core.terms.context import Context
@@ -22,7 +22,7 @@ def refuse_broadcast_columns(
     loss: Loss, model: Model, state: TrainState, batch: Batch, train: bool
 ) -> None:
     def offenders(batch: Batch) -> set[str]:
-        contexts = loss.forward(blanked(model), state, batch, state.key, train=train)
+        contexts = loss.forward(with_constant_outputs(model), state, batch, state.key, train=train)
         scorers = loss.scorers.all.items()
         return {name for name, each in scorers if _broadcasts_a_column(each, contexts.of(name))}
 

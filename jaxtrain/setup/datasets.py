@@ -14,7 +14,7 @@ from jaxtrain.core.batch.frames import Columns, require_columns
 from jaxtrain.core.batch.rows import Batch, take
 from jaxtrain.core.closures import contents_of
 from jaxtrain.core.keys import as_key
-from jaxtrain.core.model import Model, Preprocess, all_params, left_out, with_masters
+from jaxtrain.core.model import Model, Preprocess, all_params, complement, with_masters
 from jaxtrain.core.pytrees import Scalar, conform, widen
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.terms.scorers import Scorers
@@ -119,6 +119,7 @@ def open_data(
         first_epoch=epochs if kind == type(data).__qualname__ else 0,
         most_batches=_BUDGETED_BATCHES if is_budgeted else MAX_UNSIZED_BATCHES,
         drawer=programs.drawer(model),
+        is_training=True,
     )
     with train.preview() as (rows, size):
         example = take(rows, slice(size))
@@ -153,7 +154,7 @@ def continued_model(programs: Programs, previous: TrainState | None) -> Model:
         is_other = then.digests().get("preprocess") not in (None, preprocess_digest(own))
     else:
         is_other = model.preprocess_fn is None
-    if problem := model.rules.other_trainable(then and then.trainable):
+    if problem := model.rules.trainable_mismatch(then and then.trainable):
         raise ValueError(problem)
     is_dropped = then and "preprocess" in then.digests() and model.preprocess_fn is None
     if is_dropped or (previous.statistics and is_other):
@@ -166,8 +167,8 @@ def continued_model(programs: Programs, previous: TrainState | None) -> Model:
     is_split = model.frozen is not None
     like = model.replace(statistics=previous.statistics, columns=previous.columns)
     continued = like.replace(
-        params=left_out(model.frozen, whole) if is_split else whole,
-        frozen=left_out(model.params, whole) if is_split else None,
+        params=complement(model.frozen, whole) if is_split else whole,
+        frozen=complement(model.params, whole) if is_split else None,
         state=conform(previous.model_state, model.state, "state.model_state"),
     )
     return programs.placement.state(continued, like)

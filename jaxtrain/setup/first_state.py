@@ -84,7 +84,7 @@ def first_state(
         if term.init or term.init_params:
             ctx = loss.forward(model, state, batch, key, train=train).of(name)
             state = state.replace(terms=state.terms | {name: _term_state(name, term, ctx)})
-    if model.rules.mask or model.rules.may_squash:
+    if model.rules.mask or model.rules.may_give_probabilities:
         contexts = loss.forward(model, state, batch, key, train=train)
         require_masks(contexts)
         refuse_probabilities(contexts)

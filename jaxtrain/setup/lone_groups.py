@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxtrain.core.batch.rows import Batch, row_count
+from jaxtrain.core.batch.rows import Batch, row_count, sample
 from jaxtrain.core.model import Model
 from jaxtrain.core.terms.objective import active_terms
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.view import row_totals
 from jaxtrain.data.feed import Batches, EndlessError
-from jaxtrain.setup.term_checks import preprocessed
+from jaxtrain.setup.term_checks import TermChecks, preprocessed
 
 
 def refuse_lone_groups(
@@ -56,6 +56,16 @@ def refuse_lone_groups(
             f"Shuffle the rows, use larger batches, or pass balanced=True. In a stream, mix the "
             f"groups within each batch."
         )
+
+
+def keeps_groups(checks: TermChecks, rows: Batch) -> bool:
+    """Whether the rows show their groups before ``prepare``, as the terms will see them after."""
+    names = [n for n, each in checks.scorers.on(None).items() if each.compares_groups is not None]
+    views = [view for name in names for view in checks.scorers.masking_views(name)]
+    if not names or checks.model.preprocess_fn or any(view.is_masked for view in views):
+        return False
+    before, after = sample(rows), checks.prepared(rows)
+    return all(np.array_equal(before.get(key, 0), after.get(key, 0)) for key in ("group", "weight"))
 
 
 def _share_a_batch(batch: np.ndarray, group: np.ndarray, least: int) -> bool:

@@ -17,7 +17,7 @@ from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.batch.whole import holds_whole
 from jaxtrain.core.digests import digest_of
 from jaxtrain.core.errors import warn
-from jaxtrain.core.model import blanked
+from jaxtrain.core.model import with_constant_outputs
 from jaxtrain.core.pytrees import PyTree, conform, same_layout, shapes_of
 from jaxtrain.core.state import Definitions, TrainState, live_model
 from jaxtrain.core.step.optax_adapter.adapter import OptaxSolver, as_solver
@@ -147,7 +147,7 @@ def definitions_of(
     name = "definitions", kinds, jax.tree.structure(shapes), *jax.tree.leaves(shapes)
     compute = functools.partial(_digests, programs.stages, parts, *shapes)
     return Definitions(
-        programs.evaluated(name, compute), parts, shapes[1], trainer.model.rules.trainable
+        programs.cached_digests(name, compute), parts, shapes[1], trainer.model.rules.trainable
     )
 
 
@@ -160,7 +160,7 @@ def _digests(
         kind, _, name = part.partition("/")
         with contextlib.suppress(Exception):
             if kind == "optimizer":
-                digests[part] = digest_of(stages.solver.definition, state.params, state.opt_state)
+                digests[part] = digest_of(stages.solver.fingerprint, state.params, state.opt_state)
             elif kind == "preprocess":
                 digests[part] = preprocess_digest(definition)
             elif kind == "term":
@@ -181,12 +181,12 @@ def _term_results(stages: Stages, name: str, state: TrainState, batch: Batch) ->
     """Trace a term apart from the model, the augmentation and the precision."""
     term = stages.loss.objective.terms[name]
     forward = dataclasses.replace(stages.loss.forward, precision=None)
-    model = blanked(live_model(stages.loss.model, state))
+    model = with_constant_outputs(live_model(stages.loss.model, state))
     ctx = forward(model, state, batch, state.key, train=True).of(name)
     results = [fn(ctx) for fn in (term.init, term.init_params, term.update, term.value) if fn]
     own = state.terms[name]
     solver = term.optimizer and OptaxSolver(term.optimizer)
-    return results, solver and solver.definition(own.params, own.opt_state)
+    return results, solver and solver.fingerprint(own.params, own.opt_state)
 
 
 def _rule_digest(name: str, rule: Controller, state: TrainState) -> str:

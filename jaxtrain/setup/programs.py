@@ -42,7 +42,9 @@ class Programs:
     @functools.cached_property
     def stages(self) -> Stages:
         stages = Stages.of(self.trainer, self.placement.rows)
-        loss = dataclasses.replace(stages.loss, model=self.placement.typed(stages.loss.model))
+        loss = dataclasses.replace(
+            stages.loss, model=self.placement.with_mesh_apply(stages.loss.model)
+        )
         return dataclasses.replace(stages, loss=loss)
 
     @property
@@ -85,7 +87,7 @@ class Programs:
     def drawer(self, model: Model) -> Drawer:
         return Drawer(model, self.compiled(_drawn_once, placement=self.placement))
 
-    def evaluated(
+    def cached_digests(
         self, name: Hashable, compute: Callable[[], dict[str, str]]
     ) -> Callable[[], dict[str, str]]:
         """Call ``compute`` now, once for this trainer. Return a function that gives its result."""
@@ -124,13 +126,13 @@ def runtime_of(
 
 
 def _prepared(stages: Stages, rows: Batch, placement: Placement) -> Batch:
-    return placement.whole(stages.prepared(rows, jax.random.key(0), sources=()))
+    return placement.replicated(stages.prepared(rows, jax.random.key(0), sources=()))
 
 
 def _drawn_once(
     stages: Stages, draw: Draw, key: jax.Array, model: Model | None, placement: Placement
 ) -> Batch:
-    return placement.whole(as_arrays(draw(key, model)))
+    return placement.replicated(as_arrays(draw(key, model)))
 
 
 def _first_state(
@@ -143,8 +145,12 @@ def _first_state(
         return jax.tree.map(lambda a: None if placement.split or is_large(a) else a, own)
 
     state = _with_given(first_state(stages, inputs, **static), inputs, without_given)
-    moments = placement.following(state.opt_state, layouts, inputs.model.rules.optimizer_specs)
-    return placement.following(state.replace(opt_state=None), layouts).replace(opt_state=moments)
+    moments = placement.shard_like_params(
+        state.opt_state, layouts, inputs.model.rules.optimizer_specs
+    )
+    return placement.shard_like_params(state.replace(opt_state=None), layouts).replace(
+        opt_state=moments
+    )
 
 
 def _with_given(state: TrainState, inputs: StateInputs, fn: Function) -> TrainState:

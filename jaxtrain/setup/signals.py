@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxtrain.core.batch.rows import Batch, row_count, scattered, split_sources, take
+from jaxtrain.core.batch.rows import Batch, random_subset, row_count, split_sources, take
 from jaxtrain.core.batch.whole import unpacked
 from jaxtrain.core.model import preprocess_batch
 from jaxtrain.core.pytrees import PyTree
@@ -43,7 +43,7 @@ def measured_starts(
     loss, objective = stages.loss, stages.loss.objective
     own, sources = split_sources(sample, loss.scorers.sources)
     if batch_size and batch_size < row_count(own) and objective.controllers:
-        own = scattered(own, max(batch_size, _rows_that_fit(loss, state, sample, key)))
+        own = random_subset(own, max(batch_size, _rows_that_fit(loss, state, sample, key)))
         sample = own | sources
     # The sample's own mean weight, so that a ratio to a scalar term is not skewed by sampling.
     seen = preprocess_batch(live_model(loss.model, state), unpacked(own))

@@ -10,28 +10,26 @@ from jaxtrain.core.batch.frames import Columns, require_columns
 from jaxtrain.core.batch.rows import Batch, row_count, take
 from jaxtrain.core.batch.whole import holds_whole
 from jaxtrain.core.model import Model
-from jaxtrain.core.pytrees import is_traced
+from jaxtrain.core.pytrees import is_traced, named_leaves
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.batch import device_rows, transformed
 from jaxtrain.core.step.model_rules import refuse_probabilities
 from jaxtrain.core.step.solver import Solver
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.controller import is_held
-from jaxtrain.core.terms.objective import Objective, teachers_of
+from jaxtrain.core.terms.objective import Objective, active_terms, teachers_of
 from jaxtrain.data.draws import Draws
 from jaxtrain.data.feed import Batches, Feed
 from jaxtrain.data.sources import SourceFeed, drawn_sources, source_title
 from jaxtrain.setup.datasets import Datasets, SetupOptions, continued_model
 from jaxtrain.setup.first_state import state_inputs
-from jaxtrain.setup.lone_groups import refuse_lone_groups
+from jaxtrain.setup.lone_groups import keeps_groups, refuse_lone_groups
 from jaxtrain.setup.masks import Monitor, mask_means, refuse_empty_monitors, refuse_empty_terms
 from jaxtrain.setup.new_stage import continued_state
 from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.statistics import Survey
 from jaxtrain.setup.term_checks import TermChecks
 from jaxtrain.setup.unread import Readers
-
-_SCORED_WITH = ("exposure", "offset")
 
 
 class Start(NamedTuple):
@@ -61,13 +59,14 @@ def build_state(programs: Programs, data: Datasets, options: SetupOptions) -> St
             model = model.replace(statistics=survey.statistics(preprocess))
         is_partial, checks = survey.is_partial, programs.checks(model, train=True)
         checks.rows(rows, feed.title)
-    checks, sources = checks.after(rows), drawn_sources(data.sources, programs.drawer(model))
+    checks = checks.with_training_shapes(rows)
+    sources = drawn_sources(data.sources, programs.drawer(model))
     if (weight := options.mean_weight) is None:
         weight = survey.mean_weight(model, previous)
-    is_stream = not (feed.rows or feed.draw or holds_whole(rows))
-    if is_stream and feed.reads_whole and _keeps_a_measurement(programs.trainer.objective):
-        rows = survey.sample_of_all(rows)  # the first batches of a sorted stream are not typical
-    source_rows = {name: source.whole() for name, source in sources.items()}
+    is_sample = feed.previews_start and feed.reads_whole and not holds_whole(rows)
+    if is_sample and _keeps_a_measurement(programs.trainer.objective):
+        rows = survey.sample_of_all(rows)
+    source_rows = {name: source.checked_rows() for name, source in sources.items()}
     measured = data.example if holds_whole(rows) else rows
     inputs = state_inputs(checks, options.key, measured, source_rows)
     earlier = previous.mask_means if previous else {}
@@ -78,9 +77,10 @@ def build_state(programs: Programs, data: Datasets, options: SetupOptions) -> St
         mean_weight=weight, mask_means=means, step=previous.step if previous else 0
     )
     state = continued_state(programs, inputs, batch_size, previous)
-    drawn = programs.placement.whole(Draws(feed.draw, sources).first_kept(data.example, previous))
-    row_keys = tuple(key for key in _SCORED_WITH if key in rows)
-    state = state.replace(columns=feed.columns, row_keys=row_keys, drawn=drawn)
+    drawn = programs.placement.replicated(
+        Draws(feed.draw, sources).first_kept(data.example, previous)
+    )
+    state = state.replace(columns=feed.columns, row_keys=_row_keys(rows), drawn=drawn)
     batch = data.example | {name: inputs.sample[name] for name in sources}
     Readers(programs, checks, state, batch, options.reweight).refuse_unread(feed.title, sources)
     _refuse_solver_faults(programs, state, batch)
@@ -89,28 +89,33 @@ def build_state(programs: Programs, data: Datasets, options: SetupOptions) -> St
     return Start(state, checks, sources, is_partial)
 
 
-def refuse_unfit_run(
+def check_training_run(
     programs: Programs, data: Datasets, start: Start, monitors: Collection[Monitor]
 ) -> None:
-    """Refuse a set-up in which whole epochs of training would not give what they should.
+    """Refuse minibatches for a full-batch solver, groups that never meet, and empty masks.
 
     ``monitors`` are the columns, or functions of them, that early stopping and callbacks watch.
     """
     feed, state, stages = data.train, start.state, programs.stages
-    needs = stages.solver.needs(state.opt_state)
-    if needs.all_rows and feed.splits_rows():
+    needs, objective = stages.solver.needs(state.opt_state), stages.loss.objective
+    batched = [
+        source_title(n)
+        for n, s in start.sources.items()
+        if s.batch_size and active_terms(objective, n)
+    ]
+    for title in [feed.title] * feed.splits_rows() + batched if needs.all_rows else ():
         raise ValueError(
-            f"{needs.name} fits each batch as closely as it can, so on minibatches the result "
-            f"would be the fit of the last batches, not of all the rows. Pass arrays without "
-            f"batch_size, and use accumulate= to save memory."
+            f"{needs.name} fits each batch as closely as it can, so on minibatches of {title} the "
+            f"result would be the fit of the last batches, not of all the rows. Pass arrays "
+            f"without batch_size or balanced, and use accumulate= to save memory."
         )
     model = start.checks.model
-    if feed.reads_whole and not stages.prepare:
+    if feed.reads_whole and (not stages.prepare or keeps_groups(start.checks, data.example)):
         refuse_lone_groups(
             programs.scorers, model, feed.sample_batches(), feed.shuffles, feed.title
         )
     for name, source in start.sources.items():
-        rows, size = source.whole(), source.batch_size
+        rows, size = source.checked_rows(), source.batch_size
         parts = iter([Batches(rows, size or row_count(rows))])
         refuse_lone_groups(programs.scorers, model, parts, bool(size), source_title(name), name)
         if not source.sampler:
@@ -166,21 +171,28 @@ def _solver_faults(stages: Stages, state: TrainState, batch: Batch) -> dict[str,
     return stages.solver.faults(stages.step(state, batch))
 
 
+def _row_keys(rows: Batch) -> tuple[str, ...]:
+    """Return the paths of the exposure and of the offset, or of each head's offset."""
+    return tuple(named_leaves({key: rows[key] for key in ("exposure", "offset") if key in rows}))
+
+
 def require_row_keys(trained_with: Collection[str], rows: Batch, title: str) -> None:
     """Refuse to score a model without the exposure or the offset that it was trained with."""
     for key in trained_with:
-        if key not in rows:
+        if key not in (*rows, *_row_keys(rows)):
             raise ValueError(
-                f"The model is trained with {key!r}, but {title} has none, so the scores could "
+                f"The model is trained with {key!r}, but {title} has none, so the results could "
                 f"not be compared with those of training. Give it {key!r} too."
             )
 
 
 def _check_validation(programs: Programs, state: TrainState, valid: Feed, batch: Batch) -> None:
-    checks = programs.checks(programs.stages.model_at(state), train=False).after(batch)
+    checks = programs.checks(programs.stages.model_at(state), train=False).with_training_shapes(
+        batch
+    )
     example = checked_example(checks, valid)
     require_row_keys(state.row_keys, example, valid.title)
-    for key in example.keys() & {*_SCORED_WITH} - {*state.row_keys}:
+    for key in {*_row_keys(example)} - {*state.row_keys}:
         raise ValueError(
             f"Only {valid.title} has {key!r}, and not the training data, so their losses could "
             f"not be compared. Give it to both."
@@ -191,7 +203,7 @@ def _check_validation(programs: Programs, state: TrainState, valid: Feed, batch:
     readers.refuse_unread_keys(valid.title, others)
     if "weight" in others:
         readers.refuse_unread_weights(valid.title)
-    if checks.model.rules.may_squash:
+    if checks.model.rules.may_give_probabilities:
         programs.compiled(_refuse_evaluated_probabilities).eval_shape(state, batch)
 
 

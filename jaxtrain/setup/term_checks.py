@@ -38,7 +38,7 @@ from jaxtrain.core.model import Model, as_inputs, preprocess_batch
 from jaxtrain.core.pytrees import PyTree, Scalar, is_traced, named_leaves, shapes_of
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.term import Scorer, blaming
-from jaxtrain.core.terms.view import MASK, NO_TARGET, fill_masked, row_totals
+from jaxtrain.core.terms.view import MASK, NO_TARGET, fill_masked, is_kept, row_totals
 from jaxtrain.data.sources import source_title
 
 
@@ -57,7 +57,7 @@ class TermChecks:
     _passed: set[Any] = dataclasses.field(default_factory=set, init=False, repr=False)
     _unchanged: set[Any] = dataclasses.field(default_factory=set, init=False, repr=False)
 
-    def after(self, training_rows: Batch) -> Self:
+    def with_training_shapes(self, training_rows: Batch) -> Self:
         """Return checks that also require other rows to fit the model as these rows do."""
         x = None if self.prepare or holds_whole(training_rows) else training_rows["x"]
         return dataclasses.replace(self, trained_on=shapes_of(x, 2))
@@ -156,6 +156,14 @@ class TermChecks:
         rows = rows if mask is None else fill_masked(rows, mask) | {MASK: mask}
         try:
             scorer.check(self.show(rows), output, self.train)
+            masks = self.scorers.masks_passed_over(name)
+            for ignore in (each.ignore for each in masks if each.ignore is not None):
+                problem = (
+                    f"marks a missing target for the loss, but {name!r} would score it. Wrap the "
+                    f"metric too, as in jt.masked(metric, ignore={ignore}), or with "
+                    f"ignore=np.nan to score every target."
+                )
+                require_rows(is_kept(rows["y"], ignore), "y", rows["y"], problem)
             if self.scorers.keys_allowing_nan(self.scorers[name].view.source)[1:]:
                 check_values({k: rows[k] for k in rows.keys() & {"offset", "exposure"}}, KNOWN_KEYS)
         except DataError as error:

@@ -41,6 +41,10 @@ _REPAIRS = {
     "offset": "Under the name 'offset', the built-in losses add it to the output. In a loss of "
     "your own, add it yourself.",
 }
+_ENTRY_REPAIRS = {
+    "x": "Pass it on to the layers that need it.",
+    "offset": "Give it the name of the head to whose output it is added.",
+}
 
 
 class Readers(NamedTuple):
@@ -56,7 +60,9 @@ class Readers(NamedTuple):
         batch = self.batch
         keys = batch.keys() - sources
         if isinstance(batch.get("x"), dict):  # among inputs, a weight or an offset may be a feature
-            keys |= {f"x/{key}" for key in batch["x"] if _kind_of(key) == "mask"}
+            keys |= {f"x/{key}" for key in batch["x"] if telling_word(key) == "mask"}
+        if self.checks.train and isinstance(batch.get("offset"), dict):
+            keys |= {f"offset/{key}" for key in batch["offset"] if not str(key).startswith("_")}
         self.refuse_unread_keys(title, keys)
         for name, source in sources.items():
             self.refuse_unread_keys(source_title(name), batch[name].keys() - source.read(), name)
@@ -107,13 +113,13 @@ class Readers(NamedTuple):
         self, title: str, keys: Iterable[str], source: str | None = None
     ) -> None:
         for key in sorted(keys, key=str):
-            if key == "weight" or not (kind := _kind_of(key)) or self.is_looked_up(key, source):
+            if key == "weight" or not (kind := telling_word(key)) or self.is_looked_up(key, source):
                 continue
             repair = _REPAIRS[kind].format(key=key)
-            if key not in (self.batch[source] if source else self.batch):  # an entry of x
+            if key not in (self.batch[source] if source else self.batch):  # an entry of a dict
                 if any(f"{path}/".startswith(f"{key}/") for path in self.read_paths()):
                     continue
-                repair = "Pass it on to the layers that need it."
+                repair = _ENTRY_REPAIRS[key.partition("/")[0]]
             raise ValueError(
                 f"In {title}, no model, term or metric reads {key!r}, so it would have no effect. "
                 f"{repair} If it is meant for something else, leave it out or begin its name with "
@@ -145,7 +151,7 @@ class Readers(NamedTuple):
         return key in seen
 
 
-def _kind_of(key: Any) -> str | None:
+def telling_word(key: Any) -> str | None:
     """Which of the words weight, mask, exposure and offset the name of a key has, if any."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key)).lower()
     match = _TELLING_NAME.search(words)

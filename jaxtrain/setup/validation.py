@@ -6,8 +6,7 @@ from typing import Any
 
 from jaxtrain.core.arguments import check_count, check_name
 from jaxtrain.core.batch.rows import KNOWN_KEYS
-from jaxtrain.data.arrays import ArrayFeed
-from jaxtrain.data.feeds import feed_kind
+from jaxtrain.data.feeds import is_arrays
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,9 +55,7 @@ def validation_sets(plan: Validation) -> dict[str, Any]:
     if data is None:
         return {}
     is_named = isinstance(data, Mapping) and not data.keys() & set(KNOWN_KEYS)
-    if is_named and all(
-        isinstance(v, Mapping | tuple) or feed_kind(v) is not ArrayFeed for v in data.values()
-    ):
+    if is_named and all(isinstance(v, Mapping | tuple) or not is_arrays(v) for v in data.values()):
         return dict(data)
     return {"valid": data}
 

@@ -139,7 +139,7 @@ class Checkpoint(NamedTuple):
             return not items.is_committed(self._holder(folder))
 
         folders = {entry.folder for entry in self.entries.values()} - {"."}
-        return self.hosts.decided(lambda: any(map(is_gone, folders)))
+        return self.hosts.from_first(lambda: any(map(is_gone, folders)))
 
     def _holder(self, folder: str) -> Location:
         """The run may have been opened through a link, such as one to a study's best member."""
@@ -208,9 +208,9 @@ def write(
     text = json.dumps({"format": FORMAT, "arrays": listing, "record": record}).encode()
     stored["index"] = np.frombuffer(zlib.crc32(text).to_bytes(4, "little") + text, np.uint8)
     stored |= {"small": np.frombuffer(small, np.uint8)} if small else {}
-    hosts.decided(path.require_reachable)
+    hosts.from_first(path.require_reachable)
     items.write(path, stored, hosts)
-    hosts.decided(lambda: _read_back(path))
+    hosts.from_first(lambda: _read_back(path))
     return [known[id(leaf)] for leaf in leaves.values()]
 
 
@@ -237,7 +237,7 @@ def write_once(
         return None
 
     with _SHARING:
-        known = hosts.decided(listing)
+        known = hosts.from_first(listing)
         entries = [Entry(*e) for _, *e in known] if known else write(path, arrays, {}, hosts=hosts)
     relative = Path(os.path.relpath(path.path, (beside / "any").path)).as_posix()
     return {id(a): e._replace(folder=relative) for a, e in zip(arrays, entries, strict=True)}
@@ -252,7 +252,7 @@ def read(path: Location, repairs: Repairs, hosts: Hosts = ALONE) -> Checkpoint:
             index["record"]["outcome"] |= json.loads((path / _OUTCOME).read())
         return index
 
-    index = hosts.decided(amended)
+    index = hosts.from_first(amended)
     entries = {name: Entry(*rest) for name, *rest in migrations.upgraded_listing(index)}
     return Checkpoint(path, entries, index["record"], repairs, index["format"], hosts=hosts)
 
@@ -308,7 +308,7 @@ def _read_back(path: Location) -> None:
 
 def _await_commit(path: Location, hosts: Hosts) -> None:
     """The first process says whether the folder is whole. The others wait until they see it too."""
-    if not hosts.decided(lambda: items.is_committed(path)):
+    if not hosts.from_first(lambda: items.is_committed(path)):
         raise _Mismatch("it has no commit marker")
     deadline = time.monotonic() + _STALE_SECONDS
     while not hosts.leads and not items.is_committed(path):

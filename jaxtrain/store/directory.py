@@ -70,16 +70,16 @@ class RunDirectory:
 
     def setup(self) -> dict[str, Any] | None:
         """The set-up that the run began with, or None if no run has begun here."""
-        manifest = self._hosts.decided(self._read_manifest)
+        manifest = self._hosts.from_first(self._read_manifest)
         return manifest and manifest["setup"]
 
     def versions(self) -> dict[str, str]:
         """Of the libraries that the run began with."""
-        return dict((self._hosts.decided(self._read_manifest) or {}).get("versions", {}))
+        return dict((self._hosts.from_first(self._read_manifest) or {}).get("versions", {}))
 
     def latest(self) -> Checkpoint:
         """The last checkpoint whose save was completed."""
-        numbers = self._hosts.decided(self._committed)
+        numbers = self._hosts.from_first(self._committed)
         repair = "Restore it from a copy, or use another run_dir."
         if not numbers:
             raise RunDirectoryError(
@@ -95,13 +95,13 @@ class RunDirectory:
     def tables(self, saved: Checkpoint, beyond: bool = False) -> dict[str, list[Row]]:
         """The rows as of a checkpoint; with ``beyond``, also those written since."""
         marks, journals = saved.record["journals"], self.journals.items()
-        return self._hosts.decided(
+        return self._hosts.from_first(
             lambda: {name: each.read(marks[name], beyond=beyond) for name, each in journals}
         )
 
     def begin(self, saved: Checkpoint | None) -> None:
         """Clear away what was written after ``saved``, once the run is known to be the same."""
-        self._kept = self._hosts.decided(lambda: self._cleared(saved))
+        self._kept = self._hosts.from_first(lambda: self._cleared(saved))
 
     def flush(self) -> None:
         """Write the rows that wait in the journals."""
@@ -122,7 +122,7 @@ class RunDirectory:
         """Store the frozen arrays once. Any that a callback replaces go into each checkpoint."""
         if self._frozen is None:
             study = self.path.parent.parent
-            is_member = self.path.parent.name == "members" and self._savers.decided(
+            is_member = self.path.parent.name == "members" and self._savers.from_first(
                 (study / "study.json").is_file
             )
             folders = (study if is_member else self.path) / "frozen", self._checkpoints

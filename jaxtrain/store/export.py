@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxtrain.core.batch.convert import as_batch
 from jaxtrain.core.batch.frames import is_list, matching_columns
-from jaxtrain.core.batch.rows import scattered, take, with_row_axis
+from jaxtrain.core.batch.rows import random_subset, take, with_row_axis
 from jaxtrain.core.batch.whole import holds_whole
 from jaxtrain.core.model import Model
 from jaxtrain.core.promotion import standard_promotion
@@ -81,9 +81,9 @@ def export(
     file = locate(path)
     frames = matching_columns({"x": x}, model.columns)
     columns = {key: names for key, names in frames if key.partition("/")[0] == "x"}
-    model = Placement.of(None, model).typed(model)
+    model = Placement.of(None, model).with_mesh_apply(model)
     with jax.set_mesh(None):
-        x = scattered(jax.device_get(as_batch({"x": x})), _TRIAL_ROWS)["x"]
+        x = random_subset(jax.device_get(as_batch({"x": x})), _TRIAL_ROWS)["x"]
         try:
             exported = _exported(
                 jax.device_put(jax.device_get(model)), jax.device_put(x), platforms

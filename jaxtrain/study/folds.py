@@ -16,8 +16,7 @@ from jaxtrain.core.batch.convert import as_batch, as_mapping
 from jaxtrain.core.batch.frames import check_categories, matching_columns, naming_columns
 from jaxtrain.core.batch.rows import Batch, sample, take
 from jaxtrain.core.pytrees import total_bytes
-from jaxtrain.data.arrays import ArrayFeed
-from jaxtrain.data.feeds import feed_kind
+from jaxtrain.data.feeds import is_arrays
 from jaxtrain.devices.placement import Placement
 from jaxtrain.devices.runtime import Runtime
 from jaxtrain.driver.options import Options
@@ -30,7 +29,7 @@ from jaxtrain.setup.validation import validation_sets, validation_title
 from jaxtrain.store.files import locate
 from jaxtrain.study import manifest
 from jaxtrain.study.inner import reads_validation, with_inner_rows
-from jaxtrain.study.splits import as_splits, cuts_a_group, first_rows
+from jaxtrain.study.splits import as_splits, cuts_a_group, label_codes
 from jaxtrain.trainer import Trainer
 
 _TITLES = {"train": TRAINING} | {name: validation_title(name) for name in ("valid", "inner")}
@@ -50,7 +49,7 @@ class Folds:
     """The members that are running on a fold share one copy of its rows, freed with the last."""
 
     def __init__(self, data: Any, folds: Any, inner: Any, options: Options) -> None:
-        if feed_kind(data) is not ArrayFeed:
+        if not is_arrays(data):
             raise TypeError(
                 f"folds= divides rows that are held in arrays, and a {type(data).__name__} has no "
                 f"fixed rows to divide. Pass arrays or frames, as (x, y) or a dict, or leave out "
@@ -86,7 +85,7 @@ class Folds:
 
     def refuse_cut_groups(self, trainers: Iterable[Trainer]) -> None:
         """Groups that no trainer reads can only be meant for the folds, which a count ignores."""
-        groups = first_rows(self.rows.get("group"))
+        groups = label_codes(self.rows.get("group"))
         if groups is None or not any(cuts_a_group(split, groups) for split in self.splits):
             return
         if not (self._options.balanced or any(map(self._reads_groups, trainers))):
@@ -103,7 +102,9 @@ class Folds:
         with contextlib.ExitStack() as stack, naming_columns(self._given, "the data"):
             data = open_data(programs, self._given, options, Runtime(), stack)
             state, checks, sources, _ = build_state(programs, data, options)
-            batch = data.example | {name: sample(each.whole()) for name, each in sources.items()}
+            batch = data.example | {
+                name: sample(each.checked_rows()) for name, each in sources.items()
+            }
             return Readers(programs, checks, state, batch, options.reweight).is_looked_up("group")
 
     @contextlib.contextmanager
@@ -132,7 +133,7 @@ class Folds:
             size = (name != "train" and options.valid.batch_size) or options.batch_size
             if pads and self._bytes <= _PADDED_BYTES and size and size < len(numbers):
                 padded = self._taken(np.resize(numbers, (len(numbers) // size + 1) * size))
-                copy.residents[_TITLES[name]] = runtime.placement.whole(padded)
+                copy.residents[_TITLES[name]] = runtime.placement.replicated(padded)
                 copy.sets[name] = take(padded, slice(len(numbers)))
             else:
                 copy.sets[name] = self._taken(numbers)

@@ -16,7 +16,7 @@ from jaxtrain.core.batch.rows import Batch, take
 from jaxtrain.core.keys import host_generator
 from jaxtrain.core.stopping import EarlyStopping
 from jaxtrain.driver.callbacks.events import Callback
-from jaxtrain.study.splits import Split, cuts_a_group, first_rows, from_splitter, is_splitter
+from jaxtrain.study.splits import Split, cuts_a_group, from_splitter, is_splitter, label_codes
 
 _SHARE = 0.1
 
@@ -35,14 +35,14 @@ def with_inner_rows(
     share, seed = float(inner or _SHARE), int(host_generator(key, "inner split", 0).integers(2**62))
     units, in_blocks, is_guessed = None, False, False
     if not (at_random or isinstance(folds, numbers.Integral)):
-        units, in_blocks = first_rows(rows.get("group")), _are_blocks(splits)
+        units, in_blocks = label_codes(rows.get("group")), _are_blocks(splits)
         if units is not None and any(cuts_a_group(split, units) for split in splits):
             units = None
         if units is None and inner is None and not (in_blocks or hasattr(folds, "random_state")):
             # The pairs may follow groups that the data lacks.
             units, is_guessed = _never_parted(splits), True
     is_whole = isinstance(y := rows.get("y"), np.ndarray) and np.array_equal(y, np.round(y + 0))
-    classes = first_rows(y) if is_whole else None
+    classes = label_codes(y) if is_whole else None
     divided = []
     for number, split in enumerate(splits):
         train, generator = split.train, np.random.default_rng(seed + number)
@@ -50,7 +50,9 @@ def with_inner_rows(
         if count >= len(train):
             raise ValueError(f"inner={share} leaves fold {number} no rows to train on. Lower it.")
         rank = _distances(train, split.valid) if in_blocks else generator.permutation(len(train))
-        if units is not None and (np.ptp(units[train]) or not is_guessed):
+        # Holding out one of two groups would halve the rows, and leave no groups to compare.
+        groups = 0 if units is None else len(np.unique(units[train]))
+        if units is not None and (groups > 2 or (groups == 1 and not is_guessed)):
             held = _whole_units(units[train], rank, count, number)
         elif classes is not None and not in_blocks:
             held = _evenly(np.lexsort([rank, classes[train]]), count, generator)

@@ -78,7 +78,7 @@ def cuts_a_group(split: Split, groups: np.ndarray) -> bool:
     return bool(np.isin(groups[split.valid], groups[split.train]).any())
 
 
-def first_rows(labels: Any) -> np.ndarray | None:
+def label_codes(labels: Any) -> np.ndarray | None:
     """Number each row by the first that has its label, so that the labels' names do not matter."""
     if not hasattr(labels, "shape") or labels.size != len(labels):
         return None

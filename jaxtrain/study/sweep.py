@@ -10,7 +10,7 @@ from typing import Any, Literal
 import jax
 
 from jaxtrain.core.arguments import check_choice, check_count
-from jaxtrain.data.stream import is_stream
+from jaxtrain.data.feeds import feed_kind
 from jaxtrain.devices.placement import Devices, as_devices
 from jaxtrain.devices.runtime import Runtime
 from jaxtrain.driver import interrupts
@@ -109,8 +109,8 @@ def sweep(
     runtimes = _runtimes(devices)
     chosen, width = _schedule(mode, parallel, runtimes, options.key)
     sets = [train, *validation_sets(options.valid).values()]
-    if any(is_stream(rows) and not isinstance(rows, list) for rows in sets):
-        chosen, width, runtimes = "threads", 1, runtimes[:1]  # a loader has only one position
+    if not all(feed_kind(rows).can_be_shared(rows) for rows in sets):
+        chosen, width, runtimes = "threads", 1, runtimes[:1]
     width = min(width, -(-len(jobs) // len(runtimes)))
     with interrupts.deferred(options.run_dir is not None) as interrupt:
         runner = Runner(train, folded, options, [job.member for job in jobs], interrupt)

@@ -38,7 +38,7 @@ def main() -> None:
         data = dict(zip("xy", workload.data(rows), strict=True))
         with placement.active():
             state, programs = trainer.init(key, data), Programs(trainer, placement)
-            block = Block(*placement.whole((data, np.arange(rows)[None])), 0, 1, last=True)
+            block = Block(*placement.replicated((data, np.arange(rows)[None])), 0, 1, last=True)
             feed = ArrayFeed(data, FeedRequest(name, Runtime(placement)))
             steps = Training(programs, feed, {}, state, data, Ownership())
             program = steps.trace(state, block).lower().compile()

@@ -212,6 +212,8 @@ def test_a_mask_on_the_output_must_reach_the_task():
     expected = s.cross_entropy(net.get_weights()[0][tokens], tokens % 2).mean()
     in_keras = keras.losses.SparseCategoricalCrossentropy(True)(data["y"], net(x))
     s.assert_close([s.step_once(trainer, data)[1].loss, in_keras], [expected, expected])
+    with pytest.raises(ValueError, match=r"padding.*'accuracy'"):
+        s.fit(trainer.replace(metrics={"accuracy": jt.metrics.accuracy()}), data)
 
 
 def start_and_first_step():
@@ -275,6 +277,8 @@ def pooled_sigmoids(pooling):
         (lambda: [dense(1, activation="sigmoid"), layers.Flatten()], "binary_cross_entropy"),
         (lambda: [dense(2), layers.Softmax()], "cross_entropy"),
         (lambda: [dense(2, activation="softmax"), layers.Dropout(0.1)], "cross_entropy"),
+        (lambda: [dense(1, activation="exponential")], "poisson"),
+        (lambda: [dense(1, activation="exponential")], "tweedie"),
         (lambda: [dense(1, activation="sigmoid")], "accuracy"),
         (lambda: pooled_sigmoids(layers.MaxPooling1D(4)), "accuracy"),
         (lambda: pooled_sigmoids(layers.AveragePooling1D(4)), "accuracy"),
@@ -285,7 +289,7 @@ def test_probabilities_are_refused_where_logits_are_taken(last, scorer):
     made = getattr(jt.metrics if scorer == "accuracy" else jt.losses, scorer)()
     net = keras.Sequential([keras.Input([4]), *last()])
     trainer = trainer_of(net, jt.Objective(lambda ctx: ctx.output[:, 0]), metrics={"own": made})
-    with pytest.raises(ValueError, match="ends in a sigmoid or a softmax, but 'own' takes logits"):
+    with pytest.raises(ValueError, match=r"ends in a sigmoid, .* but 'own' takes logits"):
         s.fit(trainer, (X, 1 * (Y[:, 0] > 0)))
 
 
@@ -313,7 +317,7 @@ def test_a_softmax_in_evaluation_alone_is_refused_if_the_model_is_validated():
             return z if training else jax.nn.softmax(z)
 
     net, data = keras.Sequential([keras.Input([4]), dense(2), Last()]), (X, 1 * (Y[:, 0] > 0))
-    with pytest.raises(ValueError, match="ends in a sigmoid or a softmax"):
+    with pytest.raises(ValueError, match="ends in a sigmoid, a softmax"):
         s.fit(trainer_of(net, jt.Objective(jt.losses.cross_entropy())), data, valid=data)
 
 

@@ -1,5 +1,7 @@
 """Frozen layers, and the other things that a module settles for itself, beside its library."""
 
+import inspect
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -141,3 +143,17 @@ def test_nnx_variables_of_other_kinds_train_and_are_left_unchanged(kind):
         objective = jt.Objective(jt.losses.squared_error())
         result = s.fit(jt.Trainer(jt.from_nnx(net), objective, optax.sgd(0.25)), ([1.0], [5.0]))
     s.assert_close([result.model.unwrap().w[...], net.w[...]], [4, 1])  # 1, 3, 4 on the way to 5
+
+
+@pytest.mark.parametrize("flag", ["is_train", "enable_dropout"])
+def test_other_usual_names_of_the_mode(flag):
+    def call(self, x, **mode):
+        return x + mode[flag]
+
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    call.__signature__ = inspect.Signature(
+        [inspect.Parameter(n, kind) for n in ("self", "x", flag)]
+    )
+    model = jt.from_equinox(type("Net", (eqx.Module,), {"__call__": call})())
+    outputs = [model.forward(np.zeros(1, np.int32), s.KEY, train=t)[0] for t in (False, True)]
+    assert np.ravel(outputs).tolist() == [0, 1]

@@ -80,7 +80,7 @@ def used():
         s.linear(),
         objective,
         jt.optimizers.sgd(jt.optimizers.step_decay(0.1, 0.5, 1), momentum=0.5),
-        metrics={"accuracy": jt.metrics.accuracy()},
+        metrics={"accuracy": jt.masked(jt.metrics.accuracy(), ignore=2)},
         preprocess=jt.preprocess.normalize(),
         average=jt.averages.equal(),
     )

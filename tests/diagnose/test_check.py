@@ -218,3 +218,21 @@ def test_a_model_that_refuses_altered_rows_is_still_checked():
     assert checkup.terms["task"]["value"] == pytest.approx(
         np.mean((np.exp(times / 2) - times) ** 2)
     )
+
+
+def test_metrics_that_see_other_entries_or_keys_than_the_loss():
+    trainer = s.regressor(metrics={"mae": jt.metrics.mae()})
+    masked = trainer.replace(objective=jt.Objective(jt.masked(jt.losses.squared_error(), "kept")))
+    found = jt.check(masked, s.amounts() | {"kept": np.arange(50) < 40})
+    assert kinds(found) == [("warning", "unmasked_metric", "mae")]
+    own = trainer.replace(objective=jt.Objective(lambda c: (c.output[:, 0] - c.batch["y"]) ** 2))
+    assert kinds(jt.check(own, s.amounts() | {"offset": np.ones(50)})) == [
+        ("warning", "unread", None)
+    ]
+    assert kinds(jt.check(trainer, s.amounts() | {"offset": np.ones(50)})) == []
+
+
+def test_what_validation_refuses_is_reported():
+    trainer = s.regressor(prepare=lambda key, batch: batch)
+    found = jt.check(trainer, s.amounts(), valid=jt.Validation(s.amounts(), keep_predictions=True))
+    assert kinds(found) == [("error", "refused", None)]

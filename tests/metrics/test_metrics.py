@@ -1,4 +1,6 @@
+import jax
 import numpy as np
+import optax
 import pytest
 from sklearn import metrics as sklearn
 
@@ -67,3 +69,23 @@ def test_a_metric_reads_its_frozen_arrays_also_after_a_resume(kind, tmp_path):
 def test_a_metric_that_reads_frozen_arrays_without_having_any_is_refused():
     with pytest.raises(ValueError, match=r"'far'.*frozen="):
         s.fit(s.classifier(metrics={"far": distance}), s.classes())
+
+
+def test_errors_of_a_classifier_are_those_of_its_probabilities():
+    logits, y = np.array([-2.0, 0.5, 3.0]), np.array([0.0, 0.0, 1.0])
+    model = jt.from_function(lambda w, x: w * x, np.ones(()))
+    metrics = {"brier": jt.metrics.rmse(), "raw": jt.head(jt.metrics.mae(), target="logit")}
+    objective = jt.Objective(jt.losses.binary_cross_entropy())
+    trainer = jt.Trainer(model, objective, optax.sgd(0.1), metrics=metrics)
+    scores = jt.evaluate(trainer, model, {"x": logits, "y": y, "logit": logits + 1})
+    brier = np.mean((1 / (1 + np.exp(-logits)) - y) ** 2)
+    s.assert_close([scores["brier"], scores["raw"]], [brier**0.5, 1])
+
+
+def test_a_metric_needs_no_gradient():
+    def on_host(ctx):
+        both = ctx.output + ctx.apply(ctx.batch["x"])
+        return jax.pure_callback(np.abs, jax.ShapeDtypeStruct(both.shape, both.dtype), both)
+
+    trainer = s.towards_ten(optax.sgd(0.25)).replace(metrics={"m": on_host})
+    assert s.fit(trainer, s.ONE_ROW).history["train/m"] == [0, 10]

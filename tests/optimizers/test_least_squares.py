@@ -243,6 +243,11 @@ def test_minibatches_are_refused_and_a_batch_of_all_rows_is_not():
     data = {"x": x, "y": x.sum(1) + np.random.default_rng(2).normal(size=96)}
     with pytest.raises(ValueError, match=r"fit of the last batches.*without batch_size"):
         fit(plain(), data, batch_size=8, epochs=9)
+    with pytest.raises(ValueError, match="minibatches of the training data"):
+        fit(plain(), data | {"group": np.arange(96) < 8}, balanced=True, epochs=1)
+    apart = plain(objective=SQUARES.add("data", jt.losses.squared_error(), on="s"))
+    with pytest.raises(ValueError, match="minibatches of the source 's'"):
+        fit(apart, data, sources={"s": jt.Source(data, 8)}, epochs=1)
     found = fit(plain(), data, batch_size=96, epochs=9).model.params
     s.assert_close(found, np.linalg.lstsq(x, data["y"])[0], rtol=1e-3)
 

@@ -1,5 +1,7 @@
 """`jt.alternate`, against loops in NumPy."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import optax
@@ -130,3 +132,13 @@ def test_a_models_own_losses_count_once_if_two_players_train_the_same_parameter(
     lazy = jt.Player(optax.sgd(0.1), ["critic"], only("d"), every=2)
     result = s.fit(jt.Trainer(model, OBJECTIVE, jt.alternate(lazy, *players(every=2))), DATA)
     s.assert_close(result.model.params, {"d": 0.8**2, "g": 0.8})
+
+
+def test_a_term_that_no_player_lowers_is_logged_and_a_lazy_game_counts_every_step():
+    objective = OBJECTIVE.add("watched", lambda ctx: 3 * ctx.output, mu=0.0)
+    lazy = [dataclasses.replace(player, every=2) for player in players()]
+    result = s.fit(jt.Trainer(GAME, objective, jt.alternate(*lazy)), DATA, epochs=3)
+    d = 1 + 0.1
+    g = 1 - 0.1 * d
+    s.assert_close(result.history["train/watched"], [3, 3, 3 * g * d])
+    s.assert_close(result.model.params, {"d": d, "g": g})

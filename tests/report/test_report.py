@@ -1,5 +1,6 @@
 """Pages are opened in Chromium."""
 
+import re
 import shutil
 
 import numpy as np
@@ -144,3 +145,13 @@ def test_a_failed_run_says_why(opened, tmp_path):
     main(["report", str(tmp_path), "-o", str(tmp_path / "disk.html")])
     for path in (tmp_path / "disk.html", caught.value.result.report(tmp_path / "a.html")):
         assert first_table(opened(path))["ending"] == (f"failed: {caught.value}",)
+
+
+def test_a_notebook_shows_the_last_epochs_and_the_best_with_names_as_text():
+    trainer = s.towards_ten(optax.sgd(0.25)).replace(metrics={ODD: lambda ctx: ctx.output})
+    stop, valid = jt.EarlyStopping(patience=None), s.ONE_ROW | {"y": [5.0]}
+    page = s.fit(trainer, s.ONE_ROW, valid=valid, stop=stop, epochs=40)._repr_html_()
+    epochs = re.findall(r"<tr><td[^>]*>(\d+)</td>", page.rpartition("<table")[2])
+    assert (epochs[0], epochs[-1], "2" in epochs) == ("1", "40", False)
+    assert "&lt;img" in page
+    assert "<img" not in page

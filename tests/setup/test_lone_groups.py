@@ -38,3 +38,14 @@ def test_a_term_whose_groups_never_meet_is_refused(change, options, refused):
 def test_so_is_a_stream_of_one_group_to_a_batch():
     with pytest.raises(ValueError, match=r"no batch.*mix the groups within each batch"):
         s.fit(TRAINERS["vrex"], list(jt.batches(SORTED, 4)))
+
+
+def test_prepare_hides_lone_groups_only_if_it_changes_them():
+    def fit(prepare):
+        trainer = TRAINERS["vrex"].replace(prepare=prepare)
+        return s.fit(trainer, SORTED | {"y": np.arange(8.0)}, batch_size=4, shuffle=False, epochs=1)
+
+    with pytest.raises(ValueError, match="no batch of the training data holds two groups"):
+        fit(lambda key, batch: batch | {"x": 2 * batch["x"]})
+    regrouped = fit(lambda key, batch: batch | {"group": np.arange(len(batch["x"])) % 2})
+    assert regrouped.history["train/vrex"][0] > 0

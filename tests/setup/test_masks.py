@@ -110,3 +110,19 @@ def test_but_not_if_labels_come_late_or_nothing_needs_them():
     assert np.isnan(s.fit(with_term(mu=0), EMPTY).history["train/a"]).all()
     labelling = KNOWN.replace(augment=lambda key, batch: batch | {"y": batch["x"] + 10})
     s.assert_close(s.fit(labelling, EMPTY, epochs=1).model.params, 0.2)
+
+
+@pytest.mark.parametrize("metric", [jt.metrics.mae(), jt.metrics.r2()])
+def test_a_metric_may_not_score_what_marks_a_missing_target(metric):
+    objective = jt.Objective(jt.masked(SQUARES, ignore=-999))
+    trainer = WEIGHTED.replace(objective=objective, metrics={"m": metric})
+    data = {"x": np.zeros(3), "y": [1.0, -999, 3], "other": [-999.0, 0, 0]}
+    with pytest.raises(jt.DataError, match=r"row 1.*jt.masked\(metric, ignore=-999\)"):
+        s.fit(trainer, data)
+    s.fit(trainer, data | {"y": [1.0, 2, 3]})
+    metrics = {
+        "same": jt.masked(jt.metrics.mae(), ignore=-999),
+        "other": jt.head(jt.metrics.mae(), target="other"),
+    }
+    scores = jt.evaluate(trainer.replace(metrics=metrics), CONSTANT, data)
+    assert scores == {"task": 5, "same": 2, "other": 333}

@@ -194,3 +194,33 @@ def test_check_reports_a_term_that_takes_text_groups_for_numbers():
     data = DATA | {"group": np.array(["north", "south"] * 4)}
     findings = jt.check(PLAIN.replace(objective=objective), data).findings
     assert [finding.term for finding in findings if finding.kind == "group_codes"] == ["number"]
+
+
+TWO_HEADS = jt.from_function(lambda w, x: (x @ w[0], x @ w[1]), np.zeros((2, 2)))
+
+
+@pytest.mark.parametrize("outputs", [(0, 1), (lambda out: out[0], lambda out: out[1])])
+def test_each_head_gets_the_offset_of_its_name(outputs):
+    a, b = (
+        jt.head(jt.losses.squared_error(), n, output=o) for n, o in zip("ab", outputs, strict=True)
+    )
+    trainer = jt.Trainer(TWO_HEADS, jt.Objective(a).add("b", b), optax.sgd(0.1))
+    data = DATA | {"y": {"a": ONES, "b": ONES}, "offset": {"a": 3 * ONES, "b": 4 * ONES}}
+    history = s.fit(trainer, data, epochs=1).history
+    assert (history["train/task"], history["train/b"]) == ([4], [9])
+    with pytest.raises(ValueError, match="reads 'offset/B'"):
+        s.fit(trainer, data | {"offset": {"a": ONES, "B": ONES}})
+    with pytest.raises(ValueError, match="trained with 'offset/b', but the validation data"):
+        s.fit(trainer, data, valid=data | {"offset": {"a": ONES}})
+
+
+def test_expected_means_need_the_offset_and_no_misspelt_exposure():
+    trainer = jt.Trainer(MODEL, jt.Objective(jt.losses.poisson()), optax.sgd(0.0))
+    model = s.fit(trainer, DATA | {"offset": ONES, "exposure": ONES}).model
+    rows = {"x": DATA["x"], "offset": np.log(2) * ONES}
+    s.assert_close(jt.expected(trainer, model, rows), 2 * ONES)
+    s.assert_close(jt.expected(trainer, model, rows | {"exposure": 3 * ONES}), 6 * ONES)
+    with pytest.raises(ValueError, match="Give it 'offset'"):
+        jt.expected(trainer, model, {"x": DATA["x"]})
+    with pytest.raises(ValueError, match="Give it 'exposure'"):
+        jt.expected(trainer, model, rows | {"Exposure": ONES})

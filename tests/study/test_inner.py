@@ -84,6 +84,11 @@ def test_a_single_predefined_split_and_a_count_keep_each_class_too():
             assert abs(data["y"][rows["inner"]].sum() - 10 * share) < 1
 
 
+def test_two_training_groups_both_stay_in_training():
+    for rows in divided("group", DATA | {"group": np.arange(200) % 3}):
+        assert (len({*rows["train"] % 3}), len(rows["inner"])) == (2, 13)
+
+
 def test_a_single_group_is_divided_only_as_the_call_says():
     two = DATA | {"group": GROUP % 2}
     with pytest.raises(ValueError, match=r"fold 0 form a single group.*inner=ShuffleSplit"):

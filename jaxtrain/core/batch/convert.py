@@ -82,7 +82,7 @@ def _converted(data: dict[str, Any]) -> Batch:
     check_pandas_alignment(data)
     with naming_columns(data):
         if "group" in data:
-            data = data | {"group": groups.encode(_with_gaps(decoded(data["group"])))}
+            data = data | {"group": groups.encode(_masked_as_missing(decoded(data["group"])))}
         return {key: as_array_tree(value, key) for key, value in data.items()}
 
 
@@ -98,7 +98,7 @@ def as_array_tree(value: Any, key: str) -> PyTree:
 def _as_array(value: Any, key: str) -> Any:
     if isinstance(value, jax.Array):
         return value
-    value = value if type(value) is np.ndarray else _with_gaps(decoded(value))
+    value = value if type(value) is np.ndarray else _masked_as_missing(decoded(value))
     if is_table(value) and (not hasattr(value, "iloc") or len(set(value.dtypes)) > 1):
         return _stack_columns(value, key)
     try:
@@ -115,7 +115,7 @@ def _as_array(value: Any, key: str) -> Any:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def _with_gaps(value: Any) -> Any:
+def _masked_as_missing(value: Any) -> Any:
     """Put NaN or None where a value is masked, also in a list of rows, as NumPy would not."""
     if isinstance(value, np.ma.MaskedArray) and value.mask.any():
         gap: Any = np.nan if value.dtype.kind in "biuf" else None
@@ -123,7 +123,7 @@ def _with_gaps(value: Any) -> Any:
     is_nested = isinstance(value, list | tuple) and any(
         issubclass(kind, list | tuple | np.ma.MaskedArray) for kind in set(map(type, value))
     )
-    return [_with_gaps(row) for row in value] if is_nested else value
+    return [_masked_as_missing(row) for row in value] if is_nested else value
 
 
 def _stack_columns(frame: Any, key: str) -> np.ndarray:

@@ -53,7 +53,7 @@ def with_row_axis(output: jax.Array, rows: int) -> jax.Array:
     return output[None] if rows == 1 and output.shape[:1] != (1,) else output
 
 
-def scattered(batch: Batch, size: int) -> Batch:
+def random_subset(batch: Batch, size: int) -> Batch:
     """Return a fixed random sample of at most ``size`` rows, since the data may be sorted."""
     rows = row_count(batch)
     if rows <= size:
@@ -75,7 +75,7 @@ def split_sources(batch: Batch, sources: Collection[str]) -> tuple[Batch, dict[s
 
 def sample(batch: Batch) -> Batch:
     """The rows on which a first state is measured."""
-    return scattered(batch, sample_size(batch))
+    return random_subset(batch, sample_size(batch))
 
 
 def sample_size(batch: Batch) -> int:

@@ -1,4 +1,4 @@
-"""Sum a batch's gradient over parts, so that only one part's activations are held at a time."""
+"""Sum a batch's gradient over microbatches, so as to hold the activations of only one at a time."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -20,11 +20,11 @@ PartFn: TypeAlias = Callable[[PyTree, Batch, jax.Array, float], tuple[PyTree, Me
 
 
 def sum_over_microbatches(
-    part_fn: PartFn, parts: int, model_state: PyTree, batch: Batch, key: jax.Array
+    part_fn: PartFn, microbatches: int, model_state: PyTree, batch: Batch, key: jax.Array
 ) -> tuple[PyTree, Measurement]:
     """Add up the gradients and the totals that ``part_fn`` gives for each microbatch."""
     rows = row_count(batch)
-    size = rows // parts
+    size = rows // microbatches
     program, (grads, measured) = jax.make_jaxpr(
         lambda: part_fn(model_state, take(batch, slice(size)), key, size / rows), return_shape=True
     )()
@@ -36,7 +36,7 @@ def sum_over_microbatches(
         grads, measured = part_fn(model_state, some, jax.random.fold_in(key, number), share)
         return (jax.tree.map(jnp.add, total, (grads, measured.totals)), measured.model_state), None
 
-    for stack in _microbatches(batch, rows, parts):
+    for stack in _microbatches(batch, rows, microbatches):
         carry, _ = jax.lax.scan(add_part, carry, stack, unroll=slow_in_loops(program.jaxpr))
     (grads, totals), model_state = carry
     return grads, Measurement(totals, model_state, {})
@@ -52,7 +52,7 @@ class MicrobatchedApply:
 
     apply: ApplyFn
     rows: int
-    parts: int
+    microbatches: int
     step_key: jax.Array
     model_key: jax.Array
 
@@ -74,7 +74,7 @@ class MicrobatchedApply:
             return conform(new, state, "The model's state"), (output, features)
 
         results = []
-        for stack in _microbatches(x, self.rows, self.parts):
+        for stack in _microbatches(x, self.rows, self.microbatches):
             state, result = jax.lax.scan(one, state, stack, unroll=slow_in_loops(program.jaxpr))
             results.append(result)
         output, features = jax.tree.map(_joined, whole[::2], *results)
@@ -90,14 +90,14 @@ def _joined(whole: jax.ShapeDtypeStruct, *stacks: jax.Array) -> jax.Array:
     return jnp.concatenate(pieces, int(np.argmax(np.not_equal(pieces[0].shape, whole.shape))))
 
 
-def _microbatches(tree: PyTree, rows: int, parts: int) -> Iterator[tuple[PyTree, jax.Array]]:
-    """Cut the rows into parts that differ by at most one row, and stack those of each size.
+def _microbatches(tree: PyTree, rows: int, microbatches: int) -> Iterator[tuple[PyTree, jax.Array]]:
+    """Cut the rows into microbatches that differ by at most one row, and stack those of each size.
 
-    Each stack comes with the numbers of its parts.
+    Each stack comes with the numbers of its microbatches.
     """
-    parts = min(parts, rows)
-    size, larger = divmod(rows, parts)
-    for first, count, length in ((0, larger, size + 1), (larger, parts - larger, size)):
+    microbatches = min(microbatches, rows)
+    size, larger = divmod(rows, microbatches)
+    for first, count, length in ((0, larger, size + 1), (larger, microbatches - larger, size)):
         if count:
             start = first * (size + 1)
             own = take(tree, slice(start, start + count * length))

@@ -11,7 +11,7 @@ from jaxtrain.core.batch.convert import as_batch
 from jaxtrain.core.batch.rows import Batch, split_sources
 from jaxtrain.core.batch.whole import repacked, unpacked
 from jaxtrain.core.digests import digest_of
-from jaxtrain.core.jaxprs import named_part
+from jaxtrain.core.jaxprs import digest_scope
 from jaxtrain.core.keys import derive
 from jaxtrain.core.model import Model, as_inputs
 from jaxtrain.core.promotion import as_float
@@ -47,7 +47,7 @@ def transformed(
 def changed_by(what: str, function: Augment, key: jax.Array, rows: Batch) -> Batch:
     """Return what the function makes of the rows, unless it loses some of their keys."""
     given = unpacked(rows)
-    with named_part(what):
+    with digest_scope(what):
         changed = function(derive(key, what), given.copy())
     needed = {"x"} if what == "prepare" else given.keys()
     if not isinstance(changed, Mapping) or not changed.keys() >= needed:

@@ -8,7 +8,7 @@ import jax
 
 from jaxtrain.core.arguments import accepts, call_with_optional
 from jaxtrain.core.batch.rows import Batch
-from jaxtrain.core.jaxprs import named_part
+from jaxtrain.core.jaxprs import digest_scope
 from jaxtrain.core.keys import derive
 from jaxtrain.core.pytrees import PyTree, cast_like, same_layout
 from jaxtrain.core.state import TrainState
@@ -36,7 +36,7 @@ def combined_gradient(
     combine: Combine, loss: Loss, state: TrainState, batch: Batch, key: jax.Array
 ) -> tuple[PyTree, Measurement]:
     gradients, measured = loss.gradient_by_term(state, batch, key)
-    with named_part("combine"):
+    with digest_scope("combine"):
         direction = call_with_optional(combine, [gradients], key=derive(key, "combine"))
     if not same_layout(direction, state.params):
         raise ValueError(

@@ -102,7 +102,7 @@ class Contexts:
         if mask is not None:
             ctx = _masked(ctx, mask)
             if is_of_batch and name in self.mask_means:
-                ctx = reweighted(ctx, kept=scorers.kept(name, batches, self.mask_means))
+                ctx = reweighted(ctx, kept=scorers.mask_denominator(name, batches, self.mask_means))
         return self._with_task(ctx, task, refuses_masks=mask is None)
 
     def _with_state(self, name: str, ctx: Context) -> Context:
@@ -119,7 +119,7 @@ class Contexts:
                 expected=functools.partial(self._expected, task),
                 loss=task and self.scorers[task],
                 lets=self.scorers.objective.lets,
-                shown=(ctx.output, ctx.batch),
+                let_inputs=(ctx.output, ctx.batch),
             ),
         )
 
@@ -136,7 +136,7 @@ class Contexts:
                 f"out the same rows. Wrap that term in jt.masked too, with the same mask."
             )
         mask = ctx.batch[_TASK_MASK] if _TASK_MASK in ctx.batch else term.view.mask(ctx.batch)
-        values = rows_or_scalar(name, term.value, without_unread_targets(_masked(own, mask)))
+        values = rows_or_scalar(name, term.value, with_safe_padding(_masked(own, mask)))
         if values.ndim <= rank:
             return values if values.ndim < mask.ndim else jnp.where(mask > 0, values, 0)
         axes = tuple(range(rank, mask.ndim))
@@ -154,14 +154,16 @@ class Contexts:
         return call_scorer(name, expected, own)
 
     def _as_task(self, task: str | None, ctx: Context) -> tuple[str, Context]:
-        """``ctx`` as the task sees it, through those of its heads that the caller has not taken."""
+        """Return the task's name and context. Heads that ``ctx`` has applied are not repeated."""
         if task is None:
             raise ValueError(
                 "This term is computed from the loss of its head, but the objective has no loss on "
                 "that head. Add one with jt.head and the same name or output=, or leave this term "
                 "outside jt.head."
             )
-        if ctx.scope.lets and any(map(operator.is_not, (ctx.output, ctx.batch), ctx.scope.shown)):
+        if ctx.scope.lets and any(
+            map(operator.is_not, (ctx.output, ctx.batch), ctx.scope.let_inputs)
+        ):
             ctx = self.with_lets_anew(ctx)
         taken = sum(head.output is not None for head, _ in ctx.scope.heads)
         heads = list(self.scorers[task].view.heads)
@@ -191,8 +193,8 @@ def _may_read_beyond_mask(scorer: Scorer) -> bool:
 
 
 @standard_promotion()
-def without_unread_targets(ctx: Context) -> Context:
-    """Replace what a mask leaves out of the batch, if it spoils the gradient and is not read.
+def with_safe_padding(ctx: Context) -> Context:
+    """Replace masked entries by kept ones, if they spoil the gradient and do not affect the value.
 
     Finite padding can do that: log(y) of a 0 gives NaN to whatever else that position reads, such
     as a learnt variance or its neighbour. Each of the user's own keys is tried apart from the
@@ -235,7 +237,7 @@ def without_unread_targets(ctx: Context) -> Context:
 def with_same_lets(ctx: Context, **changes: PyTree) -> Context:
     """Replace fields by values for which the lets need not be computed again."""
     ctx = ctx.replace(**changes)
-    return ctx.replace(scope=ctx.scope._replace(shown=(ctx.output, ctx.batch)))
+    return ctx.replace(scope=ctx.scope._replace(let_inputs=(ctx.output, ctx.batch)))
 
 
 def _joined(own: Context, other: Context) -> Context:

@@ -33,15 +33,15 @@ class Forward:
         *,
         train: bool,
         sources: Collection[str] | None = None,
-        parts: int = 1,
+        microbatches: int = 1,
     ) -> Contexts:
         """Run the model on the batch's own rows and on each source.
 
-        ``sources`` names those that travel in the batch, by default all. With ``parts``, the model
-        takes the batch's own rows in that many microbatches, and the terms still see them all.
+        ``sources`` names those that travel in the batch, by default all. The model takes the
+        batch's own rows in so many ``microbatches``, and the terms still see them all.
         """
         rows, others = split_sources(batch, self.scorers.sources if sources is None else sources)
-        own, model_state = self.on(None, model, state, rows, key, train, parts)
+        own, model_state = self.on(None, model, state, rows, key, train, microbatches)
         passes: dict[str | None, Context] = {None: own}
         for name, rows in others.items():
             passes[name] = self.on(name, model, state, rows, key, train)[0]
@@ -55,16 +55,16 @@ class Forward:
         raw: Batch,
         key: jax.Array,
         train: bool,
-        parts: int = 1,
+        microbatches: int = 1,
     ) -> tuple[Context, PyTree]:
         """Run the model on a source's rows, or with None on the batch's own."""
         dtype, raw = self.precision if train else None, unpacked(self.shard_rows(raw))
         model = model.replace(params=merged(model.params, self.held))
         model_key = derive(key, "model" if source is None else f"model/{source}")
         mean_weight = state.mean_weight if source is None else state.source_mean_weights[source]
-        if parts > 1 and not is_whole(raw):
+        if microbatches > 1 and not is_whole(raw):
             model = model.replace(
-                apply=MicrobatchedApply(model.apply, row_count(raw), parts, key, model_key)
+                apply=MicrobatchedApply(model.apply, row_count(raw), microbatches, key, model_key)
             )
         output, model_state, features = model.forward(
             raw["x"], model_key, train=train, dtype=dtype, batch=raw

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxtrain.core.jaxprs import BY_DEVICE, named_part, slow_in_loops
+from jaxtrain.core.jaxprs import BY_DEVICE, digest_scope, slow_in_loops
 from jaxtrain.core.pytrees import PyTree, all_finite, is_large, select, stayed_finite, widen
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.reduce import Measurement
@@ -34,7 +34,7 @@ def skip_bad_step(
     would make it hold both. An accelerator does that within each array's update.
     """
     on_cpu = jax.default_backend() == "cpu"
-    with named_part(BY_DEVICE):
+    with digest_scope(BY_DEVICE):
         if jax.sharding.get_abstract_mesh().size > 1:
             # Sums can join the step's all-reduce, and the barrier keeps them from splitting it.
             grads = jax.tree.map(jnp.sum, widen(jax.lax.optimization_barrier(grads)))
@@ -57,10 +57,10 @@ def mark_bad_step(
     the caller looks at the parameters once for a whole chunk of steps.
     """
     new, finite = update(), _forward_was_finite(old, measured)
-    return new.replace(params=marked(new.params, grads)), finite, finite
+    return new.replace(params=with_nan_for_bad_gradients(new.params, grads)), finite, finite
 
 
-def marked(params: PyTree, grads: PyTree) -> PyTree:
+def with_nan_for_bad_gradients(params: PyTree, grads: PyTree) -> PyTree:
     """Return the parameters with NaN wherever their gradient is not finite."""
     return jax.tree.map(
         lambda p, g: p if p is g else jnp.where(jnp.isfinite(g), p, jnp.nan), params, grads

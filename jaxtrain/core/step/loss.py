@@ -35,14 +35,14 @@ class Loss:
 
     Attributes:
         model: Supplies the functions. The arrays come from the state.
-        parts: Into how many a batch is split for accumulation.
+        microbatches: Into how many a batch is split for accumulation.
         only: The terms that count, if not all do, as for one of several players.
     """
 
     model: Model
     forward: Forward
     reduce: Reduction
-    parts: int
+    microbatches: int
     only: Collection[str] | None = None
 
     _known: dict[str, bool] = dataclasses.field(default_factory=dict, init=False, repr=False)
@@ -83,10 +83,13 @@ class Loss:
         """Each mu-weighted term's gradient. The losses that a model brings count with the task."""
 
         @standard_promotion()
-        def parts(totals: Totals) -> dict[str, jax.Array]:
-            return {n: sum(totals.own, p) if n == "task" else p for n, p in totals.parts.items()}
+        def weighted(totals: Totals) -> dict[str, jax.Array]:
+            return {
+                n: sum(totals.model_losses, p) if n == "task" else p
+                for n, p in totals.weighted.items()
+            }
 
-        differentiate = functools.partial(_each_gradient, parts, state.params)
+        differentiate = functools.partial(_each_gradient, weighted, state.params)
         grads, measured = self._summed(differentiate, state, batch, key)
         return {name: grads[name] for name in self.objective.terms}, measured
 
@@ -154,7 +157,7 @@ class Loss:
             share: float = 1.0,
             *,
             on: Collection[str | None] = (None, *sources),
-            parts: int = 1,
+            microbatches: int = 1,
             kept: Mapping[str, jax.Array] | None = None,
         ) -> tuple[_Gradients, Measurement]:
             needed = {*on, *(each.view.across for each in self.scorers.all.values())}
@@ -163,7 +166,13 @@ class Loss:
             def measure(params: PyTree) -> Measurement:
                 at = model.replace(params=params, state=model_state)
                 contexts = self.forward(
-                    at, state, rows | given, key, train=True, sources=given, parts=parts
+                    at,
+                    state,
+                    rows | given,
+                    key,
+                    train=True,
+                    sources=given,
+                    microbatches=microbatches,
                 )
                 return self.reduce(contexts, weights, share, kept, on)
 
@@ -171,12 +180,14 @@ class Loss:
             # JAX's gradient of a complex parameter is the conjugate of the direction of ascent.
             return jax.tree.map(jnp.conj, grads), measured
 
-        if (parts := min(self.parts, row_count(own))) == 1 or self._reduces_rows(state, batch, key):
-            return result(state.model_state, own, key, parts=parts)
+        if (microbatches := min(self.microbatches, row_count(own))) == 1 or self._reduces_rows(
+            state, batch, key
+        ):
+            return result(state.model_state, own, key, microbatches=microbatches)
         unsplit = self._scored_sources()
         on = [source for source in (None, *sources) if source not in unsplit]
         part_fn = functools.partial(result, on=on, kept=self._kept(state, own))
-        grads, measured = sum_over_microbatches(part_fn, parts, state.model_state, own, key)
+        grads, measured = sum_over_microbatches(part_fn, microbatches, state.model_state, own, key)
         if not unsplit:
             return grads, measured
         more, apart = result(state.model_state, own, key, on=unsplit)
@@ -227,7 +238,7 @@ class Loss:
         scorers, kept = self.scorers, {}
         batches: Any = {None: as_terms_see(live_model(self.model, state), rows)}
         for name in [name for name in self.objective.terms if not scorers[name].view.source]:
-            if (total := scorers.kept(name, batches, state.mask_means)) is not None:
+            if (total := scorers.mask_denominator(name, batches, state.mask_means)) is not None:
                 kept[name] = total
         return kept
 

@@ -5,7 +5,7 @@ import itertools
 
 import jax
 
-from jaxtrain.core.jaxprs import gives_probabilities
+from jaxtrain.core.jaxprs import ends_in_activation
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.step.contexts import Contexts
 from jaxtrain.core.step.lookups import Lookups
@@ -23,11 +23,12 @@ def own_loss(contexts: Contexts) -> list[jax.Array]:
 
 
 def require_masks(contexts: Contexts) -> None:
-    """Refuse a loss on outputs of which the model has marked some as padding."""
+    """Refuse a loss or a built-in metric on outputs of which the model marks some as padding."""
     own = contexts.passes[None]
     if (feature := own.model_call.model.rules.mask) is None or feature not in own.features:
         return
-    for name, term in losses_of(contexts.scorers.objective).items():
+    metrics = {name: each for name, each in contexts.scorers.metrics.items() if each.check}
+    for name, term in (losses_of(contexts.scorers.objective) | metrics).items():
         if term.view.is_masked:
             continue
         try:
@@ -37,8 +38,8 @@ def require_masks(contexts: Contexts) -> None:
         if is_padded and not _reads(contexts, name, feature):
             raise ValueError(
                 f"The model marks some positions of its output as padding, which its own library "
-                f"leaves out of the loss, but {name!r} would include them. Wrap it, as in "
-                f"jt.masked(loss, lambda batch: batch['x'] != 0), or read "
+                f"leaves out, but {name!r} would include them. Wrap it, as in "
+                f"jt.masked(term, lambda batch: batch['x'] != 0), or read "
                 f"ctx.features[{feature!r}] in it."
             )
 
@@ -46,7 +47,7 @@ def require_masks(contexts: Contexts) -> None:
 def refuse_probabilities(contexts: Contexts) -> None:
     """Refuse a built-in term or metric that would take the model's probabilities for logits."""
     own, scorers = contexts.passes[None], contexts.scorers.all
-    if not own.model_call.model.rules.may_squash:
+    if not own.model_call.model.rules.may_give_probabilities:
         return
 
     def outputs() -> dict[str, PyTree]:
@@ -55,7 +56,7 @@ def refuse_probabilities(contexts: Contexts) -> None:
         return {name: each for name, each in shown.items() if hasattr(each, "shape")}
 
     program, shapes = jax.make_jaxpr(outputs, return_shape=True)()
-    for name in itertools.compress(sorted(shapes), gives_probabilities(program.jaxpr)):
+    for name in itertools.compress(sorted(shapes), ends_in_activation(program.jaxpr)):
         ctx = contexts.of(name)
         ctx = ctx.replace(scope=ctx.scope._replace(probabilities=ctx.output))
         jax.eval_shape(functools.partial(call_scorer, name, scorers[name].value, ctx))
@@ -63,7 +64,8 @@ def refuse_probabilities(contexts: Contexts) -> None:
 
 def _reads(contexts: Contexts, name: str, feature: str) -> bool:
     """Whether a term looks up a feature, or loops over them all."""
-    term, ctx, seen = contexts.scorers.objective.terms[name], contexts.of(name), set[str | None]()
+    term, ctx, seen = contexts.scorers[name], contexts.of(name), set[str | None]()
     ctx = ctx.replace(features=Lookups(ctx.features, seen))
-    jax.eval_shape(lambda: [call_scorer(name, fn, ctx) for fn in (term.value, term.update) if fn])
+    functions = term.value, getattr(term, "update", None)
+    jax.eval_shape(lambda: [call_scorer(name, fn, ctx) for fn in functions if fn])
     return bool(seen & {feature, None})

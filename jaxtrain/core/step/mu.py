@@ -10,7 +10,7 @@ import jax
 from jaxtrain.core.pytrees import PyTree, conform, select, stayed_finite
 from jaxtrain.core.state import TrainState, own_step
 from jaxtrain.core.step.solver import Solver
-from jaxtrain.core.terms.controller import NormFn, Signals, UpdateFn, hold, with_norms
+from jaxtrain.core.terms.controller import NormFn, Signals, UpdateFn, hold, is_held, with_norms
 from jaxtrain.core.terms.objective import Objective
 
 # Among the work that is due, it says that some rule's ``periodic`` is. One name serves all
@@ -67,7 +67,7 @@ def update_mu(
     mus, controllers = dict(state.mu), dict(state.controllers)
     params, opt_state = state.params, state.opt_state
     for name, rule in rules.items():
-        if rule.update is hold and rule.periodic is None:
+        if is_held(rule):
             continue
         if rule.feedback:
             new[name] = select(

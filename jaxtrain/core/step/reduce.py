@@ -10,21 +10,21 @@ import jax.numpy as jnp
 
 from jaxtrain.core.promotion import standard_promotion, users_call
 from jaxtrain.core.pytrees import PyTree, Scalar, conform
-from jaxtrain.core.step.contexts import Contexts, with_same_lets, without_unread_targets
+from jaxtrain.core.step.contexts import Contexts, with_safe_padding, with_same_lets
 from jaxtrain.core.step.model_rules import own_loss
-from jaxtrain.core.terms.context import Context, over_entries, reweighted, weighted_sum
+from jaxtrain.core.terms.context import Context, reweighted, weighted_sum, with_default_mask
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.term import OfSums, Scorer, Term, call_scorer, row_arrays, rows_or_scalar
 
 
 class Totals(NamedTuple):
-    """The part of a measurement that adds up over the parts of a batch."""
+    """The part of a measurement that adds up over microbatches."""
 
     loss: jax.Array
     values: dict[str, jax.Array]  # each term as it enters the loss
     means: dict[str, jax.Array]  # the same under the mean reduction
-    parts: dict[str, jax.Array]  # the values times their weights
-    own: list[jax.Array]  # what the model itself adds to the loss
+    weighted: dict[str, jax.Array]  # the values times their weights
+    model_losses: list[jax.Array]  # what the model itself adds to the loss
     sums: dict[str, PyTree]
     weight: jax.Array
     vetoes: jax.Array
@@ -38,14 +38,14 @@ class Measurement(NamedTuple):
     curvatures: dict[str, jax.Array] | None = None  # for ``Signals``, if the solver knows them
 
 
-class OwnSum(NamedTuple):
+class WeightedSum(NamedTuple):
     """The sum of a term or metric that has a denominator of its own."""
 
     total: PyTree
     weight: Any
 
 
-class PooledSum(OwnSum):
+class PooledSum(WeightedSum):
     """The sums of an ``OfSums``, which are not divided by their weight."""
 
 
@@ -82,9 +82,9 @@ class Reduction:
                 memory = call_scorer(name, term.update, ctx)
                 memories[name] = conform(memory, ctx.memory, f"The memory of {name!r}")
                 ctx = ctx.replace(memory=memories[name])
-            ctx = without_unread_targets(ctx) if train else ctx
+            ctx = with_safe_padding(ctx) if train else ctx
             raw = _values(name, term, ctx)
-            ctx = over_entries(ctx, raw)
+            ctx = with_default_mask(ctx, raw)
             value = mean = ctx.reduce(raw) if raw.ndim else raw
             if raw.ndim and ctx.weighting.sums_rows:
                 mean = reweighted(ctx, sums_rows=False).reduce(raw)
@@ -97,26 +97,26 @@ class Reduction:
                 term_grads[name] = _own_gradient(name, term, ctx, share)
             if term.veto and train:
                 vetoes.append(jnp.any(call_scorer(name, term.veto, ctx)))
-        parts = {name: _times(mus[name], values[name]) for name in values}
+        weighted = {name: _times(mus[name], values[name]) for name in values}
         own = own_loss(contexts) if None in on else []
         sums["loss"] = loss_sum(mus, sums, weight, own)
         for name, metric in self.scorers.step_metrics.items():
             if metric.view.source not in on:
                 continue
-            ctx = contexts.of(name)
+            ctx = _with_inputs(jax.lax.stop_gradient, contexts.of(name))  # it may have no gradient
             raw = (
                 row_arrays(name, metric.value, ctx) if metric.finish else _values(name, metric, ctx)
             )
             other_rows = bool(metric.view.source or metric.view.across)
-            sums[name] = _sum(over_entries(ctx, raw), raw, other_rows)
+            sums[name] = _sum(with_default_mask(ctx, raw), raw, other_rows)
         for name, scorer in (self.scorers.metrics if train else self.scorers.all).items():
             if name in sums and isinstance(pooled := scorer.value, OfSums):
                 ctx = contexts.of(name)
                 sums[name] = PooledSum(call_scorer(name, pooled.sums, ctx), ctx.weight.sum())
         own = [share * each for each in own]
-        loss = functools.reduce(jnp.add, [*parts.values(), *own] or [jnp.zeros(())])
+        loss = functools.reduce(jnp.add, [*weighted.values(), *own] or [jnp.zeros(())])
         vetoed = jnp.array(vetoes, jnp.int32).sum()
-        totals = Totals(loss, values, means, parts, own, sums, weight, vetoed, term_grads)
+        totals = Totals(loss, values, means, weighted, own, sums, weight, vetoed, term_grads)
         return Measurement(totals, contexts.model_state, memories)
 
     @standard_promotion()
@@ -127,7 +127,9 @@ class Reduction:
             "loss": sum((total / (count + (count == 0)) for total, count in own), shared / weight)
         }
         for name in [*self.scorers.objective.terms, *self.scorers.step_metrics]:
-            total, count = sums[name] if isinstance(sums[name], OwnSum) else (sums[name], weight)
+            total, count = (
+                sums[name] if isinstance(sums[name], WeightedSum) else (sums[name], weight)
+            )
             pooled = self.scorers[name].value
             if isinstance(sums[name], PooledSum) and isinstance(pooled, OfSums):
                 means[name] = pooled.finish(total) * (count / count)
@@ -156,8 +158,8 @@ def joined_totals(mus: Mapping[str, Scalar], own: Totals, other: Totals) -> Tota
         loss=own.loss + other.loss,
         values=own.values | other.values,
         means=own.means | other.means,
-        parts=own.parts | other.parts,
-        sums=sums | {"loss": loss_sum(mus, terms, own.weight, own.own)},
+        weighted=own.weighted | other.weighted,
+        sums=sums | {"loss": loss_sum(mus, terms, own.weight, own.model_losses)},
         vetoes=own.vetoes + other.vetoes,
         term_grads=own.term_grads | other.term_grads,
     )
@@ -165,7 +167,7 @@ def joined_totals(mus: Mapping[str, Scalar], own: Totals, other: Totals) -> Tota
 
 def is_empty(total: PyTree) -> jax.Array | bool:
     """Whether a term's mask kept nothing, so that its value of 0 says nothing."""
-    return isinstance(total, OwnSum) and total.weight == 0
+    return isinstance(total, WeightedSum) and total.weight == 0
 
 
 def _values(name: str, scorer: Scorer, ctx: Context) -> jax.Array:
@@ -184,7 +186,7 @@ def _values(name: str, scorer: Scorer, ctx: Context) -> jax.Array:
 def _sum(ctx: Context, raw: PyTree, other_rows: bool = False) -> PyTree:
     weight = ctx.weight.sum()
     total = jax.tree.map(lambda a: weighted_sum(ctx, a) if a.ndim else _times(weight, a), raw)
-    return OwnSum(total, weight) if other_rows or ctx.mask is not None else total
+    return WeightedSum(total, weight) if other_rows or ctx.mask is not None else total
 
 
 @standard_promotion()
@@ -193,9 +195,11 @@ def loss_sum(
 ) -> PyTree:
     """One sum for the terms that share the batch's denominator, and one for each of the others."""
     more = [_times(weight, each) for each in of_model]
-    shared = [_times(mus[n], each) for n, each in sums.items() if not isinstance(each, OwnSum)]
+    shared = [_times(mus[n], each) for n, each in sums.items() if not isinstance(each, WeightedSum)]
     own = [
-        OwnSum(_times(mus[n], s.total), s.weight) for n, s in sums.items() if isinstance(s, OwnSum)
+        WeightedSum(_times(mus[n], s.total), s.weight)
+        for n, s in sums.items()
+        if isinstance(s, WeightedSum)
     ]
     total = sum(shared + more or [0 * weight])
     return [total, *own] if own else total
@@ -205,10 +209,12 @@ def cut_at_zero_weight(ctx: Context, mu: Scalar) -> Context:
     """At mu = 0, cut the term's gradient at its inputs: masking its value leaves 0 * NaN."""
     if isinstance(mu, int | float) and mu != 0:
         return ctx
-    output, params, features = jax.tree.map(
-        lambda a: jnp.where(mu != 0, a, jax.lax.stop_gradient(a)),
-        (ctx.output, ctx.params, ctx.features),
-    )
+    return _with_inputs(lambda a: jnp.where(mu != 0, a, jax.lax.stop_gradient(a)), ctx)
+
+
+def _with_inputs(fn: Callable[[jax.Array], jax.Array], ctx: Context) -> Context:
+    """Apply ``fn`` to each array through which a gradient can enter a term."""
+    output, params, features = jax.tree.map(fn, (ctx.output, ctx.params, ctx.features))
     return with_same_lets(ctx, output=output, params=params, features=features)
 
 

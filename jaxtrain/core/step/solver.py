@@ -3,7 +3,7 @@
 import abc
 import zlib
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import jax
 
@@ -76,22 +76,27 @@ class Needs(NamedTuple):
 
 
 class Solver(abc.ABC):
-    """A rule that moves the parameters. Only ``init`` and ``step`` have no default.
+    """A rule that moves the parameters. It needs ``init``, and either ``step`` or ``propose``.
 
-    All methods but ``remark`` are pure functions, which may be traced. A solver's state is any
+    All methods but ``warning`` are pure functions, which may be traced. A solver's state is any
     pytree of arrays that keeps its shapes.
+
+    Attributes:
+        lowers_the_sum: Whether it lowers the weighted sum of all terms in all parameters.
     """
+
+    lowers_the_sum: ClassVar[bool] = True
 
     @abc.abstractmethod
     def init(self, params: PyTree) -> PyTree:
         """Return the solver's first state."""
 
-    @abc.abstractmethod
     def step(self, step: Step, grads: PyTree, value: jax.Array) -> tuple[PyTree, PyTree]:
         """Return the new parameters and the solver's new state, from the gradient and the loss.
 
         Multiply the learning rate, or whatever takes its place, by ``step.state.rate_scale``.
         """
+        raise NotImplementedError(f"Give {type(self).__name__} a step or a propose method.")
 
     def propose(self, step: Step) -> Proposal:
         """Measure the batch. Override it only to take other gradients than the whole loss's."""
@@ -125,7 +130,7 @@ class Solver(abc.ABC):
         """Return the numbers that the history shows for a step, such as ``learning_rate``."""
         return {}
 
-    def remark(self, opt_state: PyTree) -> str | None:
+    def warning(self, opt_state: PyTree) -> str | None:
         """Return a warning for the user, if there is one. It is called between steps."""
         return None
 
@@ -133,10 +138,10 @@ class Solver(abc.ABC):
         """Return the paths of the state's arrays that are the user's settings, and not learnt."""
         return []
 
-    def definition(self, params: PyTree, opt_state: PyTree) -> PyTree:
-        """Compute something that depends on all of the solver's settings.
+    def fingerprint(self, params: PyTree, opt_state: PyTree) -> PyTree:
+        """Return values whose computation depends on all of the solver's settings.
 
-        It is only traced, so that ``fit(state=)`` can tell whether the solver is the same.
+        It is never run. ``fit(state=)`` traces and hashes it, to tell if the solver is the same.
         """
         numbers = [each for each in jax.tree.leaves(vars(self)) if isinstance(each, int | float)]
         return self.init(params), numbers, zlib.crc32(type(self).__qualname__.encode()) / 2

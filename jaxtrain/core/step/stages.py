@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxtrain.core.batch.convert import require_input
 from jaxtrain.core.batch.rows import Batch
-from jaxtrain.core.jaxprs import named_part
+from jaxtrain.core.jaxprs import digest_scope
 from jaxtrain.core.keys import derive
 from jaxtrain.core.model import Model, Preprocess, in_own_dtypes
 from jaxtrain.core.pytrees import PyTree
@@ -91,7 +91,7 @@ class Stages:
         step = self.step(state, data)._replace(due=due, allows_grad=allows_grad)
         grads, measured, _ = proposal = self.solver.propose(step)
         update = functools.partial(updated, self.solver, self.average, step, proposal)
-        with named_part("optimizer"):
+        with digest_scope("optimizer"):
             new, finite, applied = self.guard(state, update, grads, measured)
             columns = self.solver.columns(state, new)  # before a rule for mu can reset the solver
         # At the new parameters: keeping the old ones for a cond would copy them in every step.
@@ -100,8 +100,8 @@ class Stages:
         )
         totals, new = measured.totals, new.replace(step=state.step + 1)
         counts = {name: applied & ~jnp.array(is_empty(s)) for name, s in totals.sums.items()}
-        readings = Readings(totals.means, totals.parts, norm, counts, measured.curvatures or {})
-        with named_part("mu"):
+        readings = Readings(totals.means, totals.weighted, norm, counts, measured.curvatures or {})
+        with digest_scope("mu"):
             new = update_mu(self.loss.objective, self.solver, new, readings, due)
         return new, self._info(state, totals, finite, applied), columns
 

@@ -36,7 +36,7 @@ class Scope(NamedTuple):
     expected: Callable[..., jax.Array] | None = None
     loss: Any = None  # the term that is the task on its head
     lets: Collection[str] = ()
-    shown: tuple[PyTree, ...] = ()  # the output and the batch to which the lets' values belong
+    let_inputs: tuple[PyTree, ...] = ()  # the output and the batch that the lets were computed from
     probabilities: jax.Array | None = None  # an output that is known not to hold logits
 
 
@@ -179,7 +179,7 @@ class Context:
 
         ``rows`` holds one value for each row or, inside ``jt.masked``, for each entry of the mask.
         """
-        ctx = over_entries(self, rows)
+        ctx = with_default_mask(self, rows)
         return weighted_sum(ctx, rows) / _divisor(ctx)
 
     def head_of(self, output: PyTree) -> PyTree:
@@ -231,7 +231,7 @@ def under_mask(ctx: Context, mask: jax.Array | None, whole_rows: bool = False) -
     return reweighted(ctx, mask=mask, counts=counts, kept=None)
 
 
-def over_entries(ctx: Context, values: PyTree) -> Context:
+def with_default_mask(ctx: Context, values: PyTree) -> Context:
     """In a batch of ``jt.whole``, let unmasked values count as if a mask kept each of them."""
     first = jax.tree.leaves(values)[0]
     if is_whole(ctx.batch) and ctx.mask is None and first.ndim:

@@ -14,7 +14,7 @@ from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.terms.context import kept_rows
 from jaxtrain.core.terms.objective import Objective, losses_of, teachers_of
 from jaxtrain.core.terms.term import Metric, Scorer, Term, blaming
-from jaxtrain.core.terms.view import View, joint_mask, row_totals
+from jaxtrain.core.terms.view import Mask, View, joint_mask, row_totals
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,6 +70,13 @@ class Scorers:
                 return other
         return None
 
+    def masks_passed_over(self, name: str) -> tuple[Mask, ...]:
+        """For a metric of the target that has no mask, those of the loss on the same target."""
+        own, task = self[name], self.task_of(name)
+        if name not in self.metrics or own.view.is_masked or not (own.check and task):
+            return ()
+        return self[task].view.masks if self[task].view.shows_same(own.view) else ()
+
     @standard_promotion()
     def mask(self, name: str, batches: Mapping[str | None, Batch], binary: bool = False) -> Any:
         """Return a scorer's mask, which is known from the batches before the model runs."""
@@ -100,7 +107,7 @@ class Scorers:
         return [self[name].view, *([self[task].view] if task and self[task].view.is_masked else [])]
 
     @standard_promotion()
-    def kept(
+    def mask_denominator(
         self, name: str, batches: Mapping[str | None, Batch], mask_means: Mapping[str, jax.Array]
     ) -> jax.Array | None:
         """What a step divides a masked term by, apart from the mean row weight.

@@ -13,7 +13,7 @@ import optax
 
 from jaxtrain.core.arguments import check_count
 from jaxtrain.core.batch.rows import Batch, is_whole, row_count
-from jaxtrain.core.jaxprs import named_part
+from jaxtrain.core.jaxprs import digest_scope
 from jaxtrain.core.promotion import as_float, users_call
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.terms.context import Context, through_heads
@@ -252,7 +252,7 @@ def blaming(name: str, batch: Batch, heads: Collection[Any], more: str = "") -> 
 
 def call_scorer(name: str, fn: Callable[[Context], PyTree], ctx: Context) -> PyTree:
     features = f" and the model's features are {sorted(ctx.features)}"
-    with blaming(name, ctx.batch, ctx.scope.heads, features), named_part(f"term/{name}"):
+    with blaming(name, ctx.batch, ctx.scope.heads, features), digest_scope(f"term/{name}"):
         try:
             return users_call(fn, ctx)
         except KeyError as error:

@@ -62,7 +62,8 @@ class Head:
         elif self.name is not None:
             batch["y"] = _entry(batch.get("y"), self.name)
         if "offset" in batch.keys() and isinstance(batch["offset"], Mapping | tuple):  # noqa: SIM118
-            batch["offset"] = _entry(batch["offset"], self.output)
+            entries = (_entry(batch["offset"], n) for n in (self.output, self.name, self.target))
+            batch["offset"] = next((entry for entry in entries if entry is not None), None)
         for key in batch.keys() & {"y", "offset"}:
             if batch[key] is None:
                 del batch[key]
@@ -99,7 +100,7 @@ class View:
     @property
     def outputs(self) -> tuple[Any, ...]:
         """The path to the output that the term is shown, in steps that can be compared."""
-        return tuple(_spelling(head.output) for head in self.heads if head.output is not None)
+        return tuple(_comparison_key(head.output) for head in self.heads if head.output is not None)
 
     @property
     def target_key(self) -> str:
@@ -120,6 +121,11 @@ class View:
     def masks(self) -> tuple[Mask, ...]:
         return tuple(step for step in self.steps if isinstance(step, Mask))
 
+    def shows_same(self, other: Self) -> bool:
+        """Whether the two choose the same output and the same target, whatever their rows."""
+        targets = [[_comparison_key(h.target or h.name) for h in v.heads] for v in (self, other)]
+        return self.outputs == other.outputs and targets[0] == targets[1]
+
     def of_batch(self, batch: Batch) -> Batch:
         return functools.reduce(lambda rows, head: head.of_batch(rows), self.heads, batch)
 
@@ -137,7 +143,7 @@ class View:
                 given = users_call(step.mask, batch) if callable(step.mask) else batch[step.mask]
                 joint = joint_mask(joint, _as_mask(given, batch))
             if step.ignore is not None:
-                joint = joint_mask(joint, _as_mask(_kept(target["y"], step.ignore), batch))
+                joint = joint_mask(joint, _as_mask(is_kept(target["y"], step.ignore), batch))
         return joint
 
 
@@ -187,14 +193,14 @@ def fill_masked(
         first = xp.where(kept.any(), first, xp.ones_like(first))
         kept = expand_like(kept, array)
         if only is not None:
-            kept |= xp.array([xp.isfinite(array), *(_kept(array, n) for n in only)]).all(0)
+            kept |= xp.array([xp.isfinite(array), *(is_kept(array, n) for n in only)]).all(0)
         return xp.where(kept, array, xp.broadcast_to(first, array.shape))
 
     return batch | {key: jax.tree.map(fill, batch[key]) for key in batch.keys() & keys}
 
 
-def _spelling(selector: OfOutput) -> Any:
-    """A function that is written twice, as ``lambda out: out[:, 0]`` often is, counts as one."""
+def _comparison_key(selector: OfOutput | OfBatch) -> Any:
+    """Return a value that is equal for functions with the same code and captured values."""
     if not isinstance(selector, types.FunctionType):
         return selector
     code, cells = selector.__code__, selector.__closure__ or ()
@@ -213,7 +219,7 @@ def _entry(container: Any, name: Any) -> Any:
 
 
 @standard_promotion()
-def _kept(y: Any, ignore: float) -> Any:
+def is_kept(y: Any, ignore: float) -> Any:
     if not hasattr(y, "shape"):
         raise ValueError(
             "ignore= reads the target, but 'y' holds several targets. Choose one, as in "

@@ -66,19 +66,22 @@ class Callbacks:
         periods = (self._named[name].every for name in self._periods)
         return min((max(1, every - step % every - 1) for every in periods), default=MAX_COUNT)
 
-    def looks_back(self, step: int) -> bool:
+    def needs_previous_state(self, step: int) -> bool:
         """Whether an event after the next step may be asked for the state before it."""
         due = (self._named[name] for name in self._periods)
-        return any(each.traits.looks_back and (step + 1) % each.every == 0 for each in due)
+        return any(
+            each.traits.needs_previous_state and (step + 1) % each.every == 0 for each in due
+        )
 
     def after_steps(self, now: Boundary, chunk: Chunk, running: Callable[[], Row]) -> Boundary:
         self._periods = {name: add_rows(t, chunk.applied) for name, t in self._periods.items()}
         for name in [name for name in self._periods if now.step % self._named[name].every == 0]:
             total, self._periods[name] = self._periods[name], None
-            logs = prefixed("train", self._layout.means(chunk.last_row)) | prefixed("mu", chunk.mu)
-            logs |= chunk.optimizer
+            logs = prefixed("train", self._layout.means(chunk.last_row))
+            logs |= prefixed("mu", self._layout.numbers(chunk.last_row, "mu"))
+            logs |= self._layout.numbers(chunk.last_row, "optimizer")
             period = prefixed("train", self._layout.means(total))
-            previous = self._runtime.placement.shown(chunk.previous)
+            previous = self._runtime.placement.for_callback(chunk.previous)
             details: dict[str, Any] = {"previous": previous, "_batch_fn": chunk.batch_fn}
             details |= {"running": running(), "period": period}
             now = self._call(name, "on_step", now, logs, **details)
@@ -144,10 +147,10 @@ class Callbacks:
         @functools.cache
         def handed_out(part: str) -> Any:
             if not alone:
-                return runtime.placement.shown(now.shared(getattr(now, part)))
+                return runtime.placement.for_callback(now.protected(getattr(now, part)))
             with runtime.placement.active():
                 runtime.hosts.exchange(part)  # the others wait to help with this
-                return runtime.gathered(now.shared(getattr(now, part)))
+                return runtime.gathered(now.protected(getattr(now, part)))
 
         shown = dict(logs)
         event = Event(

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from jaxtrain.core.arguments import check_count
 from jaxtrain.core.batch.rows import Batch
+from jaxtrain.core.closures import contents_of
+from jaxtrain.core.immutable import cached
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import TrainState
@@ -113,7 +115,7 @@ class Event:
                 "jt.Callback(on_step=...)."
             )
         with self._placement.active():
-            return self._placement.shown(self._batch_fn())
+            return self._placement.for_callback(self._batch_fn())
 
     def gradients(self) -> PyTree:
         """Recompute and return the gradient of the step just taken. Call it in ``on_step``."""
@@ -142,7 +144,7 @@ class Event:
         placement = self._placement
         program = (self._programs or Programs.of(self.trainer, placement)).compiled(fn)
         with placement.active():
-            return placement.shown(program(*placement.state(arguments)))
+            return placement.for_callback(program(*placement.state(arguments)))
 
     def __repr__(self) -> str:
         return f"Event(epoch={self.epoch}, step={self.step}, logs={self.logs})"
@@ -155,14 +157,14 @@ class Traits(NamedTuple):
     """What a built-in callback declares about itself.
 
     Attributes:
-        looks_back: Whether ``on_step`` may read the state from before the step, which costs a copy.
+        needs_previous_state: Whether ``on_step`` may read ``event.previous``, which costs a copy.
         writes_history: Whether it writes each epoch's row, and must see columns added later.
         observes: Whether it is known never to change the run.
         monitor: The column by which it steers the run, if any.
         saves_model: Whether it saves ``event.model``.
     """
 
-    looks_back: bool = True
+    needs_previous_state: bool = True
     writes_history: bool = False
     observes: bool = False
     monitor: str | None = None
@@ -246,20 +248,27 @@ def _gradients(stages: Stages, state: TrainState, batch: Batch) -> PyTree:
     return stages.gradient(state, *stages.batch(state, batch))[0]
 
 
+def acting_hooks(callback: Callback) -> dict[str, Any]:
+    """Return the hooks that can affect a run, which is over by ``on_train_end``."""
+    return {hook: getattr(callback, hook) for hook in HOOKS if hook != "on_train_end"}
+
+
 def may_steer(callback: Callback) -> bool:
     """Whether a callback could change a run. For that, its code must name a state or ``Stop``."""
     if callback.writes or callback.traits.observes:
         return False
-    functions = [fn for hook in HOOKS if (fn := getattr(callback, hook))]
-    names: set[str] = set()
-    for function in functions:  # the list grows by the user's functions that these refer to
-        function = inspect.unwrap(getattr(function, "func", function))
-        function = function if inspect.isroutine(function) else type(function).__call__
-        if code := getattr(function, "__code__", None):
-            for each in (code, *code.co_consts):
-                names.update(getattr(each, "co_names", ()))
-            known = inspect.getclosurevars(function)
-            used = [*known.nonlocals.values(), *known.globals.values()]
-            names |= {"Stop" for each in used if isinstance(each, Stop | TrainState)}
-            functions += [f for f in used if inspect.isfunction(f) and f not in functions]
-    return bool(names & {"Stop", "state", "previous", "undo"})
+    return bool(words_of(callback) & {"Stop", "TrainState", "state", "previous", "undo"})
+
+
+def words_of(callback: Callback) -> set[str]:
+    """Return the names that a callback's code uses, with those of the code that it refers to."""
+
+    def words(own: Callback) -> set[str]:
+        names = contents_of(acting_hooks(own)).words
+        for hook in filter(None, acting_hooks(own).values()):  # it may be in an installed package
+            function = inspect.unwrap(getattr(hook, "func", hook))
+            function = function if inspect.isroutine(function) else type(function).__call__
+            names.update(getattr(getattr(function, "__code__", None), "co_names", ()))
+        return names
+
+    return cached(callback, "words", words)

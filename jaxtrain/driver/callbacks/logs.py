@@ -49,7 +49,7 @@ def log_periods(every: int = 100, write: Callable[[str], Any] = _to_stderr) -> C
         on_step=on_step,
         every=every,
         name="log_periods",
-        traits=Traits(looks_back=False, observes=True),
+        traits=Traits(needs_previous_state=False, observes=True),
     )
 
 
@@ -250,5 +250,5 @@ def tensorboard(directory: str | os.PathLike[str], every: int | None = None) -> 
         every=1 if every is None else every,
         name="tensorboard",
         writes=True,
-        traits=Traits(looks_back=False, writes_history=True),
+        traits=Traits(needs_previous_state=False, writes_history=True),
     )

@@ -6,12 +6,13 @@ from typing import Literal
 from jaxtrain.core.arguments import check_choice, check_count, check_number
 from jaxtrain.core.factories import factory
 from jaxtrain.core.state import TrainState
+from jaxtrain.core.terms.objective import term_on_a_source
 from jaxtrain.driver.callbacks.events import Callback, Event, Traits
 
 
 @factory
 def reduce_on_plateau(
-    monitor: str = "valid/task",
+    monitor: str | None = None,
     mode: Literal["min", "max"] | None = None,
     *,
     factor: float = 0.1,
@@ -25,7 +26,8 @@ def reduce_on_plateau(
     that optimizer's own schedule.
 
     Args:
-        monitor: The column of the history to watch. Epochs in which it is NaN are ignored.
+        monitor: The column of the history to watch. Epochs in which it is NaN are ignored. The
+            default is ``valid/task``, but if a term has data of its own, you must name a column.
         mode: Whether ``"min"`` or ``"max"`` is best. It is required unless ``monitor`` ends in
             ``/task``, for which the default is ``"min"``.
         factor: The number, between 0 and 1, by which each reduction multiplies the rate.
@@ -35,6 +37,7 @@ def reduce_on_plateau(
 
     >>> callbacks = [jt.callbacks.reduce_on_plateau("valid/accuracy", "max", patience=3)]
     """
+    is_default, monitor = monitor is None, monitor or "valid/task"
     mode = mode or ("min" if monitor.endswith("/task") else None)
     check_choice("mode", mode, ("min", "max"))
     check_number("factor", factor, 0, 1)
@@ -43,6 +46,12 @@ def reduce_on_plateau(
     check_number("min_scale", min_scale, 0, 1)
 
     def on_train_begin(event: Event) -> None:
+        if is_default and (apart := term_on_a_source(event.trainer.objective)):
+            raise ValueError(
+                f"The term {apart!r} has data of its own, so the task may rise while the model "
+                f"improves. Name the column to watch, as in reduce_on_plateau('train/loss', "
+                f"'min'), or reduce_on_plateau('valid/task') if that is what counts."
+            )
         check_choice("monitor", monitor, [name for name in event.columns if "/" in name])
 
     def on_epoch_end(event: Event) -> TrainState | None:

@@ -94,7 +94,7 @@ def load_snapshots(directory: str | os.PathLike[str], like: Trainer | Model) -> 
 
     repairs = checkpoint.Repairs("Delete it to load the others.")
     with hosts.failing_together():
-        for epoch in hosts.decided(whole):
+        for epoch in hosts.from_first(whole):
             saved = checkpoint.read(folder / f"epoch-{epoch}", repairs, hosts)
             paths = ("params", "state", "statistics", "frozen")
             models[epoch] = restore_model(saved, paths, like, saved.record)

@@ -25,7 +25,7 @@ from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.term import Term, call_scorer, row_arrays
 from jaxtrain.core.terms.view import View
 from jaxtrain.data.feed import FeedRequest
-from jaxtrain.data.feeds import open_feed
+from jaxtrain.data.feeds import is_arrays, open_feed
 from jaxtrain.data.sources import drawn_sources, evaluation_rows, open_sources
 from jaxtrain.data.stream import as_pair, is_stream
 from jaxtrain.devices.placement import Devices
@@ -37,7 +37,7 @@ from jaxtrain.setup.datasets import evaluation_order_key
 from jaxtrain.setup.first_state import state_inputs
 from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.start import checked_example, require_row_keys
-from jaxtrain.setup.unread import Readers
+from jaxtrain.setup.unread import Readers, telling_word
 from jaxtrain.trainer import Trainer, as_trainer
 
 Trained: TypeAlias = Model | Pipeline | TrainState
@@ -101,15 +101,15 @@ def expected(
     Args:
         trainer: The trainer whose task defines how an output is converted to a mean.
         model: A trained model, such as ``result.model``, or a ``jt.TrainState``.
-        data: A dict that holds ``x``, and ``exposure`` and ``offset`` if the training data had
-            them, or an iterable of such batches. It needs no ``y``.
+        data: A dict that holds ``x``, and ``offset`` if the training data had one, or an iterable
+            of such batches. It needs no ``y``. Without ``exposure``, each row has one unit.
         batch_size: The number of rows to compute at once, or None for all of them.
         devices: The devices among which each batch is divided, as in ``jt.fit``.
 
     >>> jt.expected(trainer, model, {"x": data["x"]}).sum(1)[:2].round(3).tolist()
     [1.0, 1.0]
     """
-    if not (isinstance(data, Mapping | tuple) or is_stream(data)):
+    if is_arrays(data) and not isinstance(data, Mapping | tuple):
         raise TypeError(
             "expected takes a data set instead of a bare array, such as {'x': x, 'exposure': "
             "years}."
@@ -175,8 +175,10 @@ def _by_row(
     alone = cached(as_trainer(trainer), fn, with_task_alone)
     with _opened(alone, model, data, size, None, devices) as (evaluator, fixed):
         feed, programs = evaluator.feed, evaluator.programs
-        if fn is _losses:
-            require_row_keys(fixed[0].row_keys, evaluator.example, feed.title)
+        rows, needed = evaluator.example, set(fixed[0].row_keys)
+        if fn is _expected and "exposure" not in map(telling_word, rows):
+            needed.discard("exposure")  # it is one unit, unless the key is misspelt
+        require_row_keys(sorted(needed), rows, feed.title)
         if _needing_a_state(trainer, model, evaluator, fixed[1]):
             raise ValueError(
                 "The task depends on a memory, parameters or an averaged teacher that a model does "

@@ -19,9 +19,9 @@ from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.contexts import Contexts
-from jaxtrain.core.step.reduce import OwnSum, is_empty
+from jaxtrain.core.step.reduce import WeightedSum, is_empty
 from jaxtrain.core.step.stages import Stages
-from jaxtrain.core.terms.context import over_entries
+from jaxtrain.core.terms.context import with_default_mask
 from jaxtrain.core.terms.term import Metric, row_arrays
 from jaxtrain.core.terms.view import joint_mask
 from jaxtrain.data.block import Block
@@ -44,7 +44,7 @@ class Evaluator:
         self, programs: Programs, checks: TermChecks, feed: Feed, sources: dict[str, SourceFeed]
     ) -> None:
         self.programs, self.feed, self.checks = programs, feed, checks
-        self.sources = programs.placement.whole(evaluation_rows(sources, programs.scorers))
+        self.sources = programs.placement.replicated(evaluation_rows(sources, programs.scorers))
         self.source_feeds, self._steppers = sources, list[Stepper]()
         self.pace = 0  # the batches to a dispatch, once some have been timed
         with feed.preview() as (rows, batch_size):
@@ -65,7 +65,7 @@ class Evaluator:
         runtime, self.feed.pause = self.feed.runtime, pause
         programs, total, kept = self.programs, None, []
         drawn = redrawn_rows(self.source_feeds, programs.drawer(model))
-        fixed = model, state, self.sources | programs.placement.whole(drawn)
+        fixed = model, state, self.sources | programs.placement.replicated(drawn)
         stepper, *on_sources = self.prepare(model, state)
         number = self._first_number
         with contextlib.closing(self.feed.blocks(check=self.checks.rows)) as blocks:
@@ -122,11 +122,11 @@ class Evaluator:
 
     @functools.cached_property
     def _first_number(self) -> jax.Array:
-        return self.programs.placement.whole(np.int32(0))
+        return self.programs.placement.replicated(np.int32(0))
 
     @functools.cached_property
     def _first_block(self) -> Block:
-        return Block(self.programs.placement.whole(self.example), None, 0, 1, last=True)
+        return Block(self.programs.placement.replicated(self.example), None, 0, 1, last=True)
 
 
 def measured_columns(
@@ -150,7 +150,7 @@ def pass_values(stages: Stages, state: TrainState, contexts: Contexts) -> PyTree
     for name, metric in stages.loss.scorers.pass_metrics.items():
         ctx = contexts.of(name)
         values = row_arrays(name, metric.value, ctx)
-        mask = over_entries(ctx, values).mask
+        mask = with_default_mask(ctx, values).mask
         weight: Any = mask if is_whole(ctx.batch) else joint_mask(contexts.own.weight, mask)
         # Each position becomes a row, so that batches of sequences may differ in length.
         flat = functools.partial(jax.lax.collapse, start_dimension=0, stop_dimension=weight.ndim)
@@ -182,6 +182,6 @@ def _step(
         if name == "loss" or bool(scorers[name].view.source) != on_sources:
             total = jax.tree.map(jnp.ones_like, total)
         elif on_sources and name in info.terms:
-            total = OwnSum(info.terms[name], ~jnp.array(is_empty(total)))
+            total = WeightedSum(info.terms[name], ~jnp.array(is_empty(total)))
         sums[name] = total
     return number + 1, {"sums": sums, "weight": jnp.ones(()) if on_sources else info.weight}

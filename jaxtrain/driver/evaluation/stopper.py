@@ -101,7 +101,7 @@ class Stopper:
         return bool(self.state.improved)
 
     def keep(self, now: Boundary) -> None:
-        self.best, self.best_step = now.shared(now.model), now.step
+        self.best, self.best_step = now.protected(now.model), now.step
 
     def restore(self, state: StoppingState | None, best_step: int | None) -> None:
         """Take up a saved state under the rule as it is now, which may be more patient."""

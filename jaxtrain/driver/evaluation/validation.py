@@ -39,7 +39,7 @@ class Validator:
                 "keep_predictions runs the model on the validation data as it is, but with "
                 "prepare= the model takes prepared inputs. Call jt.predict on those instead."
             )
-        checks = programs.checks(model, train=False).after(data.example)
+        checks = programs.checks(model, train=False).with_training_shapes(data.example)
         self._evaluators = {
             name: Evaluator(programs, checks, feed, start.sources)
             for name, feed in data.valid.items()

@@ -48,7 +48,7 @@ class Extension:
     def steps_until_due(self, position: Position) -> int:
         return MAX_COUNT
 
-    def looks_back(self, position: Position) -> bool:
+    def needs_previous_state(self, position: Position) -> bool:
         """Whether it will read the state from before the next chunk of steps."""
         return False
 

@@ -43,7 +43,7 @@ class GradientLog(Extension):
     def steps_until_due(self, position: Position) -> int:
         return self._wait(position.steps + 1) + 1
 
-    def looks_back(self, position: Position) -> bool:
+    def needs_previous_state(self, position: Position) -> bool:
         return not self._wait(position.steps)
 
     def after_steps(self, now: Boundary, chunk: Chunk) -> None:
@@ -72,4 +72,4 @@ def _measure(
 ) -> jax.Array:
     table = stages.loss.compare_gradients(state, *stages.batch(state, batch))
     cells = [name.removeprefix("grad_").split("/", 1) for name in columns]
-    return placement.whole(jnp.stack([table[kind][term] for kind, term in cells]))
+    return placement.replicated(jnp.stack([table[kind][term] for kind, term in cells]))

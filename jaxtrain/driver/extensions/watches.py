@@ -15,7 +15,7 @@ class RuleWatch(Extension):
 
     name = "rules"
     needs_each_epoch = False
-    _has_remarked = False
+    _has_warned = False
 
     def after_epochs(self, now: Boundary, rows: Sequence[Row]) -> None:
         for name, rule in now.programs.trainer.objective.controllers.items():
@@ -26,9 +26,9 @@ class RuleWatch(Extension):
                         f"the mu of {name!r} needs positive losses. Use jt.mu.balance()."
                     )
         solver = now.programs.stages.solver
-        if not self._has_remarked and (remark := solver.remark(now.state.opt_state)):
-            self._has_remarked = True
-            warn(remark)
+        if not self._has_warned and (warning := solver.warning(now.state.opt_state)):
+            self._has_warned = True
+            warn(warning)
 
     def end(self, now: Boundary) -> None:
         state = now.state

@@ -8,7 +8,7 @@ from jaxtrain.core.batch.checks import TRAINING
 from jaxtrain.core.digests import WHOLE
 from jaxtrain.data.feed import Feed, differing_keys
 from jaxtrain.data.sources import source_title
-from jaxtrain.driver.resuming.experiment import Experiment, changed_libraries, may_start_otherwise
+from jaxtrain.driver.resuming.experiment import Experiment, changed_libraries, dependencies_changed
 
 _NEVER = {
     "terms",
@@ -56,6 +56,7 @@ class Difference(NamedTuple):
     Attributes:
         kind: The part of the record, such as ``"given"``, and ``name`` the entry within it.
         applies: When the change could take effect, if the user allows it.
+        key: For a difference in the data, the key of the batch whose values differ, if known.
         is_certain: Whether it is shown to differ. If not, it just cannot be shown to be the same.
         steers: Whether it is a callback that changes runs. That counts as a change even if it is
             not certain that the run would have gone otherwise until now.
@@ -65,6 +66,7 @@ class Difference(NamedTuple):
     name: str
     text: str
     applies: Literal["at once", "between epochs", "never"] = "at once"
+    key: str | None = None
     is_certain: bool = True
     steers: bool = False
 
@@ -88,7 +90,7 @@ def differences(
             if not _is_same(name, old, new):
                 shows_values = kind == "settings" or isinstance(new, float)
                 text = _described(name, *[old, new] * shows_values)
-                is_certain = kind != "start" or not may_start_otherwise(then, now)
+                is_certain = kind != "start" or not dependencies_changed(then, now)
                 diffs.append(Difference(kind, name, text, is_certain=is_certain))
     # Leave out what merely follows from another change.
     if not any(each.kind == "setup" or each.name.startswith("keys/") for each in diffs):
@@ -105,7 +107,7 @@ def later_differences(then: Experiment, feeds: Mapping[str, Feed]) -> list[Diffe
     return [
         Difference("data", name, f"the later batches of {feeds[name].title}")
         for name, stored in then.get("passes", {}).items()
-        if name in feeds and not feeds[name].gives_again(stored)
+        if name in feeds and not feeds[name].matches_pass_sum(stored)
     ]
 
 
@@ -149,13 +151,13 @@ def _in_data(
             yield Difference("data", name, f"the shapes of the batches of {title}")
         if keys is None and new != {}:
             yield Difference("data", name, f"the rows of {title}", is_certain=False)
-        yield from (Difference("data", name, f"{key!r} in {title}") for key in keys or ())
+        yield from (Difference("data", name, f"{key!r} in {title}", key=key) for key in keys or ())
 
 
 def _in_callbacks(
     then: Experiment, now: Experiment, acted: Collection[str]
 ) -> Iterator[Difference]:
-    """One that is removed before it has acted leaves the run as it would have been without it.
+    """Yield the callbacks that differ. One that is removed before it has acted is no change.
 
     Other code or values are no certain change, since a callback may read a deadline or a path.
     """

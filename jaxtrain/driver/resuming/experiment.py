@@ -40,7 +40,7 @@ from jaxtrain.data.draws import Draws
 from jaxtrain.data.feed import Feed
 from jaxtrain.devices.checksums import array_checksums, whole_checksum
 from jaxtrain.devices.placement import Placement
-from jaxtrain.driver.callbacks.events import HOOKS, Callback, by_name, may_steer
+from jaxtrain.driver.callbacks.events import acting_hooks, by_name, may_steer, words_of
 from jaxtrain.driver.evaluation.stopper import Stopper
 from jaxtrain.driver.extensions.base import Extension
 from jaxtrain.driver.options import Options
@@ -114,7 +114,7 @@ def data_setup(data: Datasets, start: Start) -> dict[str, Any]:
 
 def experiment_of(plan: Plan, setup: dict[str, Any], stored: Experiment) -> Experiment:
     """Describe this call. ``stored`` is the record of the run that it resumes, or empty."""
-    options, data, start, training, stopper, extensions, _ = plan
+    options, data, start, training, stopper, extensions, *_ = plan
     state, stages = start.state, training.programs.stages
     fingerprints = {name: feed.fingerprint() for name, feed in data.feeds.items()}
     fingerprints |= {f"source/{name}": each.fingerprint() for name, each in start.sources.items()}
@@ -149,7 +149,7 @@ def experiment_of(plan: Plan, setup: dict[str, Any], stored: Experiment) -> Expe
                 "every": int(each.every),
                 "memory": dict(each.memory),
                 "monitor": each.traits.monitor,
-                "steers": bool(contents_of(_hooks(each)).words & {"Stop", "replace", "undo"}),
+                "steers": bool(words_of(each) & {"Stop", "replace", "undo"}),
             }
             for name, each in callbacks.items()
         },
@@ -171,7 +171,7 @@ def to_be_saved(
     such as a list that a callback fills, is no setting of it and is left out.
     """
     options, data, _, training, *_ = plan  # the result must not keep the first state alive
-    began = {} if may_start_otherwise(stored, experiment) else stored.get("start", {})
+    began = {} if dependencies_changed(stored, experiment) else stored.get("start", {})
     kept = began.keys() & {"params", "model_state"} if is_changed else began
     record = experiment | {"start": experiment["start"] | {name: began[name] for name in kept}}
 
@@ -212,7 +212,7 @@ def _code(training: Training, start: Start, example: Batch, stored: dict[str, An
     # Initial values that are measured vary with the devices and with a stream's position, so their
     # functions are compared. So are those of preprocess, if a resumed run will not fit it again.
     kinds = "term/", "mu/", *["preprocess"] * (not training.feed.rows)
-    sources = {name: source.whole() for name, source in start.sources.items()}
+    sources = {name: source.checked_rows() for name, source in start.sources.items()}
     inits = definitions_of(training.programs, state, example | sources, kinds).digests()
     code["inits"] = f"{zlib.crc32(json.dumps(inits, sort_keys=True).encode()):08x}"
     with contextlib.suppress(Exception):  # a run without validation need not work in this mode
@@ -223,17 +223,14 @@ def _code(training: Training, start: Start, example: Batch, stored: dict[str, An
 
 def _function_checksums(training: Training, options: Options) -> dict[str, dict[str, int]]:
     callbacks, metrics = by_name(options.callbacks), training.programs.trainer.metrics
-    roots = {f"callback/{n}": _hooks(each) for n, each in callbacks.items() if may_steer(each)}
+    roots = {
+        f"callback/{n}": acting_hooks(each) for n, each in callbacks.items() if may_steer(each)
+    }
     roots |= {f"metric/{n}": {"finish": each.finish} for n, each in metrics.items() if each.finish}
     for name, each in training.programs.scorers.pass_metrics.items():
         roots[f"metric/{name}"] = {n: getattr(each, n) for n in ("value", "over_pass", "view")}
     roots |= {"reweight": {"fn": options.reweight.fn}} if options.reweight else {}
     return {name: contents_of(own).checksums for name, own in roots.items()}
-
-
-def _hooks(callback: Callback) -> dict[str, Any]:
-    """Nothing that ``on_train_end`` does has an effect on the run."""
-    return {hook: getattr(callback, hook) for hook in HOOKS if hook != "on_train_end"}
 
 
 def _evaluation(stages: Stages, state: TrainState, draws: Draws, batch: Batch) -> Any:
@@ -266,7 +263,7 @@ def changed_libraries(then: Experiment, now: Experiment) -> set[str]:
     return {name for name, own in stored.items() if now["libraries"].get(name, own) != own}
 
 
-def may_start_otherwise(then: Experiment, now: Experiment) -> bool:
+def dependencies_changed(then: Experiment, now: Experiment) -> bool:
     """Whether the same code can give other initial values, as it does under another JAX."""
     return bool(changed_libraries(then, now) - {"jaxtrain"})
 

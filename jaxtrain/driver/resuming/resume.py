@@ -42,7 +42,7 @@ class Resumed(NamedTuple):
         applies_changes: Whether this call brings some.
         only_reads: Whether the run is finished and this call, which differs, must write nothing.
         keeps_scores: Whether the best monitored value so far can be compared with later ones.
-        may_score_otherwise: Whether it goes on with code that could not be compared.
+        must_revalidate_best: Whether it goes on with code that could not be compared.
     """
 
     state: TrainState
@@ -51,7 +51,7 @@ class Resumed(NamedTuple):
     applies_changes: bool = False
     only_reads: bool = False
     keeps_scores: bool = True
-    may_score_otherwise: bool = False
+    must_revalidate_best: bool = False
 
 
 def resumed(
@@ -116,9 +116,13 @@ def resumed(
     if not applied:
         is_other = not is_over and any(each.kind in ("code", "functions") for each in unsure)
         return Resumed(
-            state, record, changes, only_reads=is_over and bool(diffs), may_score_otherwise=is_other
+            state,
+            record,
+            changes,
+            only_reads=is_over and bool(diffs),
+            must_revalidate_best=is_other,
         )
-    has_new_weights = any(each.text == f"'weight' in {data.train.title}" for each in applied)
+    has_new_weights = any((each.name, each.key) == ("train", "weight") for each in applied)
     if has_new_weights and options.mean_weight is None and not data.train.reads_whole:
         repair = "A resumed stream is not read again for its mean row weight, so pass mean_weight=."
         raise _refusal(path, applied, repair)

@@ -27,8 +27,8 @@ class Boundary(NamedTuple):
     def programs(self) -> Programs:
         return self.training.programs
 
-    def shared(self, tree: T) -> T:
-        """``tree``, whose arrays the steps to come will now leave readable."""
+    def protected(self, tree: T) -> T:
+        """Return ``tree``, and keep later steps from donating its arrays."""
         return self.training.ownership.share(tree)
 
     @property

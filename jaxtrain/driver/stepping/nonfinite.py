@@ -75,8 +75,10 @@ def explain(
         rows, where = _rows_at_fault(programs, state, batch, numbers, term, part)
         cause += where
         if groups := terms[term].groups:
+            earlier = ", with those of earlier stages," * bool(terms[term].init)
             repair = (
-                f"If the data has more than groups={groups} group labels, increase groups. {repair}"
+                f"If the data{earlier} has more than groups={groups} group labels, increase "
+                f"groups. {repair}"
             )
         elif trainer.augment and term == "task":
             repair = f"Check that augment leaves valid labels (mixup needs classes=). {repair}"

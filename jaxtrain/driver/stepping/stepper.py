@@ -150,7 +150,7 @@ def looped(
         both = jax.lax.while_loop(lambda carry: carry[0] < stop, steps_of_span, (start, both))[1]
     else:
         both = steps(start, stop, functools.partial(gather, rows, index), both)
-    return _placed(programs.placement, body, both[0]), programs.placement.whole(both[1])
+    return _placed(programs.placement, body, both[0]), programs.placement.replicated(both[1])
 
 
 def _single(
@@ -164,7 +164,7 @@ def _single(
     body: Body,
 ) -> tuple[Changing, jax.Array]:
     changing, row = _step(programs, body, changing, rest, gather(rows, index, start))
-    return changing, programs.placement.whole(row[None])
+    return changing, programs.placement.replicated(row[None])
 
 
 def _step(

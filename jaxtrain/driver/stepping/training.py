@@ -61,14 +61,12 @@ class Chunk(NamedTuple):
     ends_epoch: bool
     applied: np.ndarray  # the log rows of the steps that were applied
     last_row: np.ndarray
-    mu: dict[str, float]  # of its last step
-    optimizer: dict[str, float]  # likewise, the learning rate and the damping where known
     seconds: float
     batch_fn: Callable[[], Batch]  # the batch of its first step
 
 
 class Training:
-    """A bad step ends a run with the state from just before it, in one of two ways.
+    """Runs chunks of compiled steps. After a non-finite one, it has the state from just before.
 
     A small state is kept and its steps run unguarded, to be replayed singly if one was bad. A large
     one is donated, so each step is guarded, and a bad one halts those after it.
@@ -154,8 +152,6 @@ class Training:
             ends_epoch=block.last and start + good == block.stop,
             applied=rows[self.layout.read(rows, "applied") != 0],
             last_row=rows[-1].astype(np.float64),
-            mu=self.layout.numbers(rows[-1], "mu"),
-            optimizer=self.layout.numbers(rows[-1], "optimizer"),
             seconds=seconds,
             batch_fn=functools.partial(_batch, self.programs, self.draws, state, block, start),
         )
@@ -195,7 +191,9 @@ class Training:
         return Stepper(self.programs, step, carry, fixed, batch, for_donation, donates)
 
     def carry(self, state: TrainState, in_a_row: int) -> Carry:
-        return state, self.programs.placement.whole(np.int32(in_a_row)) if self.donates else None
+        return state, self.programs.placement.replicated(
+            np.int32(in_a_row)
+        ) if self.donates else None
 
     def _length(self, state: TrainState, most: int) -> tuple[int, Due]:
         """Return how many steps to take now, and what periodic work is done in them."""
@@ -232,7 +230,7 @@ def _batch(programs: Programs, draws: Draws, state: TrainState, block: Block, nu
 
 
 def _drawn(stages: Stages, draws: Draws, state: TrainState, placement: Placement) -> Batch:
-    return placement.whole(draws(stages.loss.model, state)[1])
+    return placement.replicated(draws(stages.loss.model, state)[1])
 
 
 def _step(

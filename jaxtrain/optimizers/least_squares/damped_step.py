@@ -17,7 +17,7 @@ class LevenbergMarquardtState(NamedTuple):
     damping: jax.Array  # relative to the curvature
     growth: jax.Array  # the factor on the damping if the next step is rejected
     least: jax.Array  # the damping below which J'J is too coarse, so that J itself is factored
-    rounded: jax.Array  # how many good steps had more damping than they needed, for that reason
+    rounded: jax.Array  # how many useful steps had a damping below that
 
 
 class Attempt(NamedTuple):

@@ -99,7 +99,7 @@ class Problem:
 
     def residuals(self, flat: jax.Array) -> jax.Array:
         """All of them, scaled, in one vector."""
-        weighted = self.by_row(flat) if self.loss.parts > 1 else self.by_batch(flat)
+        weighted = self.by_row(flat) if self.loss.microbatches > 1 else self.by_batch(flat)
         return jnp.concatenate([jnp.zeros(0, flat.dtype), *(a.ravel() for a in weighted.values())])
 
     def by_batch(self, flat: jax.Array) -> dict[str, jax.Array]:
@@ -116,7 +116,9 @@ class Problem:
 
         def of_term(name: str, block: Residuals) -> jax.Array:
             one = jax.checkpoint(lambda row: _scaled(row.scales, self._row(name, params, row)))
-            return jax.lax.map(one, block, batch_size=-(-len(block.scales) // self.loss.parts))
+            return jax.lax.map(
+                one, block, batch_size=-(-len(block.scales) // self.loss.microbatches)
+            )
 
         return {name: of_term(name, block) for name, block in self.blocks.items()}
 

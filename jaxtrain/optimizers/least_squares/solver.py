@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxtrain.core.arguments import check_number
-from jaxtrain.core.jaxprs import named_part
+from jaxtrain.core.jaxprs import digest_scope
 from jaxtrain.core.pytrees import PyTree, Scalar
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.solver import Needs, Proposal, Solver, Step
@@ -45,16 +45,13 @@ class LevenbergMarquardt(Solver):
             self.damping, checks.dtype_of(params), optax.tree.size(params)
         )
 
-    def step(self, step: Step, grads: PyTree, value: jax.Array) -> tuple[PyTree, PyTree]:
-        return self.propose(step).result()
-
     def propose(self, step: Step) -> Proposal:
         """It takes no gradient of the loss, since the Jacobian gives that."""
         state, problem = step.state, Problem(step.loss, step.state, step.batch, step.key)
         with jax.default_matmul_precision("highest"):
             measured = step.loss.measure(state, step.batch, step.key)
             checks.check_problem(problem)
-            with named_part("optimizer"):
+            with digest_scope("optimizer"):
                 move, new, curvatures = damped_step.step(problem, state.opt_state)
         move = problem.unravel(state.rate_scale.astype(move.dtype) * move)
         result = optax.apply_updates(state.params, move), new
@@ -73,7 +70,7 @@ class LevenbergMarquardt(Solver):
     def columns(self, old: TrainState, new: TrainState) -> dict[str, jax.Array]:
         return {"damping": new.opt_state.damping.astype(new.rate_scale.dtype)}
 
-    def remark(self, opt_state: PyTree) -> str | None:
+    def warning(self, opt_state: PyTree) -> str | None:
         if opt_state.least.dtype != jnp.float32 or opt_state.rounded < _ROUNDED_STEPS:
             return None
         return (

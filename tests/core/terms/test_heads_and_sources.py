@@ -179,3 +179,18 @@ def test_a_masked_mean_by_hand_is_of_the_whole_batch_under_accumulation():
         [checkup.terms[name]["value"] for name in ("task", "mine", "mean")],
         [np.mean((output - B)[:7] ** 2), np.mean(output[:7] ** 2), np.mean(output**2)],
     )
+
+
+@pytest.mark.parametrize("source_has_mask", [True, False])
+def test_a_mask_under_across_applies_to_a_source_that_has_it(source_has_mask):
+    def gap(ctx):
+        member = jt.penalties.membership(ctx, 2)
+        means = member @ ctx.output / member.sum(1)
+        return means[0] - means[1]
+
+    term = jt.masked(jt.across(jt.Term(gap, groups=2), "other"), "kept")
+    trainer, kept = trainer_of(lambda x: x, ERROR, gap=term), A < 4
+    other = {"x": B} | ({"kept": ~kept} if source_has_mask else {})
+    data = {"x": A, "y": A, "kept": kept}
+    found = jt.evaluate(trainer, trainer.model, data, sources={"other": other})["gap"]
+    s.assert_close(found, A[:4].mean() - B[4 * source_has_mask :].mean())

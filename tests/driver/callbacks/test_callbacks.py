@@ -168,3 +168,13 @@ def test_an_event_gives_the_gradient_of_its_step():
     s.assert_close(
         event.gradients(), jax.tree.map(np.subtract, event.previous.params, event.state.params)
     )
+
+
+def test_reduce_on_plateau_needs_a_monitor_if_a_term_has_data_of_its_own():
+    trainer = s.towards_ten(optax.sgd(0.1))
+    trainer = trainer.replace(objective=trainer.objective.add("t", lambda c: c.output**2, on="s"))
+    options = {"valid": s.ONE_ROW, "sources": {"s": {"x": [0.0]}}}
+    with pytest.raises(ValueError, match="'t' has data of its own"):
+        s.fit(trainer, s.ONE_ROW, callbacks=[jt.callbacks.reduce_on_plateau()], **options)
+    named = jt.callbacks.reduce_on_plateau("valid/task")
+    s.assert_close(s.fit(trainer, s.ONE_ROW, callbacks=[named], **options).model.params, 3.2)

@@ -343,6 +343,17 @@ def steering(scale=1.0, stop_below=0.0, seen=None):
     return {"callbacks": [jt.Callback(on_epoch_end=on_epoch_end)]}
 
 
+class StoppingAt:
+    def __init__(self, epoch):
+        self.epoch = epoch
+
+    def __call__(self, event):
+        return self.decide(event)
+
+    def decide(self, event):
+        return jt.Stop() if event.epoch >= self.epoch else None
+
+
 def scoring(**fields):
     return {"trainer": HALVING.replace(metrics={"m": jt.Metric(lambda c: c.output, **fields)})}
 
@@ -356,6 +367,8 @@ def halving(run_dir, trainer=HALVING, **options):
     [
         (lambda n: steering(scale=1 / n), "the callback"),
         (lambda n: steering(stop_below=20 * n), "the callback"),
+        (lambda n: {"callbacks": [jt.Callback(on_epoch_end=StoppingAt(n))]}, "the callback"),
+        (lambda n: {"callbacks": [jt.Callback(on_step=StoppingAt(6 - 2 * n))]}, "the callback"),
         (lambda n: scoring(finish=lambda mean: n * mean), "the metric 'm'"),
         (lambda n: scoring(over_pass=lambda values, _: n * values.mean()), "the metric 'm'"),
         (lambda n: {"reweight": jt.reweighting.by_function(lambda _, f: f / n)}, "reweight"),

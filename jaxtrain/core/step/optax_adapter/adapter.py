@@ -66,7 +66,7 @@ class OptaxSolver(Solver):
         by_path = jax.tree.unflatten(jax.tree.structure(opt_state), paths)
         return [*_injected(by_path), *(f"{prefix}b1" for prefix in schedule_free_prefixes(paths))]
 
-    def definition(self, params: PyTree, opt_state: PyTree) -> PyTree:
+    def fingerprint(self, params: PyTree, opt_state: PyTree) -> PyTree:
         first, one = self.init(params), jnp.ones(())
         with contextlib.suppress(_CallsLoss):
             return first, self._without_loss(params, opt_state, params, one, one)
