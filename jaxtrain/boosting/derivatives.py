@@ -121,9 +121,9 @@ def _slopes(
         return rows, jnp.maximum(excess(pull), excess(bend(gradient)))
 
     gradient = jax.grad(loss)(margins, steady, terms)
+    weight = jnp.broadcast_to(batch.get("weight", jnp.ones(len(margins)))[:, None], margins.shape)
     if not curvature:
-        weight = batch.get("weight", jnp.ones(len(margins)))
-        return gradient, jnp.broadcast_to(weight[:, None], margins.shape)
+        return gradient, weight
     try:
         total = gauss_newton(terms[:1])[0]
         if terms[1:]:  # apart, so that a regularizer that bends down cannot cancel the task
@@ -132,7 +132,9 @@ def _slopes(
     except TypeError as error:
         error.add_note("Curvatures need forward-mode derivatives. Pass Trees(curvature=False).")
         raise
-    return gradient, total
+    # A row that pulls and has no curvature, as beyond Huber's delta, would make its leaf overshoot.
+    typical = total.sum(0) / jnp.where(total > 0, weight, 0).sum(0).clip(_LEAST_MEAN)
+    return gradient, jnp.where((total == 0) & (gradient != 0), weight * typical[None], total)
 
 
 def _straightened(apply: ApplyFn) -> ApplyFn:

@@ -78,7 +78,10 @@ def _opened(value: Any, words: set[str], is_variable: bool) -> tuple[Any, _Parts
         words.update([value] if is_variable and isinstance(value, str) else [])
         return value, []
     if isinstance(value, np.ndarray | jax.Array):
-        is_readable = value.dtype != object and not getattr(value, "is_deleted", bool)()
+        is_readable = (
+            getattr(value.dtype, "kind", "") not in ("O", "T")
+            and not getattr(value, "is_deleted", bool)()
+        )
         return (value.shape, is_readable and checksum(value)), []
     if isinstance(value, types.FunctionType):
         return _function(value, words)
@@ -106,7 +109,8 @@ def _function(function: types.FunctionType, words: set[str]) -> tuple[Any, _Part
     text = [(name, sorted(map(repr, a)) if isinstance(a, frozenset) else a) for name, a in steps]
     if _is_installed(code.co_filename):
         return text, parts
-    words.update(argument for _, argument in steps if isinstance(argument, str))
+    named = (a for name, a in steps if not name.endswith(("DEREF", "CLOSURE", "CELL")))
+    words.update(argument for argument in named if isinstance(argument, str))
     used = [argument for name, argument in steps if name == "LOAD_GLOBAL"]
     scope = function.__globals__
     return text, parts + [(name, scope[name]) for name in dict.fromkeys(used) if name in scope]

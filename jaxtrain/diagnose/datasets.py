@@ -113,7 +113,9 @@ def metrics_unlike_the_loss(trial: Trial, checks: TermChecks) -> Iterator[Findin
     """Report a mask that only the loss has, and an exposure or offset that only metrics read."""
     trainer, scorers = trial.programs.trainer, trial.programs.scorers
     for name in scorers.metrics:
-        if any(each.mask is not None for each in scorers.masks_passed_over(name)):
+        # The data checks have looked for ignore= values, but an augmentation may add some.
+        masks = [view.masks for view in scorers.losses_beside(name)]
+        if masks and all(any(m.mask is not None or trainer.augment for m in own) for own in masks):
             message = (
                 f"The metric {name!r} scores the entries that the loss's mask leaves out. If those "
                 f"are padding, wrap it in jt.masked with the same mask."

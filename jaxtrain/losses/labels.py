@@ -47,7 +47,11 @@ def prediction(ctx: Context) -> jax.Array:
     shape = _shape(ctx.output)
     if "offset" not in ctx.batch:
         return ctx.output
-    offset = ctx.batch["offset"]
+    if not hasattr(offset := ctx.batch["offset"], "shape"):
+        raise TypeError(
+            f"'offset' has an entry for each head, but {ctx.scope.name!r} is on no head. Choose "
+            f"one with jt.head(term, name), or give a single array."
+        )
     if _trimmed(offset.shape) == shape[:1]:
         return ctx.output + offset.reshape(-1, *[1] * (len(shape) - 1))
     _require_same("offset", offset.shape, shape)

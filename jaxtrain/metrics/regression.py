@@ -91,7 +91,7 @@ def actual_over_expected() -> Metric:
 
 def _in_units_of_y(ctx: Context) -> Context:
     loss, shown = ctx.scope.loss, View(tuple(head for head, _ in ctx.scope.heads))
-    if not (loss and loss.expected and (ctx.uses_exposure or loss.view.shows_same(shown))):
+    if not (loss and loss.expected and (ctx.uses_exposure or loss.view.outputs == shown.outputs)):
         return ctx
     batch = ctx.batch.copy()
     batch.pop("offset", None)  # the mean includes it

@@ -2,13 +2,12 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from jaxtrain.core.batch.rows import Batch, row_count, sample
 from jaxtrain.core.model import Model
-from jaxtrain.core.terms.objective import active_terms
 from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.core.terms.view import row_totals
 from jaxtrain.data.feed import Batches, EndlessError
@@ -21,11 +20,10 @@ def refuse_lone_groups(
     parts: Iterator[Batches],
     shuffles: bool,
     title: str,
-    source: str | None = None,
+    names: Iterable[str],
 ) -> None:
-    """Read ``parts`` until each such term on this source has been seen to act."""
-    terms = active_terms(scorers.objective, source).items()
-    waiting = {n: term.compares_groups for n, term in terms if term.compares_groups is not None}
+    """Read ``parts`` until each of these terms that compares groups has been seen to act."""
+    waiting = {n: least for n in names if (least := scorers[n].compares_groups) is not None}
     labels: dict[str, set[float]] = collections.defaultdict(set)
     with contextlib.suppress(EndlessError):  # thousands of batches are evidence enough
         for rows, size in parts if waiting else ():

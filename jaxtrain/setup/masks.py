@@ -91,17 +91,21 @@ def refuse_empty_monitors(
     monitors: Collection[Monitor],
 ) -> None:
     """Refuse rows of which a monitored column keeps nothing. ``prefix`` begins their columns."""
-    names = [
-        name
-        for name in checks.scorers.on(None)
-        if any(_needs(monitor, f"{prefix}/{name}") for monitor in monitors if monitor)
-    ]
-    for name in _keeping_nothing(checks, names, parts, None):
+    for name in _keeping_nothing(checks, monitored(checks.scorers, prefix, monitors), parts, None):
         raise ValueError(
             f"'{prefix}/{name}' is monitored, but {name!r} leaves out every entry of {title}, so "
             f"it could not tell one model from another. Check the targets, the mask and the row "
             f"weights, or monitor another column."
         )
+
+
+def monitored(scorers: Scorers, prefix: str, monitors: Collection[Monitor]) -> list[str]:
+    """Return the terms and metrics whose columns under ``prefix`` some monitor needs."""
+    return [
+        name
+        for name in scorers.on(None)
+        if any(_needs(monitor, f"{prefix}/{name}") for monitor in monitors if monitor)
+    ]
 
 
 def _keeping_nothing(

@@ -1,5 +1,6 @@
 """The second phase of a run: check the rows against the terms, and build the first state."""
 
+import functools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -18,13 +19,20 @@ from jaxtrain.core.step.solver import Solver
 from jaxtrain.core.step.stages import Stages
 from jaxtrain.core.terms.controller import is_held
 from jaxtrain.core.terms.objective import Objective, active_terms, teachers_of
+from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.data.draws import Draws
 from jaxtrain.data.feed import Batches, Feed
 from jaxtrain.data.sources import SourceFeed, drawn_sources, source_title
 from jaxtrain.setup.datasets import Datasets, SetupOptions, continued_model
 from jaxtrain.setup.first_state import state_inputs
 from jaxtrain.setup.lone_groups import keeps_groups, refuse_lone_groups
-from jaxtrain.setup.masks import Monitor, mask_means, refuse_empty_monitors, refuse_empty_terms
+from jaxtrain.setup.masks import (
+    Monitor,
+    mask_means,
+    monitored,
+    refuse_empty_monitors,
+    refuse_empty_terms,
+)
 from jaxtrain.setup.new_stage import continued_state
 from jaxtrain.setup.programs import Programs
 from jaxtrain.setup.statistics import Survey
@@ -83,6 +91,7 @@ def build_state(programs: Programs, data: Datasets, options: SetupOptions) -> St
     state = state.replace(columns=feed.columns, row_keys=_row_keys(rows), drawn=drawn)
     batch = data.example | {name: inputs.sample[name] for name in sources}
     Readers(programs, checks, state, batch, options.reweight).refuse_unread(feed.title, sources)
+    _require_row_keys_of_sources(programs.scorers, state.row_keys, batch)
     _refuse_solver_faults(programs, state, batch)
     for valid in data.valid.values():
         _check_validation(programs, state, valid, batch)
@@ -109,15 +118,17 @@ def check_training_run(
             f"result would be the fit of the last batches, not of all the rows. Pass arrays "
             f"without batch_size or balanced, and use accumulate= to save memory."
         )
-    model = start.checks.model
-    if feed.reads_whole and (not stages.prepare or keeps_groups(start.checks, data.example)):
-        refuse_lone_groups(
-            programs.scorers, model, feed.sample_batches(), feed.shuffles, feed.title
-        )
+    refuse_lone = functools.partial(refuse_lone_groups, programs.scorers, start.checks.model)
+    if not stages.prepare or keeps_groups(start.checks, data.example):
+        names = active_terms(objective, None) if feed.reads_whole else {}
+        refuse_lone(feed.sample_batches(), feed.shuffles, feed.title, names)
+        for name, valid in data.valid.items():
+            watched = monitored(programs.scorers, name, monitors)
+            refuse_lone(valid.sample_batches(), valid.shuffles, valid.title, watched)
     for name, source in start.sources.items():
         rows, size = source.checked_rows(), source.batch_size
         parts = iter([Batches(rows, size or row_count(rows))])
-        refuse_lone_groups(programs.scorers, model, parts, bool(size), source_title(name), name)
+        refuse_lone(parts, bool(size), source_title(name), active_terms(objective, name))
         if not source.sampler:
             refuse_empty_terms(start.checks, [rows], source_title(name), name)
     if not stages.prepare:  # or the masks may be drawn anew in each step
@@ -179,11 +190,23 @@ def _row_keys(rows: Batch) -> tuple[str, ...]:
 def require_row_keys(trained_with: Collection[str], rows: Batch, title: str) -> None:
     """Refuse to score a model without the exposure or the offset that it was trained with."""
     for key in trained_with:
-        if key not in (*rows, *_row_keys(rows)):
+        if key not in rows and not {key, key.partition("/")[0]} & {*_row_keys(rows)}:
             raise ValueError(
                 f"The model is trained with {key!r}, but {title} has none, so the results could "
                 f"not be compared with those of training. Give it {key!r} too."
             )
+
+
+def _require_row_keys_of_sources(
+    scorers: Scorers, trained_with: Collection[str], batch: Batch
+) -> None:
+    """A source on which a built-in metric is computed is like a validation set."""
+    for name, metric in scorers.metrics.items():
+        if metric.check and (source := metric.view.source):
+            task = scorers.task_of(name)
+            is_exposed = bool(task and scorers.objective.terms[task].uses_exposure)
+            needed = {"offset", *["exposure"] * is_exposed} & {*trained_with}
+            require_row_keys(needed, batch[source], source_title(source))
 
 
 def _check_validation(programs: Programs, state: TrainState, valid: Feed, batch: Batch) -> None:
@@ -192,11 +215,14 @@ def _check_validation(programs: Programs, state: TrainState, valid: Feed, batch:
     )
     example = checked_example(checks, valid)
     require_row_keys(state.row_keys, example, valid.title)
-    for key in {*_row_keys(example)} - {*state.row_keys}:
-        raise ValueError(
-            f"Only {valid.title} has {key!r}, and not the training data, so their losses could "
-            f"not be compared. Give it to both."
-        )
+    for key in _row_keys(example):
+        if not any(
+            f"{a}/".startswith(f"{key}/") or key.startswith(f"{a}/") for a in state.row_keys
+        ):
+            raise ValueError(
+                f"Only {valid.title} has {key!r}, and not the training data, so their losses could "
+                f"not be compared. Give it to both."
+            )
     others = {key: rows for key, rows in example.items() if key not in batch}
     sources = {name: batch[name] for name in programs.scorers.sources}
     readers = Readers(programs, checks, state, example | sources)

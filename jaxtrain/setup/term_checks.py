@@ -156,12 +156,11 @@ class TermChecks:
         rows = rows if mask is None else fill_masked(rows, mask) | {MASK: mask}
         try:
             scorer.check(self.show(rows), output, self.train)
-            masks = self.scorers.masks_passed_over(name)
-            for ignore in (each.ignore for each in masks if each.ignore is not None):
+            for ignore in self.scorers.missing_marks(name) if "y" in rows else ():
                 problem = (
-                    f"marks a missing target for the loss, but {name!r} would score it. Wrap the "
-                    f"metric too, as in jt.masked(metric, ignore={ignore}), or with "
-                    f"ignore=np.nan to score every target."
+                    f"marks a missing target for a loss, but {name!r} would score it. Wrap that "
+                    f"too, as in jt.masked(term, ignore={ignore}), or with ignore=np.nan to score "
+                    f"every target."
                 )
                 require_rows(is_kept(rows["y"], ignore), "y", rows["y"], problem)
             if self.scorers.keys_allowing_nan(self.scorers[name].view.source)[1:]:

@@ -33,25 +33,26 @@ def with_inner_rows(
             f"out, such as 0.1. A share must lie between 0 and 1, but this is {inner!r}."
         )
     share, seed = float(inner or _SHARE), int(host_generator(key, "inner split", 0).integers(2**62))
-    units, in_blocks, is_guessed = None, False, False
+    units, are_blocks, is_guessed = None, False, False
     if not (at_random or isinstance(folds, numbers.Integral)):
-        units, in_blocks = label_codes(rows.get("group")), _are_blocks(splits)
+        units, are_blocks = label_codes(rows.get("group")), _are_blocks(splits)
         if units is not None and any(cuts_a_group(split, units) for split in splits):
             units = None
-        if units is None and inner is None and not (in_blocks or hasattr(folds, "random_state")):
+        if units is None and inner is None and not (are_blocks or hasattr(folds, "random_state")):
             # The pairs may follow groups that the data lacks.
             units, is_guessed = _never_parted(splits), True
     is_whole = isinstance(y := rows.get("y"), np.ndarray) and np.array_equal(y, np.round(y + 0))
     classes = label_codes(y) if is_whole else None
-    divided = []
+    divided, is_series = [], all(split.train.max() < split.valid.min() for split in splits)
     for number, split in enumerate(splits):
         train, generator = split.train, np.random.default_rng(seed + number)
         count = max(1, round(share * len(train)))
         if count >= len(train):
             raise ValueError(f"inner={share} leaves fold {number} no rows to train on. Lower it.")
-        rank = _distances(train, split.valid) if in_blocks else generator.permutation(len(train))
         # Holding out one of two groups would halve the rows, and leave no groups to compare.
         groups = 0 if units is None else len(np.unique(units[train]))
+        in_blocks = are_blocks and (groups != 2 or is_series)
+        rank = _distances(train, split.valid) if in_blocks else generator.permutation(len(train))
         if units is not None and (groups > 2 or (groups == 1 and not is_guessed)):
             held = _whole_units(units[train], rank, count, number)
         elif classes is not None and not in_blocks:

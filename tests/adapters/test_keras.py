@@ -214,6 +214,10 @@ def test_a_mask_on_the_output_must_reach_the_task():
     s.assert_close([s.step_once(trainer, data)[1].loss, in_keras], [expected, expected])
     with pytest.raises(ValueError, match=r"padding.*'accuracy'"):
         s.fit(trainer.replace(metrics={"accuracy": jt.metrics.accuracy()}), data)
+    s.assert_close(
+        jt.expected(trainer, trainer.model, {"x": x}),
+        np.exp(s.log_softmax(net.get_weights()[0][x])),
+    )
 
 
 def start_and_first_step():

@@ -270,3 +270,11 @@ def test_any_labels_resume_exactly(labels, tmp_path):
     boost(PLAIN, data, Trees(), epochs=1, run_dir=tmp_path)
     resumed, whole = (boost(PLAIN, data, Trees(), epochs=3, run_dir=d) for d in (tmp_path, None))
     s.assert_same(resumed.model(data[0]), whole.model(data[0]))
+
+
+def test_a_row_beyond_hubers_delta_gets_the_curvature_of_the_others():
+    trainer = PLAIN.replace(objective=jt.Objective(jt.losses.huber(1.0)))
+    data = np.zeros((4, 1)), np.array([0.5, 5, 5, 5])
+    trees = Trees(learning_rate=1, params={"reg_lambda": 0})
+    model = jt.boosting.fit(trainer, data, trees=trees, key=s.KEY, epochs=1, progress=False).model
+    s.assert_close(model(data[0])[0], [(0.5 + 3) / 4])

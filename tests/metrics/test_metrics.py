@@ -74,12 +74,12 @@ def test_a_metric_that_reads_frozen_arrays_without_having_any_is_refused():
 def test_errors_of_a_classifier_are_those_of_its_probabilities():
     logits, y = np.array([-2.0, 0.5, 3.0]), np.array([0.0, 0.0, 1.0])
     model = jt.from_function(lambda w, x: w * x, np.ones(()))
-    metrics = {"brier": jt.metrics.rmse(), "raw": jt.head(jt.metrics.mae(), target="logit")}
+    metrics = {"brier": jt.metrics.rmse(), "clean": jt.head(jt.metrics.rmse(), target="clean")}
     objective = jt.Objective(jt.losses.binary_cross_entropy())
     trainer = jt.Trainer(model, objective, optax.sgd(0.1), metrics=metrics)
-    scores = jt.evaluate(trainer, model, {"x": logits, "y": y, "logit": logits + 1})
+    scores = jt.evaluate(trainer, model, {"x": logits, "y": y, "clean": y})
     brier = np.mean((1 / (1 + np.exp(-logits)) - y) ** 2)
-    s.assert_close([scores["brier"], scores["raw"]], [brier**0.5, 1])
+    s.assert_close([scores["brier"], scores["clean"]], [brier**0.5] * 2)
 
 
 def test_a_metric_needs_no_gradient():

@@ -49,3 +49,12 @@ def test_prepare_hides_lone_groups_only_if_it_changes_them():
         fit(lambda key, batch: batch | {"x": 2 * batch["x"]})
     regrouped = fit(lambda key, batch: batch | {"group": np.arange(len(batch["x"])) % 2})
     assert regrouped.history["train/vrex"][0] > 0
+
+
+def test_a_monitored_penalty_needs_groups_that_meet_in_validation():
+    valid = [{key: rows[n : n + 4] for key, rows in SORTED.items()} for n in (0, 4)]
+    s.fit(TRAINERS["vrex"], SORTED, valid=valid, stop=jt.EarlyStopping())
+    stop = jt.EarlyStopping("valid/vrex", "min")
+    s.fit(TRAINERS["vrex"], SORTED, valid=SORTED, stop=stop)
+    with pytest.raises(ValueError, match="no batch of the validation data holds two groups"):
+        s.fit(TRAINERS["vrex"], SORTED, valid=valid, stop=stop)

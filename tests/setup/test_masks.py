@@ -117,7 +117,7 @@ def test_a_metric_may_not_score_what_marks_a_missing_target(metric):
     objective = jt.Objective(jt.masked(SQUARES, ignore=-999))
     trainer = WEIGHTED.replace(objective=objective, metrics={"m": metric})
     data = {"x": np.zeros(3), "y": [1.0, -999, 3], "other": [-999.0, 0, 0]}
-    with pytest.raises(jt.DataError, match=r"row 1.*jt.masked\(metric, ignore=-999\)"):
+    with pytest.raises(jt.DataError, match=r"row 1.*jt.masked\(term, ignore=-999\)"):
         s.fit(trainer, data)
     s.fit(trainer, data | {"y": [1.0, 2, 3]})
     metrics = {
@@ -126,3 +126,16 @@ def test_a_metric_may_not_score_what_marks_a_missing_target(metric):
     }
     scores = jt.evaluate(trainer.replace(metrics=metrics), CONSTANT, data)
     assert scores == {"task": 5, "same": 2, "other": 333}
+
+
+def test_another_loss_may_train_on_an_ignored_class_but_not_on_a_negative_mark():
+    def fit(ignore):
+        objective = jt.Objective(jt.masked(SQUARES, ignore=ignore)).add("h", jt.losses.huber())
+        metrics = {"mae": jt.head(jt.metrics.mae(), output=abs)}
+        return s.fit(
+            WEIGHTED.replace(objective=objective, metrics=metrics), ([0.0] * 2, [ignore, 4])
+        )
+
+    assert fit(0).history["train/mae"][0] == 2
+    with pytest.raises(jt.DataError, match="'h' would score it"):
+        fit(-999)

@@ -212,6 +212,24 @@ def test_each_head_gets_the_offset_of_its_name(outputs):
         s.fit(trainer, data | {"offset": {"a": ONES, "B": ONES}})
     with pytest.raises(ValueError, match="trained with 'offset/b', but the validation data"):
         s.fit(trainer, data, valid=data | {"offset": {"a": ONES}})
+    model = s.fit(
+        trainer.replace(optimizer=optax.sgd(0)), data, valid=data | {"offset": ONES}
+    ).model
+    for offset in ({"a": ONES}, ONES):
+        s.assert_close(jt.expected(trainer, model, {"x": DATA["x"], "offset": offset}), ONES)
+    with pytest.raises(ValueError, match="Give it 'offset/a'"):
+        jt.expected(trainer, model, {"x": DATA["x"], "offset": {"b": ONES}})
+    with pytest.raises(TypeError, match="is on no head"):
+        s.fit(PLAIN, DATA | {"offset": {"a": ONES}})
+
+
+def test_a_source_that_a_metric_scores_needs_the_exposure_of_training():
+    metrics = {"ratio": jt.metrics.on(jt.metrics.actual_over_expected(), "s")}
+    trainer = PLAIN.replace(objective=jt.Objective(jt.losses.poisson()), metrics=metrics)
+    data = DATA | {"exposure": ONES / 4}
+    assert s.fit(trainer, data, sources={"s": data}).history["train/ratio"][0] == 4
+    with pytest.raises(ValueError, match="the source 's' has none"):
+        s.fit(trainer, data, sources={"s": DATA})
 
 
 def test_expected_means_need_the_offset_and_no_misspelt_exposure():

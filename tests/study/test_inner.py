@@ -87,6 +87,9 @@ def test_a_single_predefined_split_and_a_count_keep_each_class_too():
 def test_two_training_groups_both_stay_in_training():
     for rows in divided("group", DATA | {"group": np.arange(200) % 3}):
         assert (len({*rows["train"] % 3}), len(rows["inner"])) == (2, 13)
+    by_folder = DATA | {"group": np.arange(200) // 68, "y": np.arange(200) // 34 % 2}
+    for rows in divided("group", by_folder):
+        assert np.bincount(by_folder["y"][rows["inner"]], minlength=2).min() >= 6
 
 
 def test_a_single_group_is_divided_only_as_the_call_says():

@@ -159,8 +159,7 @@ class Context:
     @property
     def ignored(self) -> tuple[float, ...]:
         """The target values that ``jt.masked`` was given as ``ignore=``."""
-        masks = self.scope.scorer.view.masks if self.scope.scorer else ()
-        return tuple(each.ignore for each in masks if each.ignore is not None)
+        return self.scope.scorer.view.ignored if self.scope.scorer else ()
 
     @property
     @standard_promotion()

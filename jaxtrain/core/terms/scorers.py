@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.terms.context import kept_rows
 from jaxtrain.core.terms.objective import Objective, losses_of, teachers_of
 from jaxtrain.core.terms.term import Metric, Scorer, Term, blaming
-from jaxtrain.core.terms.view import Mask, View, joint_mask, row_totals
+from jaxtrain.core.terms.view import View, joint_mask, row_totals
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,12 +71,23 @@ class Scorers:
                 return other
         return None
 
-    def masks_passed_over(self, name: str) -> tuple[Mask, ...]:
-        """For a metric of the target that has no mask, those of the loss on the same target."""
-        own, task = self[name], self.task_of(name)
-        if name not in self.metrics or own.view.is_masked or not (own.check and task):
-            return ()
-        return self[task].view.masks if self[task].view.shows_same(own.view) else ()
+    def losses_beside(self, name: str) -> list[View]:
+        """For a loss or a metric that checks its target but has no mask, the views of all losses
+        on that target.
+        """
+        own, losses = self[name], losses_of(self.objective)
+        if own.view.is_masked or not (own.check and (name in self.metrics or name in losses)):
+            return []
+        return [each.view for each in losses.values() if each.view.targets == own.view.targets]
+
+    def missing_marks(self, name: str) -> set[float]:
+        """Return the target values that it would score, although they mean that there is none.
+
+        One loss may ignore a class or a count that another trains on, but not a negative number.
+        """
+        views = self.losses_beside(name)
+        marks = {mark for view in views for mark in view.ignored if not math.isnan(mark)}
+        return {n for n in marks if n < 0 or all(n in view.ignored for view in views)}
 
     @standard_promotion()
     def mask(self, name: str, batches: Mapping[str | None, Batch], binary: bool = False) -> Any:

@@ -103,6 +103,16 @@ class View:
         return tuple(_comparison_key(head.output) for head in self.heads if head.output is not None)
 
     @property
+    def targets(self) -> tuple[Any, ...]:
+        """The path to its target, likewise."""
+        chosen = (head.name if head.target is None else head.target for head in self.heads)
+        return tuple(_comparison_key(each) for each in chosen if each not in (None, "y"))
+
+    @property
+    def ignored(self) -> tuple[float, ...]:
+        return tuple(each.ignore for each in self.masks if each.ignore is not None)
+
+    @property
     def target_key(self) -> str:
         """Where the term's ``y`` is in the data, for messages."""
         key = "y"
@@ -120,11 +130,6 @@ class View:
     @property
     def masks(self) -> tuple[Mask, ...]:
         return tuple(step for step in self.steps if isinstance(step, Mask))
-
-    def shows_same(self, other: Self) -> bool:
-        """Whether the two choose the same output and the same target, whatever their rows."""
-        targets = [[_comparison_key(h.target or h.name) for h in v.heads] for v in (self, other)]
-        return self.outputs == other.outputs and targets[0] == targets[1]
 
     def of_batch(self, batch: Batch) -> Batch:
         return functools.reduce(lambda rows, head: head.of_batch(rows), self.heads, batch)

@@ -147,6 +147,11 @@ def _expected(stages: Stages, state: TrainState, contexts: Contexts) -> PyTree:
     return row_arrays("task", Context.expected, contexts.own)
 
 
+def _reads_what_the_mean_does(ctx: Context) -> jax.Array:
+    ctx.features.get(ctx.model_call.model.rules.mask or "")  # padding gets a mean too
+    return jnp.sum(ctx.expected())
+
+
 def _losses(stages: Stages, state: TrainState, contexts: Contexts) -> PyTree:
     return row_arrays("task", Context.task, contexts.own)
 
@@ -158,7 +163,7 @@ def _by_row(
         task = trainer.objective.terms["task"]
         if fn is _expected:
             task = Term(
-                lambda ctx: jnp.sum(ctx.expected()),  # so that it reads what the mean does
+                _reads_what_the_mean_does,
                 check=labels.check_exposure,
                 frozen=task.frozen,
                 expected=task.expected,
@@ -175,7 +180,9 @@ def _by_row(
     alone = cached(as_trainer(trainer), fn, with_task_alone)
     with _opened(alone, model, data, size, None, devices) as (evaluator, fixed):
         feed, programs = evaluator.feed, evaluator.programs
-        rows, needed = evaluator.example, set(fixed[0].row_keys)
+        heads = programs.scorers["task"].view.heads
+        own = {f"offset/{name}" for head in heads for name in (head.output, head.name, head.target)}
+        rows, needed = evaluator.example, {"exposure", "offset", *own} & {*fixed[0].row_keys}
         if fn is _expected and "exposure" not in map(telling_word, rows):
             needed.discard("exposure")  # it is one unit, unless the key is misspelt
         require_row_keys(sorted(needed), rows, feed.title)

@@ -510,3 +510,15 @@ def test_loaders_that_shuffle_and_drop_rows_are_the_same_experiment(tmp_path):
         return s.fit(HALVING, Dropping(1, None), valid=Loader(1, None), run_dir=tmp_path)
 
     s.assert_same(run().state, run().state)
+
+
+def test_a_logger_is_no_change_whatever_its_variables_are_called_or_hold(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxtrain.driver.resuming.resume._MOST_REPLAY_SECONDS", 0)
+    previous, names = 0, np.array(["a"], np.dtypes.StringDType())
+
+    def log(event):
+        nonlocal previous
+        previous += len(names)
+
+    halving(tmp_path)
+    assert halving(tmp_path, callbacks=[jt.Callback(on_epoch_end=log)]).model.params == 8.75
