@@ -40,6 +40,7 @@ class ArrayFeed(Feed):
     """
 
     unsupported: ClassVar[Mapping[str, str]] = {}
+    checks_itself = True
     rows: int
     batch_size: int
 

@@ -3,13 +3,12 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 
 from jaxtrain.core.batch.rows import Batch
 from jaxtrain.data.position import Bookmark
-from jaxtrain.devices.placement import Placement
 
 CheckFn: TypeAlias = Callable[[Batch, str], Any]  # of rows, and their data set's name
 
@@ -35,11 +34,6 @@ class Block:
     last: bool
     bookmark: Bookmark | None = None
     mixed: Sequence[tuple["Block", int]] = ()
-
-    @classmethod
-    def of_batch(cls, batch: Batch, placement: Placement, last: bool) -> Self:
-        """Put a single batch on the device."""
-        return cls(placement.rows(batch), None, 0, 1, last)
 
     def batch(self, number: int) -> Batch:
         block, number = self.mixed[number] if self.mixed else (self, number)

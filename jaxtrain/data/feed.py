@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 import jax
 import numpy as np
 
+from jaxtrain.core.batch.checks import check_data
 from jaxtrain.core.batch.frames import Columns
 from jaxtrain.core.batch.rows import Batch
 from jaxtrain.core.batch.whole import unpacked
@@ -77,6 +78,7 @@ class Feed(abc.ABC):
     Attributes:
         unsupported: The options of ``fit`` that do not apply, each with the error's message.
             By default they are those that select rows, so that none is silently ignored.
+        checks_itself: Whether it checks the values that ``preview`` shows, as it reads them.
         rows: The number of rows, if they are held in arrays.
         batch_size: The number of rows in a batch, if it is fixed.
         steps: The number of batches in a pass, once that is known.
@@ -96,6 +98,7 @@ class Feed(abc.ABC):
         "weight the rows inside a term instead, with weights computed from "
         "jax.lax.stop_gradient(ctx.expected()).",
     }
+    checks_itself: ClassVar[bool] = False
     rows: int | None = None
     batch_size: int | None = None
     steps: int | None = None
@@ -122,7 +125,11 @@ class Feed(abc.ABC):
 
     @classmethod
     def open(cls, data: Any, request: FeedRequest) -> "Feed":
-        return cls(data, request)
+        feed = cls(data, request)
+        if not cls.checks_itself:
+            with feed.preview() as (rows, _):
+                check_data(rows, request.title, request.nan_keys)
+        return feed
 
     @abc.abstractmethod
     def preview(self) -> contextlib.AbstractContextManager[Batches]:
@@ -132,7 +139,14 @@ class Feed(abc.ABC):
     def blocks(
         self, at: Position = START, check: CheckFn | None = None
     ) -> Generator[Block, None, None]:
-        """Yield the rest of a pass. Call ``check`` on any rows that ``preview`` did not show."""
+        """Yield the rest of a pass, and mark its ``last`` block. ``block_of`` makes one."""
+
+    def block_of(self, rows: Batch, check: CheckFn | None, last: bool) -> Block:
+        """Check a batch's values, and put it on the device. ``check`` is that of ``blocks``."""
+        check_data(rows, self.title, self.request.nan_keys)
+        if check:
+            check(rows, self.title)
+        return Block(self.runtime.placement.rows(rows), None, 0, 1, last)
 
     def end_epoch(self, at: Position) -> None:  # noqa: B027
         """Take note that training has used the last batch of an epoch."""

@@ -18,6 +18,7 @@ class Position:
     batches: int = 0  # taken in the open epoch
     bookmark: Bookmark | None = None  # how a stream finds its way back here
     nonfinite_in_a_row: int = 0
+    first_batch_size: int | None = None  # which validation keeps when a stream is resumed
 
     @classmethod
     def of(cls, record: Mapping[str, Any]) -> Self:

@@ -57,7 +57,7 @@ def is_stream(data: Any) -> bool:
 class StreamFeed(Feed):
     """Reads, checks and packs batches in the background, once for each pass."""
 
-    previews_start = True
+    checks_itself = previews_start = True
 
     def __init__(self, data: Iterable[Any], request: FeedRequest) -> None:
         super().__init__(data, request)

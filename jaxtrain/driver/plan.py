@@ -58,7 +58,7 @@ def plan_run(
     if len(set(history)) < len(history):
         raise ValueError(
             f"Two of the columns {history} coincide. Take '/' out of the names of the validation "
-            f"sets."
+            f"sets, or rename the solver's columns."
         )
     stopper.check(history)
     columns = {"history": history, "validations": ("epoch", "step", *valid, *stopper.columns)}

@@ -123,6 +123,7 @@ def open_data(
     )
     with train.preview() as (rows, size):
         example = take(rows, slice(size))
+    valid_size = options.batch_size if train.rows else position.first_batch_size or size
     if (preprocess := programs.trainer.preprocess) and not programs.trainer.prepare:
         for key, names in preprocess.columns:  # prepare may rearrange them
             own = dict(train.columns).get(key, ())
@@ -136,7 +137,7 @@ def open_data(
             own,
             validation_title(name),
             columns,
-            batch_size=options.valid.batch_size or (options.batch_size if train.rows else size),
+            batch_size=options.valid.batch_size or valid_size,
             key=evaluation_order_key(programs.scorers),
             name=name if valid else None,
         )

@@ -1,14 +1,16 @@
+import contextlib
 import threading
 import tracemalloc
 import types
 
 import grain
 import numpy as np
+import optax
 import pytest
 
 import jaxtrain as jt
 from jaxtrain.data import feeds
-from jaxtrain.data.feed import Feed
+from jaxtrain.data.feed import Batches, Feed
 from tests import support as s
 
 DATA, TRAINER = s.classes(), s.classifier(s.noisy())
@@ -281,3 +283,35 @@ def test_a_new_kind_of_feed_refuses_the_options_that_it_would_ignore(monkeypatch
     monkeypatch.setattr(feeds, "KINDS", [Single, *feeds.KINDS])
     with pytest.raises(ValueError, match="makes its own batches"):
         s.fit(TRAINER, Single, batch_size=8)
+
+
+def test_a_run_that_resumes_at_a_short_batch_validates_in_batches_of_the_same_size(tmp_path):
+    data = s.amounts(18)
+    batches = [{key: a[n : n + 8] for key, a in data.items()} for n in (0, 8, 16)]
+    trainer = s.regressor(metrics={"most": lambda ctx: ctx.batch["y"].max()})
+    s.fit(trainer, batches, valid=data, run_dir=tmp_path, max_steps=2)
+    found = s.fit(trainer, batches, valid=data, run_dir=tmp_path).history["valid/most"]
+    s.assert_close(found, [sum(len(b["y"]) * b["y"].max() for b in batches) / 18] * 2)
+
+
+def test_a_feed_of_ones_own_is_checked_and_must_end_its_epochs(monkeypatch):
+    class Weights(Feed):
+        accepts = staticmethod(lambda data: isinstance(data, range))
+
+        def batch(self, weight):
+            return {"x": np.zeros(1), "y": np.zeros(1), "weight": np.float32([weight])}
+
+        def preview(self):
+            return contextlib.nullcontext(Batches(self.batch(self.data[0]), 1))
+
+        def blocks(self, at=None, check=None):
+            yield from (self.block_of(self.batch(n), check, last=n == 3) for n in self.data)
+
+    monkeypatch.setattr("jaxtrain.data.feeds.KINDS", [Weights])
+    trainer = s.towards_ten(optax.sgd(0.1))
+    assert s.fit(trainer, range(1, 4)).history["step"] == [3, 6]
+    for negative in (range(-1, 4), range(1, -2, -2)):
+        with pytest.raises(jt.DataError, match="'weight' at row 0 holds -1"):
+            s.fit(trainer, negative)
+    with pytest.raises(ValueError, match="ended after 2 batches without a last block"):
+        s.fit(trainer, range(1, 3))

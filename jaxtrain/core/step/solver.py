@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 import jax
 
 from jaxtrain.core.batch.rows import Batch
+from jaxtrain.core.closures import contents_of
 from jaxtrain.core.pytrees import PyTree
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.loss import Loss
@@ -143,8 +144,9 @@ class Solver(abc.ABC):
 
         It is never run. ``fit(state=)`` traces and hashes it, to tell if the solver is the same.
         """
-        numbers = [each for each in jax.tree.leaves(vars(self)) if isinstance(each, int | float)]
-        return self.init(params), numbers, zlib.crc32(type(self).__qualname__.encode()) / 2
+        settings = contents_of(vars(self), with_settings=True).checksums
+        text = repr([type(self).__qualname__, sorted(settings.values())])
+        return self.init(params), zlib.crc32(text.encode()) / 2
 
     def is_spent(self, state: TrainState) -> bool | jax.Array:
         """Whether it would never move the parameters again, as after the end of a schedule."""

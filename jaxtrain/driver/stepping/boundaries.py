@@ -74,3 +74,8 @@ def boundaries(
                         training, state, step, position, chunk
                     )
                     del chunk  # it holds the state before
+        if position.epoch_is_open:  # or this loop would ask for the same batches for ever
+            raise ValueError(
+                f"{type(training.feed).__name__} ended after {position.batches} batches without a "
+                f"last block. Mark that block, and resume a run with as many batches as it had."
+            )

@@ -96,3 +96,22 @@ def test_the_average():
     trainer = s.towards_ten(optax.sgd(0.25)).replace(average=jt.averages.exponential(0.5))
     state, _ = stepped(lambda own: dataclasses.replace(own, average=lambda count: 0.2), trainer)
     assert (state.params, state.average.params) == (5, 1)
+
+
+def test_a_solver_with_another_schedule_starts_afresh_in_a_new_stage():
+    @dataclasses.dataclass(frozen=True)
+    class Scheduled(Solver):
+        rate: object
+
+        def init(self, params):
+            return np.int32(0)
+
+        def step(self, step, grads, value):
+            count = step.state.opt_state
+            return step.state.params + self.rate(count), count + 1
+
+    def stage(first, state=None):
+        solver = Scheduled(lambda count: jax.numpy.where(count == 0, first, 0.0))
+        return s.fit(s.towards_ten(solver), s.ONE_ROW, state=state).state
+
+    assert [stage(first, stage(1.0)).params for first in (1.0, 2.0)] == [1, 3]
