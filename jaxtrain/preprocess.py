@@ -107,7 +107,7 @@ class _Normalize:
         ):
             raise ValueError(
                 f"'x' has shape {x.shape}, but normalize was fitted for {mean.shape}. Pass a batch "
-                f"with the columns or channels of the training rows."
+                f"with the columns or channels of the training rows, or x[None] for one row."
             )
         dtype = as_float(x).dtype
         x = ((x - mean) / statistics["std"]).astype(dtype)

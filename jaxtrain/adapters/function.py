@@ -14,9 +14,9 @@ from jaxtrain.core.pytrees import PyTree, copied
 def from_function(apply: Callable[..., PyTree], params: PyTree, *, features: bool = False) -> Model:
     """Wrap a function ``apply(params, x)``, where ``x`` is a batch of inputs.
 
-    If ``apply`` has an argument named ``key``, it receives a random key, and if it has one named
-    ``train``, it is told whether this is training. A function that has ``key=None`` but no
-    ``train`` receives a key in training only. With ``features=True``, it must return
+    If ``apply`` has an argument named ``key`` or ``rng``, it receives a random key, and if it has
+    one named ``train``, it is told whether this is training. A function that has ``key=None`` but
+    no ``train`` receives a key in training only. With ``features=True``, it must return
     ``(output, {name: array})``. For a model with state, such as batch statistics, use ``jt.Model``.
 
     >>> jt.from_function(lambda w, x: x @ w, jnp.ones((2, 3)))([[1.0, 2.0]]).shape
@@ -25,12 +25,10 @@ def from_function(apply: Callable[..., PyTree], params: PyTree, *, features: boo
     if not callable(apply):
         raise TypeError(f"Pass the function first: from_function(apply, params). Got {apply!r}.")
     names = parameters(apply)[2:]
-    key_is_the_mode = (
-        "key" in names
-        and inspect.signature(apply).parameters["key"].default is None
-        and not mode_flags(names, True)
-    )
-    adapter = _Function(apply, names, key_is_the_mode, features)
+    key_name = next((name for name in ("key", "rng") if name in names), None)
+    is_optional = key_name and inspect.signature(apply).parameters[key_name].default is None
+    key_is_the_mode = bool(is_optional and not mode_flags(names, True))
+    adapter = _Function(apply, names, key_name, key_is_the_mode, features)
     return Model(adapter.apply, copied(params))
 
 
@@ -38,6 +36,7 @@ def from_function(apply: Callable[..., PyTree], params: PyTree, *, features: boo
 class _Function(Adapter):
     function: Callable[..., PyTree]
     names: list[str]
+    key_name: str | None
     key_is_the_mode: bool
     has_features: bool
 
@@ -45,7 +44,7 @@ class _Function(Adapter):
         self, params: PyTree, state: None, x: PyTree, key: jax.Array, train: bool
     ) -> tuple[PyTree, None, Features]:
         options = mode_flags(self.names, train)
-        if "key" in self.names and (train or not self.key_is_the_mode):
-            options["key"] = key
+        if self.key_name and (train or not self.key_is_the_mode):
+            options[self.key_name] = key
         output, named = split_features(self.function(params, x, **options), self.has_features)
         return output, state, named

@@ -78,10 +78,8 @@ def _opened(value: Any, words: set[str], is_variable: bool) -> tuple[Any, _Parts
         words.update([value] if is_variable and isinstance(value, str) else [])
         return value, []
     if isinstance(value, np.ndarray | jax.Array):
-        is_readable = (
-            getattr(value.dtype, "kind", "") not in ("O", "T")
-            and not getattr(value, "is_deleted", bool)()
-        )
+        is_plain = getattr(value.dtype, "kind", "") not in ("O", "T")
+        is_readable = is_plain and not getattr(value, "is_deleted", bool)()
         return (value.shape, is_readable and checksum(value)), []
     if isinstance(value, types.FunctionType):
         return _function(value, words)

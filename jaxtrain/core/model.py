@@ -357,11 +357,8 @@ def _with_frozen_state(model: Model, new: PyTree) -> PyTree:
     """``new``, with the old value of each entry at the path of a wholly frozen layer."""
     # Neither the root nor an array's place in a list says that an entry belongs to it.
     in_lists = {name for name in named_leaves(model.frozen) if name.rpartition("/")[2].isdigit()}
-    layers = {
-        path: is_so
-        for path, is_so in _frozen_paths_of(model).items()
-        if path not in in_lists and path
-    }
+    paths = _frozen_paths_of(model)
+    layers = {path: paths[path] for path in paths.keys() - in_lists - {""}}
     return jax.tree.map_with_path(
         lambda path, old, new: old if is_frozen(path_name(path), layers) else new, model.state, new
     )

@@ -23,6 +23,9 @@ class JointStreamFeed(StreamFeed):
     def fingerprint(self) -> Fingerprint:
         return {"processes": self.runtime.hosts.exchange(self._own_fingerprint())}
 
+    def pass_sum(self) -> None:
+        """Return none, since each process has its own and a checkpoint holds only one."""
+
     def changes_since(self, stored: Fingerprint) -> list[str] | None:
         hosts, shares = self.runtime.hosts, stored.get("processes", ())
         if len(shares) != hosts.size:

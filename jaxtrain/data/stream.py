@@ -302,9 +302,8 @@ class StreamFeed(Feed):
                 self._length = operator.length_hint(self.data)
             while not closed.is_set():
                 is_marked = number % _MARK_EVERY == 0
-                position = (
-                    self._loader.position() if is_marked and self.request.is_training else None
-                )
+                is_kept = is_marked and self.request.is_training
+                position = self._loader.position() if is_kept else None
                 batch = self._next(iterator, number)
                 if summed and self._takes_sums:
                     summed = summed.after(batch) if batch else summed._replace(has_ended=True)

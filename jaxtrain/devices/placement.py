@@ -144,12 +144,9 @@ class Placement:
             params, frozen = jax.tree.map(
                 lambda array: leaf(array, self._sharded(array)), (each.params, each.frozen)
             )
-            rest = jax.tree.map(
-                lambda a: leaf(a, _REPLICATED), each.replace(params=None, frozen=None)
-            )
-            return rest.replace(
-                apply=self.with_mesh_apply(each).apply, params=params, frozen=frozen
-            )
+            rest = each.replace(apply=self.with_mesh_apply(each).apply, params=None, frozen=None)
+            rest = jax.tree.map(lambda array: leaf(array, _REPLICATED), rest)
+            return rest.replace(params=params, frozen=frozen)
 
         if like is None:
             return jax.tree.map(node, tree, is_leaf=_is_model)
@@ -214,9 +211,8 @@ class Placement:
             spec = other[name] if name in other and _fits(other[name], shape, mesh) else spec
             stacked = array.ndim - len(shape)  # as in the memory of L-BFGS
             is_alike = spec != _REPLICATED and array.shape[stacked:] == shape
-            return self.put(
-                array, PartitionSpec(*[None] * stacked, *spec) if is_alike else _REPLICATED
-            )
+            spec = PartitionSpec(*[None] * stacked, *spec) if is_alike else _REPLICATED
+            return self.put(array, spec)
 
         return jax.tree.map(lambda node: jax.tree.map_with_path(leaf, node), tree, is_leaf=follows)
 

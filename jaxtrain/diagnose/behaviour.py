@@ -81,6 +81,22 @@ def group_codes(trial: Trial) -> Iterator[Finding]:
             )
 
 
+def weights_applied_twice(trial: Trial) -> Iterator[Finding]:
+    if "weight" not in trial.batch:
+        return
+    run, doubled = trial.programs.compiled(_evaluated), {"weight": 2 * trial.batch["weight"]}
+    once, twice = (run(trial.nudged, trial.batch | change)[2] for change in ({}, doubled))
+    for name, rows in jax.device_get(once).items():
+        if rows.any() and not _differ(2 * rows, np.asarray(twice[name])):
+            yield Finding(
+                "warning",
+                "weighted_twice",
+                name,
+                f"{name!r} multiplies each row's value by its weight, which jaxtrain does too, so "
+                f"the weights are squared. Return the unweighted values.",
+            )
+
+
 def _stateless_values(stages: Stages, state: TrainState, data: Batch) -> PyTree:
     """A term with a memory may hold the codes in it."""
     contexts, scorers = _contexts(stages, state, data, state.key), stages.loss.scorers.on(None)

@@ -120,6 +120,7 @@ def check(
             *_tried("the gradients", lambda: differences.disagreements(trial, reached, inexact)),
             *_tried("whether rows affect each other", lambda: behaviour.rows_and_keys(trial)),
             *_tried("how 'group' is read", lambda: behaviour.group_codes(trial)),
+            *_tried("how 'weight' is read", lambda: behaviour.weights_applied_twice(trial)),
             *datasets.unread_arrays(trial, plan.start.checks, options.reweight),
             *datasets.metrics_unlike_the_loss(trial, plan.start.checks),
             *_tried("the model's output", lambda: behaviour.squashed_output(trial)),

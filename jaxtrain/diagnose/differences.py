@@ -49,9 +49,8 @@ def _compare(trial: Trial, reached: Reach, dtype: type) -> Iterator[Finding]:
     terms = trial.objective.terms
     programs = Programs(_plain(trial.programs.trainer), trial.programs.placement)
     own, sources = split_sources(trial.batch, trial.programs.scorers.sources)
-    batch = random_subset(own, _ROWS) | {
-        name: random_subset(rows, _ROWS) for name, rows in sources.items()
-    }
+    sources = {name: random_subset(rows, _ROWS) for name, rows in sources.items()}
+    batch = random_subset(own, _ROWS) | sources
     state, batch = jax.tree.map(
         lambda a: jnp.asarray(np.asarray(a, dtype)) if is_float(a) else a, (trial.nudged, batch)
     )

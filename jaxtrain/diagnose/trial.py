@@ -61,10 +61,8 @@ def term_values(
     """Each unweighted term of a training step, with no gradient cut off at mu = 0."""
     batch, key = stages.batch(state, data)
     loss, state = stages.loss, state.replace(params=jax.tree.map(jnp.asarray, params))
-    ones, whole = (
-        dict.fromkeys(loss.objective.terms, 1.0),
-        dataclasses.replace(loss, microbatches=1),
-    )
+    ones = dict.fromkeys(loss.objective.terms, 1.0)
+    whole = dataclasses.replace(loss, microbatches=1)
     return whole.measure(state, batch, key, ones).totals.values
 
 

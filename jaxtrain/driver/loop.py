@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 
+from jaxtrain.core.arguments import MAX_COUNT
 from jaxtrain.driver import limits
 from jaxtrain.driver.evaluation.stopper import Stopper
 from jaxtrain.driver.result import Result, StopReason
@@ -129,6 +130,7 @@ def _from_validation_on(run: Run, now: Boundary) -> Boundary:
         predictions = validator.predictions(now.model, pause) if values and ends_epoch else {}
     _append(run, "validations", now, values)
     if not ends_epoch:
+        run.callbacks.write_validation(values, now.step)
         _judge(run, run.stopper, now, values)
         return now
     row = _row(run, now, values)
@@ -180,6 +182,9 @@ def _end(run: Run, now: Boundary, reason: StopReason) -> Result:
         run.progress.note(limits.describe(name, report))
     for extension in () if is_cut else run.extensions:
         extension.end(now)
+    is_endless = not (is_cut or now.position.epochs_done or run.feed.steps)
+    if is_endless and now.position.steps >= (run.validator.plan.every_steps or MAX_COUNT):
+        run.callbacks.warn_if_never_due()
     return result
 
 

@@ -14,7 +14,7 @@ from jaxtrain.core.batch.rows import Batch, shape_text
 from jaxtrain.core.promotion import as_float, standard_promotion
 from jaxtrain.core.pytrees import PyTree, is_float
 from jaxtrain.core.terms.context import Context
-from jaxtrain.core.terms.view import MASK
+from jaxtrain.core.terms.view import MASK, View
 
 Shape = tuple[int, ...]
 
@@ -150,14 +150,25 @@ def class_numbers(ctx: Context) -> jax.Array:
 
 
 def divergence(ctx: Context, reference: jax.Array, logits: jax.Array) -> jax.Array:
-    """KL(reference || logits) for each row. A single logit stands for two classes."""
+    """KL(reference || logits) for each row. A logit of its own label stands for two classes."""
     require_logits(ctx)
-    if is_single_logit(logits, ctx.mask):
+    if is_single_logit(logits, ctx.mask) or loss_checks_by(ctx, check_binary):
         reference, logits = (jnp.stack([0 * z, z], axis=-1) for z in (reference, logits))
     log_p, log_q = jax.nn.log_softmax(reference), jax.nn.log_softmax(logits)
     possible = log_p != -jnp.inf  # a class that the reference rules out adds nothing
     gap = jnp.where(possible, log_p, 0) - jnp.where(possible, log_q, 0)
     return row_mean(ctx, (jnp.exp(log_p) * gap).sum(-1))
+
+
+def loss_on_output(ctx: Context) -> Any:
+    """Return the loss that is on just the output that ``ctx`` shows, if there is one."""
+    loss, shown = ctx.scope.loss, View(tuple(head for head, _ in ctx.scope.heads))
+    return loss if loss and loss.view.outputs == shown.outputs else None
+
+
+def loss_checks_by(ctx: Context, *checks: Any) -> bool:
+    """Whether that loss has one of these data checks, which say what kind its target is."""
+    return bool(loss := loss_on_output(ctx)) and loss.check in checks
 
 
 def holds_labels(y: Shape, logits: Shape) -> bool:

@@ -8,7 +8,6 @@ from jaxtrain import losses
 from jaxtrain.core.factories import factory
 from jaxtrain.core.terms.context import Context
 from jaxtrain.core.terms.term import Metric
-from jaxtrain.core.terms.view import View
 from jaxtrain.losses import labels
 
 
@@ -90,8 +89,8 @@ def actual_over_expected() -> Metric:
 
 
 def _in_units_of_y(ctx: Context) -> Context:
-    loss, shown = ctx.scope.loss, View(tuple(head for head, _ in ctx.scope.heads))
-    if not (loss and loss.expected and (ctx.uses_exposure or loss.view.outputs == shown.outputs)):
+    loss = ctx.scope.loss if ctx.uses_exposure else labels.loss_on_output(ctx)
+    if not (loss and loss.expected):
         return ctx
     batch = ctx.batch.copy()
     batch.pop("offset", None)  # the mean includes it

@@ -48,8 +48,8 @@ def balance(
         wanted = ratio * norm(gradient of the task) / norm(gradient of the term)
         log mu = smoothing * log mu + (1 - smoothing) * log wanted
 
-    mu stays within 1e-15 and 1e15. While either gradient is 0, mu stays as it is, which at the
-    start is ``ratio``.
+    mu stays within 1e-15 and 1e15. While either gradient is 0, mu stays as it is. It starts at
+    ``ratio`` if either is 0, or if the term is 0 and its gradient no more than rounding error.
 
     Levenberg-Marquardt steps to where the gradients cancel, whatever mu is. So under it, a term of
     residuals is weighed by the Jacobians J, which the solver has already computed::
@@ -75,7 +75,10 @@ def balance(
     def init(signals: Signals) -> tuple[jax.Array, None]:
         if signals.name in signals.curvatures:  # the least weight lets the solver measure the term
             return _by_curvature(signals, _EMPHASIS * ratio, BOUNDS[0]), None
-        return jnp.clip(ratio * gradient_ratio(signals, 1.0), *BOUNDS), None
+        # At its minimum, as a divergence from the starting model is, a gradient is only rounding.
+        wanted = gradient_ratio(signals, 1.0)
+        is_noise = (signals.terms[signals.name] == 0) & (wanted**-2 < jnp.finfo(wanted.dtype).eps)
+        return jnp.clip(ratio * jnp.where(is_noise, 1, wanted), *BOUNDS), None
 
     def from_gradients(mu: jax.Array, memory: None, signals: Signals) -> tuple[jax.Array, None]:
         if signals.name in signals.curvatures:

@@ -14,6 +14,13 @@ from jaxtrain.losses import labels
 from jaxtrain.penalties.features import FeaturesFn, reader
 
 
+class _Default(float):
+    """A number that the caller did not give."""
+
+
+_TEMPERATURE = _Default(2)
+
+
 @factory
 def spectral_decoupling() -> Term:
     """Spectral decoupling, which keeps the logits small.
@@ -48,15 +55,16 @@ def activation(features: str | FeaturesFn, power: int = 2) -> Term:
 
 
 @factory
-def distillation(teacher: Model | str, temperature: Scalar | None = 2.0) -> Term:
+def distillation(teacher: Model | str, temperature: Scalar | None = _TEMPERATURE) -> Term:
     """Knowledge distillation, which pulls the model's predictions towards those of a teacher.
 
     With T the temperature, the value is
 
         T^2 * KL(softmax(teacher's output / T) || softmax(output / T))
 
-    A single logit counts as two classes. For regression, ``temperature=None`` gives the mean
-    squared difference of the two outputs instead. No labels are needed.
+    A single logit counts as two classes, and so does each logit under ``binary_cross_entropy``.
+    For regression, pass ``temperature=None``, which gives the mean squared difference of the two
+    outputs instead. No labels are needed.
 
     The teacher receives the same ``x``, applies its own preprocessing, and is in evaluation mode.
     Its arrays are kept in the training state. Inside ``jt.head``, the teacher may have either all
@@ -87,6 +95,12 @@ def distillation(teacher: Model | str, temperature: Scalar | None = 2.0) -> Term
         taught = taught.reshape(output.shape)
         if temperature is None:
             return labels.row_mean(ctx, (output - taught) ** 2)
+        is_regression = labels.loss_checks_by(ctx, labels.check_paired, labels.check_counts)
+        if is_regression and isinstance(temperature, _Default):
+            raise ValueError(
+                f"{ctx.scope.name!r} takes the outputs for logits, but their loss is one for "
+                f"regression. Pass temperature=None, or a number if they are logits."
+            )
         return temperature**2 * labels.divergence(ctx, taught / temperature, output / temperature)
 
     return Term(value, frozen=None if isinstance(teacher, str) else teacher)

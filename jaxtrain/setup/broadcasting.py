@@ -4,6 +4,7 @@
 only if a column is among the arrays that it is given.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jaxtrain.core.model import Model, with_constant_outputs
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.loss import Loss
 from jaxtrain.core.terms.context import Context
-from jaxtrain.core.terms.term import Scorer
+from jaxtrain.core.terms.shared import Teacher
 
 
 def refuse_broadcast_columns(
@@ -23,8 +24,11 @@ def refuse_broadcast_columns(
 ) -> None:
     def offenders(batch: Batch) -> set[str]:
         contexts = loss.forward(with_constant_outputs(model), state, batch, state.key, train=train)
-        scorers = loss.scorers.all.items()
-        return {name for name, each in scorers if _broadcasts_a_column(each, contexts.of(name))}
+        calls = {name: (each.value, contexts.of(name)) for name, each in loss.scorers.all.items()}
+        for name, let in loss.objective.lets.items():
+            if not isinstance(let.fn, Teacher):
+                calls[f"let {name}"] = let.fn, contexts.passes[let.source]
+        return {name for name, call in calls.items() if _broadcasts_a_column(*call)}
 
     # A vector whose length just happens to be the number of rows does not grow with the batch.
     if names := offenders(batch):
@@ -37,13 +41,13 @@ def refuse_broadcast_columns(
             )
 
 
-def _broadcasts_a_column(scorer: Scorer, ctx: Context) -> bool:
+def _broadcasts_a_column(fn: Callable[[Context], Any], ctx: Context) -> bool:
     rows, given = row_count(ctx.batch), jax.tree.leaves((ctx.output, ctx.features, ctx.batch))
     if rows == 1 or all(array.shape != (rows, 1) for array in given):
         return False
     try:
         with jax.numpy_rank_promotion("allow"), jax.disable_jit(False):
-            program = jax.make_jaxpr(lambda: scorer.value(ctx))()
+            program = jax.make_jaxpr(lambda: fn(ctx))()
     except Exception:  # it recurs where the function is used, with its own message
         return False
     return _meets_a_column(list(equations(program.jaxpr)), rows)

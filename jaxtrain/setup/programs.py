@@ -42,10 +42,8 @@ class Programs:
     @functools.cached_property
     def stages(self) -> Stages:
         stages = Stages.of(self.trainer, self.placement.rows)
-        loss = dataclasses.replace(
-            stages.loss, model=self.placement.with_mesh_apply(stages.loss.model)
-        )
-        return dataclasses.replace(stages, loss=loss)
+        model = self.placement.with_mesh_apply(stages.loss.model)
+        return dataclasses.replace(stages, loss=dataclasses.replace(stages.loss, model=model))
 
     @property
     def scorers(self) -> Scorers:
@@ -145,12 +143,9 @@ def _first_state(
         return jax.tree.map(lambda a: None if placement.split or is_large(a) else a, own)
 
     state = _with_given(first_state(stages, inputs, **static), inputs, without_given)
-    moments = placement.shard_like_params(
-        state.opt_state, layouts, inputs.model.rules.optimizer_specs
-    )
-    return placement.shard_like_params(state.replace(opt_state=None), layouts).replace(
-        opt_state=moments
-    )
+    shard, specs = placement.shard_like_params, inputs.model.rules.optimizer_specs
+    moments = shard(state.opt_state, layouts, specs)
+    return shard(state.replace(opt_state=None), layouts).replace(opt_state=moments)
 
 
 def _with_given(state: TrainState, inputs: StateInputs, fn: Function) -> TrainState:

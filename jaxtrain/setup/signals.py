@@ -1,6 +1,7 @@
 """Measure what controllers see before the first step."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -60,7 +61,9 @@ def measured_starts(
         return jax.tree.map(jnp.mean, each)
 
     def means(batch: Batch) -> dict[str, jax.Array]:
-        return loss.measure(state, batch, key).totals.means
+        """In full precision, in which a term that starts at 0 is not rounded away from it."""
+        forward = dataclasses.replace(loss.forward, precision=None)
+        return dataclasses.replace(loss, forward=forward).measure(state, batch, key).totals.means
 
     def batch_norms(names: list[str]) -> dict[str, jax.Array]:
         return over_batches(lambda batch: loss.grad_norms(state, batch, key, names))

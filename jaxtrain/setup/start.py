@@ -8,7 +8,7 @@ import jax
 
 from jaxtrain.core.batch.checks import mean_weight_of
 from jaxtrain.core.batch.frames import Columns, require_columns
-from jaxtrain.core.batch.rows import Batch, row_count, take
+from jaxtrain.core.batch.rows import Batch, row_count, split_sources, take
 from jaxtrain.core.batch.whole import holds_whole
 from jaxtrain.core.model import Model
 from jaxtrain.core.pytrees import is_traced, named_leaves
@@ -23,6 +23,7 @@ from jaxtrain.core.terms.scorers import Scorers
 from jaxtrain.data.draws import Draws
 from jaxtrain.data.feed import Batches, Feed
 from jaxtrain.data.sources import SourceFeed, drawn_sources, source_title
+from jaxtrain.setup.broadcasting import refuse_broadcast_columns
 from jaxtrain.setup.datasets import Datasets, SetupOptions, continued_model
 from jaxtrain.setup.first_state import state_inputs
 from jaxtrain.setup.lone_groups import keeps_groups, refuse_lone_groups
@@ -85,9 +86,8 @@ def build_state(programs: Programs, data: Datasets, options: SetupOptions) -> St
         mean_weight=weight, mask_means=means, step=previous.step if previous else 0
     )
     state = continued_state(programs, inputs, batch_size, previous)
-    drawn = programs.placement.replicated(
-        Draws(feed.draw, sources).first_kept(data.example, previous)
-    )
+    drawn = Draws(feed.draw, sources).first_kept(data.example, previous)
+    drawn = programs.placement.replicated(drawn)
     state = state.replace(columns=feed.columns, row_keys=_row_keys(rows), drawn=drawn)
     batch = data.example | {name: inputs.sample[name] for name in sources}
     Readers(programs, checks, state, batch, options.reweight).refuse_unread(feed.title, sources)
@@ -107,15 +107,12 @@ def check_training_run(
     """
     feed, state, stages = data.train, start.state, programs.stages
     needs, objective = stages.solver.needs(state.opt_state), stages.loss.objective
-    batched = [
-        source_title(n)
-        for n, s in start.sources.items()
-        if s.batch_size and active_terms(objective, n)
-    ]
-    for title in [feed.title] * feed.splits_rows() + batched if needs.all_rows else ():
+    batched = [n for n, source in start.sources.items() if source.batch_size]
+    titles = [source_title(name) for name in batched if active_terms(objective, name)]
+    if needs.all_rows and (split := [feed.title] if feed.splits_rows() else titles):
         raise ValueError(
-            f"{needs.name} fits each batch as closely as it can, so on minibatches of {title} the "
-            f"result would be the fit of the last batches, not of all the rows. Pass arrays "
+            f"{needs.name} fits each batch as closely as it can, so on minibatches of {split[0]} "
+            f"the result would be the fit of the last batches, not of all the rows. Pass arrays "
             f"without batch_size or balanced, and use accumulate= to save memory."
         )
     refuse_lone = functools.partial(refuse_lone_groups, programs.scorers, start.checks.model)
@@ -187,10 +184,14 @@ def _row_keys(rows: Batch) -> tuple[str, ...]:
     return tuple(named_leaves({key: rows[key] for key in ("exposure", "offset") if key in rows}))
 
 
+def _root(path: str) -> str:
+    return path.partition("/")[0]
+
+
 def require_row_keys(trained_with: Collection[str], rows: Batch, title: str) -> None:
     """Refuse to score a model without the exposure or the offset that it was trained with."""
     for key in trained_with:
-        if key not in rows and not {key, key.partition("/")[0]} & {*_row_keys(rows)}:
+        if key not in rows and not {key, _root(key)} & {*_row_keys(rows)}:
             raise ValueError(
                 f"The model is trained with {key!r}, but {title} has none, so the results could "
                 f"not be compared with those of training. Give it {key!r} too."
@@ -210,15 +211,12 @@ def _require_row_keys_of_sources(
 
 
 def _check_validation(programs: Programs, state: TrainState, valid: Feed, batch: Batch) -> None:
-    checks = programs.checks(programs.stages.model_at(state), train=False).with_training_shapes(
-        batch
-    )
+    checks = programs.checks(programs.stages.model_at(state), train=False)
+    checks = checks.with_training_shapes(batch)
     example = checked_example(checks, valid)
     require_row_keys(state.row_keys, example, valid.title)
     for key in _row_keys(example):
-        if not any(
-            f"{a}/".startswith(f"{key}/") or key.startswith(f"{a}/") for a in state.row_keys
-        ):
+        if not any(key in (own, _root(own)) or own == _root(key) for own in state.row_keys):
             raise ValueError(
                 f"Only {valid.title} has {key!r}, and not the training data, so their losses could "
                 f"not be compared. Give it to both."
@@ -229,8 +227,19 @@ def _check_validation(programs: Programs, state: TrainState, valid: Feed, batch:
     readers.refuse_unread_keys(valid.title, others)
     if "weight" in others:
         readers.refuse_unread_weights(valid.title)
+    if _columns(example) != _columns(split_sources(batch, sources)[0]):
+        programs.compiled(_refuse_evaluated_broadcasts).eval_shape(state, example | sources)
     if checks.model.rules.may_give_probabilities:
         programs.compiled(_refuse_evaluated_probabilities).eval_shape(state, batch)
+
+
+def _columns(rows: Batch) -> set[str]:
+    return {path for path, array in named_leaves(rows).items() if array.shape[1:] == (1,)}
+
+
+def _refuse_evaluated_broadcasts(stages: Stages, state: TrainState, batch: Batch) -> None:
+    batch = stages.prepared(batch, state.key)
+    refuse_broadcast_columns(stages.loss, stages.model_at(state), state, batch, train=False)
 
 
 def _refuse_evaluated_probabilities(stages: Stages, state: TrainState, batch: Batch) -> None:

@@ -59,6 +59,9 @@ class Readers(NamedTuple):
     def refuse_unread(self, title: str, sources: Mapping[str, SourceFeed]) -> None:
         batch = self.batch
         keys = batch.keys() - sources
+        if self.checks.prepare:
+            made = self.programs.compiled(Stages.prepared).eval_shape(batch, self.state.key)
+            keys |= made.keys() - sources
         if isinstance(batch.get("x"), dict):  # among inputs, a weight or an offset may be a feature
             keys |= {f"x/{key}" for key in batch["x"] if telling_word(key) == "mask"}
         if self.checks.train and isinstance(batch.get("offset"), dict):
@@ -116,10 +119,11 @@ class Readers(NamedTuple):
             if key == "weight" or not (kind := telling_word(key)) or self.is_looked_up(key, source):
                 continue
             repair = _REPAIRS[kind].format(key=key)
-            if key not in (self.batch[source] if source else self.batch):  # an entry of a dict
+            holder, _, entry = key.partition("/")
+            if entry and holder in _ENTRY_REPAIRS:
                 if any(f"{path}/".startswith(f"{key}/") for path in self.read_paths()):
                     continue
-                repair = _ENTRY_REPAIRS[key.partition("/")[0]]
+                repair = _ENTRY_REPAIRS[holder]
             raise ValueError(
                 f"In {title}, no model, term or metric reads {key!r}, so it would have no effect. "
                 f"{repair} If it is meant for something else, leave it out or begin its name with "
@@ -238,7 +242,9 @@ def _weight_faults(stages: Stages, state: TrainState, data: Batch, train: bool) 
         read = {path.split("/")[1] for path in needed_leaves(value, (own.batch, ctx.batch))}
         # A penalty of the parameters or the features is not what the weights are for, unless it
         # is all that there is.
-        is_scored = "y" in read or (name == "task" and ("x" in read or len(scorers.all) == 1))
+        is_scored = bool(read - {"x", "group"}) or (
+            name == "task" and ("x" in read or len(scorers.all) == 1)
+        )
         return is_scored and "weight" not in read
 
     lost = data.keys() & _BY_ROW - {p.partition("/")[0] for p in needed_leaves(transformed, data)}

@@ -102,9 +102,7 @@ class Folds:
         with contextlib.ExitStack() as stack, naming_columns(self._given, "the data"):
             data = open_data(programs, self._given, options, Runtime(), stack)
             state, checks, sources, _ = build_state(programs, data, options)
-            batch = data.example | {
-                name: sample(each.checked_rows()) for name, each in sources.items()
-            }
+            batch = data.example | {n: sample(s.checked_rows()) for n, s in sources.items()}
             return Readers(programs, checks, state, batch, options.reweight).is_looked_up("group")
 
     @contextlib.contextmanager

@@ -157,3 +157,8 @@ def test_other_usual_names_of_the_mode(flag):
     model = jt.from_equinox(type("Net", (eqx.Module,), {"__call__": call})())
     outputs = [model.forward(np.zeros(1, np.int32), s.KEY, train=t)[0] for t in (False, True)]
     assert np.ravel(outputs).tolist() == [0, 1]
+
+
+def test_a_functions_rng_is_a_key_in_training_alone():
+    model = jt.from_function(lambda w, x, rng=None: w + x + float(rng is not None), 0.0)
+    assert [model.forward(np.zeros(1), s.KEY, train=t)[0] for t in (False, True)] == [0, 1]

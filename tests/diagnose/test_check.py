@@ -236,3 +236,10 @@ def test_what_validation_refuses_is_reported():
     trainer = s.regressor(prepare=lambda key, batch: batch)
     found = jt.check(trainer, s.amounts(), valid=jt.Validation(s.amounts(), keep_predictions=True))
     assert kinds(found) == [("error", "refused", None)]
+
+
+def test_a_term_that_applies_the_weights_itself():
+    data = DATA | {"weight": s.weights(40)}
+    twice = with_term(lambda ctx: ctx.batch["weight"] * ctx.output[:, 0] ** 2)
+    assert kinds(jt.check(twice, data)) == [("warning", "weighted_twice", "t")]
+    assert kinds(jt.check(with_term(lambda c: c.output[:, 0] ** 2 / c.batch["weight"]), data)) == []

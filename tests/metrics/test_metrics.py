@@ -80,6 +80,9 @@ def test_errors_of_a_classifier_are_those_of_its_probabilities():
     scores = jt.evaluate(trainer, model, {"x": logits, "y": y, "clean": y})
     brier = np.mean((1 / (1 + np.exp(-logits)) - y) ** 2)
     s.assert_close([scores["brier"], scores["clean"]], [brier**0.5] * 2)
+    on_logits = objective.add("logit", jt.head(jt.losses.squared_error(), target="clean"))
+    data = {"x": logits, "y": y, "clean": logits + 2}
+    s.assert_close(jt.evaluate(trainer.replace(objective=on_logits), model, data)["clean"], 2)
 
 
 def test_a_metric_needs_no_gradient():

@@ -341,3 +341,30 @@ def test_distillation_with_a_class_that_both_models_rule_out():
     trainer = jt.Trainer(model(0, 0), objective, optax.sgd(1.0))
     result = s.fit(trainer, (np.ones((1, 1)), [0]), epochs=1)
     s.assert_close(result.state.params, np.array([0.75, -0.75, 0]))
+
+
+def test_distillation_follows_the_kind_of_its_loss():
+    student, teacher = (jt.from_function(lambda w, x: w + x, np.float32(w)) for w in (0, 5))
+    data = {"x": np.zeros((1, 3)), "y": np.ones((1, 3))}
+
+    def value(loss, *temperature):
+        objective = jt.Objective(loss).add("kd", jt.penalties.distillation(teacher, *temperature))
+        return jt.evaluate(jt.Trainer(student, objective, optax.sgd(0.1)), student, data)["kd"]
+
+    p = 1 / (1 + np.exp(-2.5))
+    by_label = 4 * (p * np.log(2 * p) + (1 - p) * np.log(2 * (1 - p)))
+    s.assert_close(value(jt.losses.binary_cross_entropy()), by_label)
+    with pytest.raises(ValueError, match="Pass temperature=None"):
+        value(jt.losses.squared_error())
+    s.assert_close([value(jt.losses.squared_error(), given) for given in (None, 2.0)], [25, 0])
+
+
+@pytest.mark.parametrize(
+    ("rule", "precision"), [(jt.mu.balance(0.5), None), (jt.mu.relative(0.5), "bfloat16")]
+)
+def test_a_divergence_from_the_starting_model_starts_at_the_given_weight(rule, precision):
+    model = jt.from_function(lambda w, x: x.astype(w.dtype) @ w, s.linear().params["w"])
+    objective = jt.Objective(jt.losses.cross_entropy())
+    objective = objective.add("kd", jt.penalties.distillation(model), rule)
+    trainer = jt.Trainer(model, objective, optax.sgd(0.1), precision=precision)
+    assert trainer.init(s.KEY, s.classes()).mu["kd"] == 0.5

@@ -139,3 +139,10 @@ def test_another_loss_may_train_on_an_ignored_class_but_not_on_a_negative_mark()
     assert fit(0).history["train/mae"][0] == 2
     with pytest.raises(jt.DataError, match="'h' would score it"):
         fit(-999)
+
+
+def test_a_mark_says_nothing_of_another_sources_targets():
+    objective = jt.Objective(jt.masked(SQUARES, ignore=-9)).add("edge", SQUARES, on="edge")
+    sources = {"edge": {"x": [0.0], "y": [-9.0]}}
+    result = s.fit(WEIGHTED.replace(objective=objective), s.ONE_ROW, sources=sources)
+    assert result.history["train/edge"][0] == 81

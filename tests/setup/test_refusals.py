@@ -231,3 +231,19 @@ def test_a_weight_for_each_head_a_missing_head_and_foreign_residuals_are_named()
     edge = jt.Objective(jt.squared(lambda ctx: ctx.apply(ones[:2])["a"]))
     with pytest.raises(ValueError, match=r"residuals of shape \(2,\).*on="):
         s.fit(jt.Trainer(model, edge, jt.optimizers.levenberg_marquardt()), {"x": ones})
+
+
+@pytest.mark.usefixtures("standard_ranks")
+def test_a_column_is_not_broadcast_in_validation_or_in_a_let():
+    def error(ctx):
+        return ctx.output - ctx.batch["y"]
+
+    rows = {"x": np.arange(3.0), "y": np.arange(3.0)}
+    column, trainer = rows | {"y": rows["y"][:, None]}, s.towards_ten(optax.sgd(0.0))
+    own = trainer.replace(objective=jt.Objective(lambda ctx: (error(ctx) ** 2).mean()))
+    with pytest.raises(ValueError, match="'task' combines shapes"):
+        s.fit(own, rows, valid=column)
+    s.assert_close(s.fit(trainer, rows, valid=column).history["valid/task"], [5 / 3] * 2)
+    shared = jt.Objective(lambda ctx: (ctx.features["error"] ** 2).mean()).let("error", error)
+    with pytest.raises(ValueError, match="'let error' combines shapes"):
+        s.fit(trainer.replace(objective=shared), column)

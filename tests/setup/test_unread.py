@@ -242,3 +242,18 @@ def test_expected_means_need_the_offset_and_no_misspelt_exposure():
         jt.expected(trainer, model, {"x": DATA["x"]})
     with pytest.raises(ValueError, match="Give it 'exposure'"):
         jt.expected(trainer, model, rows | {"Exposure": ONES})
+
+
+def test_an_unread_mask_that_prepare_makes_is_refused():
+    trainer = PLAIN.replace(prepare=lambda key, batch: batch | {"mask": batch["y"] > 0})
+    with pytest.raises(ValueError, match="reads 'mask'"):
+        s.fit(trainer, DATA)
+    masked = jt.Objective(jt.masked(jt.losses.squared_error(), "mask"))
+    data = DATA | {"y": np.float32([2, 0] * 4)}
+    assert s.fit(trainer.replace(objective=masked), data).history["train/task"][0] == 4
+
+
+def test_weights_must_reach_a_scalar_term_whatever_its_target_is_called():
+    objective = PLAIN.objective.add("u", lambda ctx: ((ctx.output - ctx.batch["u"]) ** 2).mean())
+    with pytest.raises(ValueError, match="'u' returns one number"):
+        s.fit(PLAIN.replace(objective=objective), DATA | {"u": ONES, "weight": ONES})

@@ -161,9 +161,8 @@ class Contexts:
                 "that head. Add one with jt.head and the same name or output=, or leave this term "
                 "outside jt.head."
             )
-        if ctx.scope.lets and any(
-            map(operator.is_not, (ctx.output, ctx.batch), ctx.scope.let_inputs)
-        ):
+        is_changed = any(map(operator.is_not, (ctx.output, ctx.batch), ctx.scope.let_inputs))
+        if ctx.scope.lets and is_changed:
             ctx = self.with_lets_anew(ctx)
         taken = sum(head.output is not None for head, _ in ctx.scope.heads)
         heads = list(self.scorers[task].view.heads)

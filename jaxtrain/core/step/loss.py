@@ -180,9 +180,8 @@ class Loss:
             # JAX's gradient of a complex parameter is the conjugate of the direction of ascent.
             return jax.tree.map(jnp.conj, grads), measured
 
-        if (microbatches := min(self.microbatches, row_count(own))) == 1 or self._reduces_rows(
-            state, batch, key
-        ):
+        microbatches = min(self.microbatches, row_count(own))
+        if microbatches == 1 or self._reduces_rows(state, batch, key):
             return result(state.model_state, own, key, microbatches=microbatches)
         unsplit = self._scored_sources()
         on = [source for source in (None, *sources) if source not in unsplit]

@@ -127,11 +127,9 @@ class Reduction:
             "loss": sum((total / (count + (count == 0)) for total, count in own), shared / weight)
         }
         for name in [*self.scorers.objective.terms, *self.scorers.step_metrics]:
-            total, count = (
-                sums[name] if isinstance(sums[name], WeightedSum) else (sums[name], weight)
-            )
-            pooled = self.scorers[name].value
-            if isinstance(sums[name], PooledSum) and isinstance(pooled, OfSums):
+            summed, pooled = sums[name], self.scorers[name].value
+            total, count = summed if isinstance(summed, WeightedSum) else (summed, weight)
+            if isinstance(summed, PooledSum) and isinstance(pooled, OfSums):
                 means[name] = pooled.finish(total) * (count / count)
             else:
                 means[name] = jax.tree.map(lambda each, count=count: each / count, total)

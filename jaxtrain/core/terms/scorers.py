@@ -64,12 +64,17 @@ class Scorers:
         return ("y",) if source is None and self.objective.terms["task"].missing_targets else ()
 
     def task_of(self, name: str) -> str | None:
-        """The term that ``ctx.task()`` means: the task, or the first loss on the same head."""
-        path = self[name].view.outputs
-        for other, term in losses_of(self.objective).items():
-            if term.view.outputs[: len(path)] == path:
-                return other
-        return None
+        """The term that ``ctx.task()`` means: the task, or the first loss on the same head.
+
+        A metric prefers the one that also has its target.
+        """
+        own, losses = self[name].view, losses_of(self.objective)
+        views = {n: each.view for n, each in losses.items()}
+        names = [n for n, view in views.items() if view.outputs[: len(own.outputs)] == own.outputs]
+        alike = [
+            n for n in names if (views[n].outputs, views[n].targets) == (own.outputs, own.targets)
+        ]
+        return next(iter(alike + names if name in self.metrics else names), None)
 
     def losses_beside(self, name: str) -> list[View]:
         """For a loss or a metric that checks its target but has no mask, the views of all losses
@@ -78,16 +83,17 @@ class Scorers:
         own, losses = self[name], losses_of(self.objective)
         if own.view.is_masked or not (own.check and (name in self.metrics or name in losses)):
             return []
-        return [each.view for each in losses.values() if each.view.targets == own.view.targets]
+        views = [each.view for each in losses.values() if each.view.targets == own.view.targets]
+        return [view for view in views if name in self.metrics or view.source == own.view.source]
 
     def missing_marks(self, name: str) -> set[float]:
         """Return the target values that it would score, although they mean that there is none.
 
-        One loss may ignore a class or a count that another trains on, but not a negative number.
+        One loss may ignore a class, a count or a label of -1 that another trains on, but no less.
         """
         views = self.losses_beside(name)
         marks = {mark for view in views for mark in view.ignored if not math.isnan(mark)}
-        return {n for n in marks if n < 0 or all(n in view.ignored for view in views)}
+        return {n for n in marks if n < -1 or all(n in view.ignored for view in views)}
 
     @standard_promotion()
     def mask(self, name: str, batches: Mapping[str | None, Batch], binary: bool = False) -> Any:

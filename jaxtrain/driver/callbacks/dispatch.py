@@ -69,9 +69,7 @@ class Callbacks:
     def needs_previous_state(self, step: int) -> bool:
         """Whether an event after the next step may be asked for the state before it."""
         due = (self._named[name] for name in self._periods)
-        return any(
-            each.traits.needs_previous_state and (step + 1) % each.every == 0 for each in due
-        )
+        return any(c.traits.needs_previous_state and (step + 1) % c.every == 0 for c in due)
 
     def after_steps(self, now: Boundary, chunk: Chunk, running: Callable[[], Row]) -> Boundary:
         self._periods = {name: add_rows(t, chunk.applied) for name, t in self._periods.items()}
@@ -92,6 +90,21 @@ class Callbacks:
             if getattr(callback, hook):
                 now = self._call(name, hook, now, logs or {}, **details)
         return now
+
+    def write_validation(self, values: Row, step: int) -> None:
+        for each in self._named.values() if values and self._runtime.hosts.leads else ():
+            if each.traits.write_validation:
+                each.traits.write_validation(values, step)
+
+    def warn_if_never_due(self) -> None:
+        """Call it if a run was validated by steps, and ends before its first epoch does."""
+        for name, each in self._named.items():
+            if each.traits.monitor or each.traits.saves_model:
+                warn(
+                    f"The callback {name!r} did nothing, because it acts at the end of an epoch "
+                    f"and none has ended. To give an endless stream epochs, pass an object whose "
+                    f"__iter__ returns itertools.islice(iterator, steps)."
+                )
 
     def end_epoch(self, now: Boundary, amend: Callable[[Row], None], **details: Any) -> Boundary:
         """Call ``on_epoch_end``, and give ``amend`` the columns that each call adds to its logs.

@@ -162,6 +162,7 @@ class Traits(NamedTuple):
         observes: Whether it is known never to change the run.
         monitor: The column by which it steers the run, if any.
         saves_model: Whether it saves ``event.model``.
+        write_validation: A function of the values and the step of a validation within an epoch.
     """
 
     needs_previous_state: bool = True
@@ -169,6 +170,7 @@ class Traits(NamedTuple):
     observes: bool = False
     monitor: str | None = None
     saves_model: bool = False
+    write_validation: Callable[[dict[str, float], int], None] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

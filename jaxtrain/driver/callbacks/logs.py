@@ -195,7 +195,7 @@ def _rows_of(content: bytes) -> Iterator[list[str]]:
 
 @factory
 def tensorboard(directory: str | os.PathLike[str], every: int | None = None) -> Callback:
-    """Make a callback that writes each row of the history to TensorBoard, indexed by its step.
+    """Make a callback that writes the history and each validation to TensorBoard, by step.
 
     It needs the ``tensorboard`` extra.
 
@@ -250,5 +250,5 @@ def tensorboard(directory: str | os.PathLike[str], every: int | None = None) -> 
         every=1 if every is None else every,
         name="tensorboard",
         writes=True,
-        traits=Traits(needs_previous_state=False, writes_history=True),
+        traits=Traits(needs_previous_state=False, writes_history=True, write_validation=write),
     )

@@ -223,9 +223,7 @@ def _code(training: Training, start: Start, example: Batch, stored: dict[str, An
 
 def _function_checksums(training: Training, options: Options) -> dict[str, dict[str, int]]:
     callbacks, metrics = by_name(options.callbacks), training.programs.trainer.metrics
-    roots = {
-        f"callback/{n}": acting_hooks(each) for n, each in callbacks.items() if may_steer(each)
-    }
+    roots = {f"callback/{n}": acting_hooks(c) for n, c in callbacks.items() if may_steer(c)}
     roots |= {f"metric/{n}": {"finish": each.finish} for n, each in metrics.items() if each.finish}
     for name, each in training.programs.scorers.pass_metrics.items():
         roots[f"metric/{name}"] = {n: getattr(each, n) for n in ("value", "over_pass", "view")}

@@ -191,9 +191,8 @@ class Training:
         return Stepper(self.programs, step, carry, fixed, batch, for_donation, donates)
 
     def carry(self, state: TrainState, in_a_row: int) -> Carry:
-        return state, self.programs.placement.replicated(
-            np.int32(in_a_row)
-        ) if self.donates else None
+        placement = self.programs.placement
+        return state, placement.replicated(np.int32(in_a_row)) if self.donates else None
 
     def _length(self, state: TrainState, most: int) -> tuple[int, Due]:
         """Return how many steps to take now, and what periodic work is done in them."""

@@ -58,9 +58,8 @@ def _check_rules(problem: Problem) -> None:
     loss, state, rules = problem.loss, problem.state, problem.loss.model.rules
 
     def own_losses(params: PyTree) -> list[jax.Array]:
-        return loss.measure(
-            state.replace(params=params), problem.batch, problem.key
-        ).totals.model_losses
+        measured = loss.measure(state.replace(params=params), problem.batch, problem.key)
+        return measured.totals.model_losses
 
     if rules.loss and any(needed_inputs(jax.make_jaxpr(own_losses)(state.params).jaxpr)):
         raise ValueError(

@@ -116,9 +116,8 @@ class Problem:
 
         def of_term(name: str, block: Residuals) -> jax.Array:
             one = jax.checkpoint(lambda row: _scaled(row.scales, self._row(name, params, row)))
-            return jax.lax.map(
-                one, block, batch_size=-(-len(block.scales) // self.loss.microbatches)
-            )
+            size = -(-len(block.scales) // self.loss.microbatches)
+            return jax.lax.map(one, block, batch_size=size)
 
         return {name: of_term(name, block) for name, block in self.blocks.items()}
 

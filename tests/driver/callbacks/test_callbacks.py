@@ -1,4 +1,5 @@
 import csv
+import itertools
 
 import jax
 import numpy as np
@@ -178,3 +179,14 @@ def test_reduce_on_plateau_needs_a_monitor_if_a_term_has_data_of_its_own():
         s.fit(trainer, s.ONE_ROW, callbacks=[jt.callbacks.reduce_on_plateau()], **options)
     named = jt.callbacks.reduce_on_plateau("valid/task")
     s.assert_close(s.fit(trainer, s.ONE_ROW, callbacks=[named], **options).model.params, 3.2)
+
+
+def test_an_endless_stream_gives_tensorboard_its_validations_and_says_what_never_acted(tmp_path):
+    def run(callback):
+        valid, trainer = jt.Validation(s.ONE_ROW, every_steps=1), s.towards_ten(optax.sgd(0.25))
+        s.fit(trainer, itertools.repeat(s.ONE_ROW), valid=valid, max_steps=2, callbacks=[callback])
+
+    run(jt.callbacks.tensorboard(tmp_path))
+    assert s.board_points(tmp_path)["valid/task"] == [(1, 25), (2, 6.25)]
+    with pytest.warns(jt.TrainingWarning, match="reduce_on_plateau.*did nothing"):
+        run(jt.callbacks.reduce_on_plateau())

@@ -522,3 +522,10 @@ def test_a_logger_is_no_change_whatever_its_variables_are_called_or_hold(tmp_pat
 
     halving(tmp_path)
     assert halving(tmp_path, callbacks=[jt.Callback(on_epoch_end=log)]).model.params == 8.75
+
+
+def test_a_longer_run_is_refused_on_a_validation_loader_that_differs_late(tmp_path):
+    halving(tmp_path, valid=Batches([1.0] * 12))
+    assert halving(tmp_path, valid=Batches([1.0] * 12), epochs=4).model.params == 10 - 10 / 16
+    with pytest.raises(jt.RunDirectoryError, match="the later batches of the validation data"):
+        halving(tmp_path, valid=Batches([1.0] * 11 + [2.0]), epochs=5)
