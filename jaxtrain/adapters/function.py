@@ -14,10 +14,11 @@ from jaxtrain.core.pytrees import PyTree, copied
 def from_function(apply: Callable[..., PyTree], params: PyTree, *, features: bool = False) -> Model:
     """Wrap a function ``apply(params, x)``, where ``x`` is a batch of inputs.
 
-    If ``apply`` has an argument named ``key`` or ``rng``, it receives a random key, and if it has
-    one named ``train``, it is told whether this is training. A function that has ``key=None`` but
-    no ``train`` receives a key in training only. With ``features=True``, it must return
-    ``(output, {name: array})``. For a model with state, such as batch statistics, use ``jt.Model``.
+    If ``apply`` has an argument named ``key``, or an ``rng`` without a key of its own, it receives
+    a random key. If it has one named ``train``, it is told whether this is training. A function
+    that has ``key=None`` but no ``train`` receives a key in training only. With ``features=True``,
+    it must return ``(output, {name: array})``. For a model with state, such as batch statistics,
+    use ``jt.Model``.
 
     >>> jt.from_function(lambda w, x: x @ w, jnp.ones((2, 3)))([[1.0, 2.0]]).shape
     (1, 3)
@@ -25,9 +26,12 @@ def from_function(apply: Callable[..., PyTree], params: PyTree, *, features: boo
     if not callable(apply):
         raise TypeError(f"Pass the function first: from_function(apply, params). Got {apply!r}.")
     names = parameters(apply)[2:]
-    key_name = next((name for name in ("key", "rng") if name in names), None)
-    is_optional = key_name and inspect.signature(apply).parameters[key_name].default is None
-    key_is_the_mode = bool(is_optional and not mode_flags(names, True))
+    defaults = {name: each.default for name, each in inspect.signature(apply).parameters.items()}
+    wants_rng = "rng" in names and any(
+        defaults["rng"] is a for a in (None, inspect.Parameter.empty)
+    )
+    key_name = "key" if "key" in names else "rng" if wants_rng else None
+    key_is_the_mode = bool(key_name and defaults[key_name] is None and not mode_flags(names, True))
     adapter = _Function(apply, names, key_name, key_is_the_mode, features)
     return Model(adapter.apply, copied(params))
 

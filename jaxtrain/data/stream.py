@@ -150,7 +150,8 @@ class StreamFeed(Feed):
         then = PassSum(*stored)
         if self._is_single_use and not self.request.is_training:
             return True  # its one pass may be needed yet
-        if (now := self._summed_like(then)) == then:
+        now = self._summed_like(then)
+        if now._replace(batches=then.batches) == then:  # buckets may hold the rows in other batches
             return True
         # One that drops other rows in each pass can be known only by its length and its first rows.
         return now[:3] == then[:3] and not self._is_single_use and self._summed_like(then) != now
@@ -185,14 +186,14 @@ class StreamFeed(Feed):
         self._ahead, self._rest = [], None
 
     def _summed_like(self, then: PassSum) -> PassSum:
-        """Read the same pass as far as ``then`` did, and return its sum."""
+        """Read the same pass as far as ``then`` did, or twice as far to its end. Return its sum."""
         if not self._is_single_use:
             self.close()
             self._sums.clear()
         self._widest, at = PassSum(), Position(epoch=then.epoch)
         with contextlib.closing(self._rest or self._read(at, threading.Event())) as reading:
             for _ in reading:
-                if self._widest.batches > then.batches:
+                if self._widest.batches > then.batches * (1 + then.has_ended):
                     break
         latest = [each._replace(epoch=then.epoch) for each in list(self._sums)]
         return then if then in latest else latest[-1]

@@ -12,6 +12,7 @@ BOUNDS = (1e-15, 1e15)  # for a mu that sets itself
 
 # With equal curvatures, a network can settle on a solution that ignores its boundary conditions.
 _EMPHASIS = 10.0
+_ROUNDING = 0.01  # of a gradient in bfloat16, relative to its size
 
 
 @factory
@@ -49,7 +50,7 @@ def balance(
         log mu = smoothing * log mu + (1 - smoothing) * log wanted
 
     mu stays within 1e-15 and 1e15. While either gradient is 0, mu stays as it is. It starts at
-    ``ratio`` if either is 0, or if the term is 0 and its gradient no more than rounding error.
+    ``ratio`` if either is 0, or if the term is 0 and its gradient under 1% of the task's.
 
     Levenberg-Marquardt steps to where the gradients cancel, whatever mu is. So under it, a term of
     residuals is weighed by the Jacobians J, which the solver has already computed::
@@ -77,7 +78,7 @@ def balance(
             return _by_curvature(signals, _EMPHASIS * ratio, BOUNDS[0]), None
         # At its minimum, as a divergence from the starting model is, a gradient is only rounding.
         wanted = gradient_ratio(signals, 1.0)
-        is_noise = (signals.terms[signals.name] == 0) & (wanted**-2 < jnp.finfo(wanted.dtype).eps)
+        is_noise = (signals.terms[signals.name] == 0) & (wanted > 1 / _ROUNDING)
         return jnp.clip(ratio * jnp.where(is_noise, 1, wanted), *BOUNDS), None
 
     def from_gradients(mu: jax.Array, memory: None, signals: Signals) -> tuple[jax.Array, None]:

@@ -242,9 +242,8 @@ def _weight_faults(stages: Stages, state: TrainState, data: Batch, train: bool) 
         read = {path.split("/")[1] for path in needed_leaves(value, (own.batch, ctx.batch))}
         # A penalty of the parameters or the features is not what the weights are for, unless it
         # is all that there is.
-        is_scored = bool(read - {"x", "group"}) or (
-            name == "task" and ("x" in read or len(scorers.all) == 1)
-        )
+        targets = read & {"y"} if name in scorers.metrics else read - {"x", "group"}
+        is_scored = bool(targets) or (name == "task" and ("x" in read or len(scorers.all) == 1))
         return is_scored and "weight" not in read
 
     lost = data.keys() & _BY_ROW - {p.partition("/")[0] for p in needed_leaves(transformed, data)}

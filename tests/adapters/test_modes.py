@@ -162,3 +162,5 @@ def test_other_usual_names_of_the_mode(flag):
 def test_a_functions_rng_is_a_key_in_training_alone():
     model = jt.from_function(lambda w, x, rng=None: w + x + float(rng is not None), 0.0)
     assert [model.forward(np.zeros(1), s.KEY, train=t)[0] for t in (False, True)] == [0, 1]
+    fixed = jt.from_function(lambda w, x, rng=s.KEY: w + x + jax.random.uniform(rng), 0.0)
+    assert fixed.forward(np.zeros(1), jax.random.key(1), train=True)[0] == jax.random.uniform(s.KEY)

@@ -359,9 +359,8 @@ def test_distillation_follows_the_kind_of_its_loss():
     s.assert_close([value(jt.losses.squared_error(), given) for given in (None, 2.0)], [25, 0])
 
 
-@pytest.mark.parametrize(
-    ("rule", "precision"), [(jt.mu.balance(0.5), None), (jt.mu.relative(0.5), "bfloat16")]
-)
+@pytest.mark.parametrize("rule", [jt.mu.balance(0.5), jt.mu.relative(0.5)])
+@pytest.mark.parametrize("precision", [None, "bfloat16"])
 def test_a_divergence_from_the_starting_model_starts_at_the_given_weight(rule, precision):
     model = jt.from_function(lambda w, x: x.astype(w.dtype) @ w, s.linear().params["w"])
     objective = jt.Objective(jt.losses.cross_entropy())

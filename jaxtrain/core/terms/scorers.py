@@ -89,11 +89,11 @@ class Scorers:
     def missing_marks(self, name: str) -> set[float]:
         """Return the target values that it would score, although they mean that there is none.
 
-        One loss may ignore a class, a count or a label of -1 that another trains on, but no less.
+        One loss may ignore a class or a count that another trains on, but not a negative number.
         """
         views = self.losses_beside(name)
         marks = {mark for view in views for mark in view.ignored if not math.isnan(mark)}
-        return {n for n in marks if n < -1 or all(n in view.ignored for view in views)}
+        return {n for n in marks if n < 0 or all(n in view.ignored for view in views)}
 
     @standard_promotion()
     def mask(self, name: str, batches: Mapping[str | None, Batch], binary: bool = False) -> Any:

@@ -94,10 +94,8 @@ def resumed(
     if at.steps > steps or at.epochs_done + bool(at.batches) > options.epochs:
         how = f"it has gone beyond them, to step {at.steps} in epoch {at.epoch}"
         diffs.append(Difference("length", "epochs", f"epochs or max_steps ({how})"))
-    if not (options.allow_changes or any(each.kind == "data" for each in diffs)):
-        # Validation data is read whole in any case, but a pass over the training data is costly.
-        feeds = {n: feed for n, feed in data.feeds.items() if is_over or feed is not data.train}
-        diffs += later_differences(stored, feeds)
+    if is_over and not (options.allow_changes or any(each.kind == "data" for each in diffs)):
+        diffs += later_differences(stored, data.feeds)
     certain = [each for each in diffs if each.is_certain]
     unsure = [each for each in diffs if not each.is_certain]
     if certain and not options.allow_changes:

@@ -524,8 +524,14 @@ def test_a_logger_is_no_change_whatever_its_variables_are_called_or_hold(tmp_pat
     assert halving(tmp_path, callbacks=[jt.Callback(on_epoch_end=log)]).model.params == 8.75
 
 
-def test_a_longer_run_is_refused_on_a_validation_loader_that_differs_late(tmp_path):
-    halving(tmp_path, valid=Batches([1.0] * 12))
-    assert halving(tmp_path, valid=Batches([1.0] * 12), epochs=4).model.params == 10 - 10 / 16
-    with pytest.raises(jt.RunDirectoryError, match="the later batches of the validation data"):
-        halving(tmp_path, valid=Batches([1.0] * 11 + [2.0]), epochs=5)
+def test_a_finished_run_knows_its_validation_rows_in_another_number_of_batches(tmp_path):
+    class Buckets:
+        def __init__(self, last):
+            self.parts = np.split(np.arange(20.0), [*range(1, 10), *last])
+
+        def __iter__(self):
+            return ({"x": 0 * y, "y": y} for y in self.parts)
+
+    first = halving(tmp_path, valid=Buckets([15]))
+    for last in ([], [12, 14, 16]):
+        assert halving(tmp_path, valid=Buckets(last)).history == first.history
