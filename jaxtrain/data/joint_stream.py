@@ -16,15 +16,19 @@ from jaxtrain.data.packing import Packs
 from jaxtrain.data.position import Bookmark, Position
 from jaxtrain.data.prefetch import prefetch
 from jaxtrain.data.stream import Item, StreamFeed
+from jaxtrain.data.stream_head import PassSum
 from jaxtrain.devices.hosts import stacked
 
 
 class JointStreamFeed(StreamFeed):
+    _whole_pass = PassSum()
+
     def fingerprint(self) -> Fingerprint:
         return {"processes": self.runtime.hosts.exchange(self._own_fingerprint())}
 
-    def pass_sum(self) -> None:
-        """Return none, since each process has its own and a checkpoint holds only one."""
+    def pass_sum(self) -> PassSum | None:
+        """Only whole passes are summed over the processes, and only if they can be read again."""
+        return self._whole_pass if self._whole_pass.has_ended and not self._is_single_use else None
 
     def changes_since(self, stored: Fingerprint) -> list[str] | None:
         hosts, shares = self.runtime.hosts, stored.get("processes", ())
@@ -33,6 +37,13 @@ class JointStreamFeed(StreamFeed):
         verdicts = hosts.exchange(super().changes_since(shares[hosts.rank]))
         changed = sorted({key for verdict in verdicts for key in verdict or ()})
         return changed or (None if None in verdicts else [])
+
+    def _summed_like(self, then: PassSum) -> PassSum:
+        return self._of_all(super()._summed_like(then))
+
+    def _of_all(self, own: PassSum) -> PassSum:
+        ended, batches, _, totals = zip(*self.runtime.hosts.exchange(own), strict=True)
+        return PassSum(all(ended), max(batches), own.epoch, sum(totals) % 2**64)
 
     def _all_shares(self, packs: Packs) -> list[Batches]:
         """Return the rows of all processes. The first batches of a pass are pooled already."""
@@ -46,6 +57,8 @@ class JointStreamFeed(StreamFeed):
         with contextlib.closing(groups):
             for packs, mark in groups:
                 self._require_alike(packs)
+                if packs.last and not self._whole_pass.has_ended:
+                    self._whole_pass = self._of_all(self._widest)
                 block = self._joined(packs, {"processes": hosts.exchange(mark)})
                 if is_first and len(set(hosts.exchange(checksum(packs.first.rows)))) == 1:
                     raise ValueError(

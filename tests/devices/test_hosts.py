@@ -88,6 +88,9 @@ def test_unequal_arrays_train_as_all_rows_in_one_process(reports, folder):
 def test_streams_join_side_by_side(reports):
     assert reports[0]["stream"] == reports[1]["stream"]
     assert_like_one_process(reports[0]["stream"], two_hosts.joint_batches(), epochs=3)
+    for each in reports:
+        assert each["loader"] == each["finished"] == each["stream"]
+        assert "the later batches of the training data" in each["changed"]
 
 
 def test_what_stops_one_stops_both_at_the_same_step(reports):

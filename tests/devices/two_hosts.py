@@ -1,5 +1,6 @@
 """One of two processes on loopback, given RANK FOLDER SCENE. It prints JSON lines."""
 
+import collections
 import contextlib
 import errno
 import json
@@ -118,6 +119,11 @@ def main(rank, folder, scene):
     stop = jt.EarlyStopping(patience=1, min_delta=9)
     report("arrays", own, batch_size=16, valid=VALID, epochs=5, stop=stop, callbacks=[log])
     report("stream", stream, epochs=3)
+    for name in ("loader", "finished"):
+        report(name, collections.deque(stream), epochs=3, run_dir=folder / "loader")
+    for name, late in {"long": 0, "changed": rank}.items():
+        loader = collections.deque([*stream * 2, stream[0] | {"x": stream[0]["x"] + late}])
+        report(name, loader, epochs=1, run_dir=folder / "long")
     with s.handling(signal.SIGTERM, lambda number, frame: print('{"handled": true}', flush=True)):
         report("sigterm", stream, callbacks=terminate)
     report("stop", stream, callbacks=at_step(3, lambda: jt.Stop("enough")))
