@@ -36,7 +36,7 @@ class StreamHead:
             self.batches.append(checksums_by_key([batch]))
 
     def as_json(self) -> Fingerprint:
-        return {"first_batches": list(self.batches), "label_codes": list(self.rows)}
+        return {"first_batches": list(self.batches), "first_rows": list(self.rows)}
 
 
 class PassSum(NamedTuple):
@@ -72,7 +72,7 @@ def changes_in_any_order(then: Fingerprint, batches: Iterable[Batch]) -> list[st
 
     If not even their inputs occur, as under random augmentation, nothing is known.
     """
-    inputs, rows = (set(each) for each in zip(*then["label_codes"], strict=True))
+    inputs, rows = (set(each) for each in zip(*then["first_rows"], strict=True))
     has_inputs, matched = False, set()
     for batch in batches:
         for x, row in _row_checksums(batch):

@@ -23,7 +23,7 @@ def memory_in_words(sizes: dict[str, int]) -> str:
 
 
 class Finding(NamedTuple):
-    """One problem or warning that ``jt.check`` reports.
+    """One problem or remark that ``jt.check`` reports.
 
     Attributes:
         level: ``"error"`` if training will go wrong, ``"warning"`` if it probably will, and

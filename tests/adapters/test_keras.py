@@ -293,7 +293,9 @@ def test_probabilities_are_refused_where_logits_are_taken(last, scorer):
     made = getattr(jt.metrics if scorer == "accuracy" else jt.losses, scorer)()
     net = keras.Sequential([keras.Input([4]), *last()])
     trainer = trainer_of(net, jt.Objective(lambda ctx: ctx.output[:, 0]), metrics={"own": made})
-    with pytest.raises(ValueError, match=r"ends in a sigmoid, .* but 'own' takes logits"):
+    with pytest.raises(
+        ValueError, match="ends in a sigmoid, a softmax or an exponential, but 'own' takes logits"
+    ):
         s.fit(trainer, (X, 1 * (Y[:, 0] > 0)))
 
 
@@ -321,7 +323,7 @@ def test_a_softmax_in_evaluation_alone_is_refused_if_the_model_is_validated():
             return z if training else jax.nn.softmax(z)
 
     net, data = keras.Sequential([keras.Input([4]), dense(2), Last()]), (X, 1 * (Y[:, 0] > 0))
-    with pytest.raises(ValueError, match="ends in a sigmoid, a softmax"):
+    with pytest.raises(ValueError, match="ends in a sigmoid, a softmax or an exponential"):
         s.fit(trainer_of(net, jt.Objective(jt.losses.cross_entropy())), data, valid=data)
 
 

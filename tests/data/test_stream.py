@@ -11,6 +11,7 @@ import pytest
 import jaxtrain as jt
 from jaxtrain.data import feeds
 from jaxtrain.data.feed import Batches, Feed
+from jaxtrain.data.stream_head import StreamHead
 from tests import support as s
 
 DATA, TRAINER = s.classes(), s.classifier(s.noisy())
@@ -315,3 +316,8 @@ def test_a_feed_of_ones_own_is_checked_and_must_end_its_epochs(monkeypatch):
             s.fit(trainer, negative)
     with pytest.raises(ValueError, match="ended after 2 batches without a last block"):
         s.fit(trainer, range(1, 3))
+
+
+def test_a_streams_head_keeps_the_keys_under_which_checkpoints_store_it():
+    head = StreamHead.of(iter([{"x": np.zeros(2), "y": np.ones(2)}]))
+    assert list(head.as_json()) == ["first_batches", "first_rows"]

@@ -49,9 +49,9 @@ def check_groups(most: int, name: str, group: np.ndarray) -> None:
     if group.dtype.kind == "f":
         problem = "is not a small whole number. Label groups with integers or text."
         require_rows((group == np.round(group)) & (np.abs(group) <= 2**24), "group", group, problem)
-    labels, label_codes = np.unique(group, return_index=True)
+    labels, first_rows = np.unique(group, return_index=True)
     if len(labels) > most:
-        row = int(np.sort(label_codes)[most])
+        row = int(np.sort(first_rows)[most])
         problem = (
             f"is one group too many: there are {len(labels)}, but {name!r} has groups={most}. Pass "
             f"groups={len(labels)}, or correct the label (a text label is shown here as its "
