@@ -10,7 +10,6 @@ from typing import Any
 
 from jaxtrain.core.arguments import MAX_COUNT
 from jaxtrain.core.batch.checks import DataError, relocated
-from jaxtrain.core.batch.rows import row_count
 from jaxtrain.core.pytrees import checksum
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step.stages import TrainerFields
@@ -70,8 +69,7 @@ def run_phases(
 
         # 1. Open the data.
         data = open_data(programs, train, options, runtime, stack, position)
-        size = position.first_batch_size or row_count(data.example)
-        position = dataclasses.replace(position, first_batch_size=size)
+        position = dataclasses.replace(position, first_batch_size=data.first_batch_size)
         setup = call_setup(trainer, options, data.train, stopper, extensions)
         runtime.hosts.require_same(setup, _CALL_ALIKE)
 

@@ -79,6 +79,7 @@ class Datasets(NamedTuple):
     valid: dict[str, Feed]
     sources: dict[str, OpenSource]
     example: Batch  # one training batch
+    first_batch_size: int  # of the run, even if its stream is resumed at another batch
 
     @property
     def feeds(self) -> dict[str, Feed]:
@@ -123,7 +124,7 @@ def open_data(
     )
     with train.preview() as (rows, size):
         example = take(rows, slice(size))
-    valid_size = options.batch_size if train.rows else position.first_batch_size or size
+    size = position.first_batch_size or size
     if (preprocess := programs.trainer.preprocess) and not programs.trainer.prepare:
         for key, names in preprocess.columns:  # prepare may rearrange them
             own = dict(train.columns).get(key, ())
@@ -137,12 +138,12 @@ def open_data(
             own,
             validation_title(name),
             columns,
-            batch_size=options.valid.batch_size or valid_size,
+            batch_size=options.valid.batch_size or (options.batch_size if train.rows else size),
             key=evaluation_order_key(programs.scorers),
             name=name if valid else None,
         )
         columns = valid[name].columns
-    return Datasets(train, valid, sources, example)
+    return Datasets(train, valid, sources, example, size)
 
 
 def continued_model(programs: Programs, previous: TrainState | None) -> Model:

@@ -68,13 +68,12 @@ class Scorers:
 
         A metric prefers the one that also has its target.
         """
-        own, losses = self[name].view, losses_of(self.objective)
-        views = {n: each.view for n, each in losses.items()}
-        names = [n for n, view in views.items() if view.outputs[: len(own.outputs)] == own.outputs]
-        alike = [
-            n for n in names if (views[n].outputs, views[n].targets) == (own.outputs, own.targets)
-        ]
-        return next(iter(alike + names if name in self.metrics else names), None)
+        own, path = self[name].view, self[name].view.outputs
+        views = {other: term.view for other, term in losses_of(self.objective).items()}
+        for other, view in views.items() if name in self.metrics else ():
+            if view.outputs == path and view.targets == own.targets:
+                return other
+        return next((n for n, view in views.items() if view.outputs[: len(path)] == path), None)
 
     def losses_beside(self, name: str) -> list[View]:
         """For a loss or a metric that checks its target but has no mask, the views of all losses

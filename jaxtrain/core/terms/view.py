@@ -36,6 +36,11 @@ class Head:
     output: OfOutput
     target: OfBatch
 
+    @property
+    def offset_keys(self) -> tuple[Any, ...]:
+        """The keys under which it looks for its entry of an ``offset``, in that order."""
+        return self.output, self.name, self.target
+
     def of_output(self, output: PyTree) -> PyTree:
         if self.output is None:
             return output
@@ -62,7 +67,7 @@ class Head:
         elif self.name is not None:
             batch["y"] = _entry(batch.get("y"), self.name)
         if "offset" in batch.keys() and isinstance(batch["offset"], Mapping | tuple):  # noqa: SIM118
-            entries = (_entry(batch["offset"], n) for n in (self.output, self.name, self.target))
+            entries = (_entry(batch["offset"], key) for key in self.offset_keys)
             batch["offset"] = next((entry for entry in entries if entry is not None), None)
         for key in batch.keys() & {"y", "offset"}:
             if batch[key] is None:

@@ -181,7 +181,7 @@ def _by_row(
     with _opened(alone, model, data, size, None, devices) as (evaluator, fixed):
         feed, programs = evaluator.feed, evaluator.programs
         heads = programs.scorers["task"].view.heads
-        own = {f"offset/{name}" for head in heads for name in (head.output, head.name, head.target)}
+        own = {f"offset/{key}" for head in heads for key in head.offset_keys}
         rows, needed = evaluator.example, {"exposure", "offset", *own} & {*fixed[0].row_keys}
         if fn is _expected and "exposure" not in map(telling_word, rows):
             needed.discard("exposure")  # it is one unit, unless the key is misspelt
